@@ -1,0 +1,300 @@
+/* The fastoffload core: host pools, swap, copy streams, Adam, and the pipeline that overlaps them.
+ *
+ * Conventions, unless an entry says otherwise:
+ *   Errors:    a function returns 0 or a negative errno, and never prints or exits. It writes its
+ *              `out` argument only on success.
+ *   Options:   zero-initialise every struct and set fields by name. Zero selects the default, so
+ *              later releases can add fields.
+ *   Ownership: an object borrows the objects it was made from. Destroy in reverse order. Every
+ *              destructor accepts NULL.
+ *   Threads:   any thread may call any function at any time, except a destructor. No object
+ *              survives fork(). */
+#ifndef FASTOFFLOAD_H
+#define FASTOFFLOAD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FO_MUST_CHECK __attribute__((warn_unused_result))
+
+/* What a call has to tell its user. Zero it before the first call; NULL discards it. */
+typedef struct fo_report {
+    char error[512];      /* After a failure: the value, the cause and the remedy. */
+    char fallbacks[1024]; /* One line is appended for each slower path that was taken. */
+} fo_report;
+
+/* ---- The machine ---------------------------------------------------------------------------- */
+
+/* What this process may use, after every cgroup (v1 or v2) above it. */
+typedef struct fo_limits {
+    uint64_t total_nbytes;     /* Installed RAM, or the tightest cgroup limit. */
+    uint64_t available_nbytes; /* What can be had now, counting reclaimable page cache. */
+    unsigned cpu_quota;        /* In whole CPUs, rounded up. 0: none. */
+} fo_limits;
+
+/* Read `root`/proc and the cgroup mounts below `root`. NULL is the real root. */
+FO_MUST_CHECK int fo_limits_read(fo_limits *out, const char *root, fo_report *report);
+
+#define FO_MAX_NODES 64
+#define FO_MAX_CPUS 2048
+#define FO_ANY_NODE (-1)
+
+typedef struct fo_node {
+    int id;                          /* The kernel's number for it. */
+    uint64_t free_nbytes;            /* Counts reclaimable page cache. */
+    uint64_t cpus[FO_MAX_CPUS / 64]; /* Bit set of its CPUs that this process may run on. */
+    uint8_t distance[FO_MAX_NODES];  /* To nodes[i] of the same topology. */
+} fo_node;
+
+/* Plain data: fill one in by hand to place memory and workers for another machine. */
+typedef struct fo_topology {
+    unsigned node_count;
+    unsigned cpu_quota; /* As in fo_limits. */
+    fo_node nodes[FO_MAX_NODES];
+} fo_topology;
+
+/* Describe this machine. Falls back to one node where NUMA cannot be queried. */
+FO_MUST_CHECK int fo_topology_detect(fo_topology *out, fo_report *report);
+
+/* The CPUs that can be kept busy: those allowed, capped by the quota. At least 1. */
+unsigned fo_topology_cpu_count(const fo_topology *topology);
+
+/* Choose a node for `nbytes` and debit it: `near_node` while it has room, then the nearest that
+ * has, then the emptiest. Returns the node's id. Threads: one caller per `topology`. */
+int fo_topology_place(fo_topology *topology, int near_node, uint64_t nbytes);
+
+/* ---- Workers -------------------------------------------------------------------------------- */
+
+typedef struct fo_workers fo_workers;
+
+/* Start `count` threads (0: fo_topology_cpu_count), shared among the nodes in proportion to their
+ * CPUs and confined to them. `topology` is copied. */
+FO_MUST_CHECK int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned count,
+                                    fo_report *report);
+void fo_workers_destroy(fo_workers *workers);
+unsigned fo_workers_count(const fo_workers *workers);
+
+/* Call `fn(context, i)` for each i below `count` on the workers of `node` (the nearest, if it has
+ * none; all, for FO_ANY_NODE), and wait. Threads: never from a worker. */
+void fo_workers_run(fo_workers *workers, int node, void (*fn)(void *context, size_t index),
+                    void *context, size_t count);
+
+/* ---- Host pools ----------------------------------------------------------------------------- */
+
+typedef struct fo_pool fo_pool;
+
+/* Map `nbytes` of zeros, rounded up to a page and no further, preferring `node` (or FO_ANY_NODE)
+ * and huge pages, and fault them in on `workers`. A forked child does not inherit the memory. */
+FO_MUST_CHECK int fo_pool_create(fo_pool **out, size_t nbytes, int node, fo_workers *workers,
+                                 fo_report *report);
+void fo_pool_destroy(fo_pool *pool); /* Unpin it first. */
+void *fo_pool_base(const fo_pool *pool);
+size_t fo_pool_nbytes(const fo_pool *pool);
+
+/* ---- Adam ----------------------------------------------------------------------------------- */
+
+typedef enum fo_dtype {
+    FO_FP32,
+    FO_FP16,
+    FO_BF16,
+    FO_BYTES, /* Anything else, counted in bytes. It can be fetched but not trained. */
+} fo_dtype;
+
+/* Every instruction set gives the same bits, the payload of a NaN aside. */
+typedef enum fo_isa { FO_ISA_AUTO, FO_ISA_PORTABLE, FO_ISA_AVX2, FO_ISA_AVX512 } fo_isa;
+
+bool fo_isa_supported(fo_isa isa); /* By this CPU and this kernel. */
+fo_isa fo_isa_best(void);
+const char *fo_isa_name(fo_isa isa);
+
+/* One step of torch.optim.Adam or AdamW. These fields have no defaults. */
+typedef struct fo_adam {
+    double lr, beta1, beta2, eps, weight_decay;
+    double grad_scale; /* Multiplies the gradient first: unscaling, clipping, maximising. */
+    uint64_t step;     /* Counts from 1. */
+    bool decoupled;    /* AdamW's decay. Otherwise it is added to the gradient. */
+} fo_adam;
+
+/* `count` elements of each array, at any alignment. A 16-bit `weight` is the high half of an fp32
+ * master weight and `low` is the remainder; fp32 needs no `low`. */
+typedef struct fo_adam_span {
+    fo_dtype dtype; /* Of `weight` and `grad`. */
+    size_t count;
+    void *weight;
+    int16_t *low;
+    float *exp_avg, *exp_avg_sq;
+    const void *grad;
+} fo_adam_span;
+
+/* Update `span` in one pass, on `workers` or, if NULL, on this thread, and wait.
+ * Errors: -EINVAL for a missing array or a step of 0; -ENOTSUP for an `isa` this CPU lacks. */
+FO_MUST_CHECK int fo_adam_update(const fo_adam *adam, const fo_adam_span *span, fo_isa isa,
+                                 fo_workers *workers, fo_report *report);
+
+/* Convert between fp32 and the split form, for FO_FP16 or FO_BF16. bf16 rounds ties away from zero
+ * and is exact. fp16 rounds ties to even; it is exact from 2^-16 up and within 2^-40 below. */
+void fo_master_split(fo_dtype dtype, const float *master, void *weight, int16_t *low, size_t count);
+void fo_master_join(fo_dtype dtype, const void *weight, const int16_t *low, float *master,
+                    size_t count);
+
+/* ---- Swap ----------------------------------------------------------------------------------- */
+
+#define FO_IO_ALIGN 4096
+
+typedef struct fo_swap fo_swap;
+typedef enum fo_io_backend { FO_IO_AUTO, FO_IO_URING, FO_IO_THREADS } fo_io_backend;
+
+typedef struct fo_swap_options {
+    const char *const *dirs; /* The space is striped evenly over these. */
+    unsigned dir_count;
+    uint64_t nbytes;
+    size_t block_nbytes;   /* The largest single request, FO_IO_ALIGN-aligned. Default: 1 MiB. */
+    unsigned queue_depth;  /* Requests in flight per directory. Default: 32. */
+    fo_io_backend backend; /* FO_IO_AUTO falls back to threads; FO_IO_URING fails instead. */
+    fo_pool *buffers;      /* Optional: where most transfers start or end, to be registered. */
+} fo_swap_options;
+
+/* Reserve `nbytes` of zeros in files that have no name, so that no other user can open them and
+ * they vanish with the process. */
+FO_MUST_CHECK int fo_swap_open(fo_swap **out, const fo_swap_options *options, fo_report *report);
+void fo_swap_close(fo_swap *swap);
+const char *fo_swap_backend_name(const fo_swap *swap); /* "io_uring" or "threads". */
+
+/* Move `nbytes` as a queue of blocks, and wait. Concurrent calls share the queue.
+ * Errors: -EINVAL past the end, or unless buffer, size and offset are all FO_IO_ALIGN-aligned. */
+FO_MUST_CHECK int fo_swap_read(fo_swap *swap, void *dst, size_t nbytes, uint64_t offset,
+                               fo_report *report);
+FO_MUST_CHECK int fo_swap_write(fo_swap *swap, const void *src, size_t nbytes, uint64_t offset,
+                                fo_report *report);
+
+/* The whole space as memory, through the page cache, until the swap is closed. Transfers bypass
+ * that cache: touch the view only while none is in flight, and sync before the next one. */
+void *fo_swap_view(const fo_swap *swap);
+FO_MUST_CHECK int fo_swap_sync_view(fo_swap *swap, fo_report *report);
+
+/* ---- Devices -------------------------------------------------------------------------------- */
+
+typedef struct fo_device fo_device;
+typedef enum fo_direction { FO_H2D, FO_D2H } fo_direction;
+
+#define FO_HOST_DEVICE (-1) /* Host memory stands in for the GPU's, and threads do the copies. */
+
+/* Open CUDA device `ordinal` in its primary context, or FO_HOST_DEVICE, with one copy stream per
+ * direction. Errors: -ENODEV without a driver or such a device. */
+FO_MUST_CHECK int fo_device_open(fo_device **out, int ordinal, fo_report *report);
+void fo_device_close(fo_device *device);
+const char *fo_device_name(const fo_device *device);
+int fo_device_node(const fo_device *device); /* FO_ANY_NODE if unknown. */
+
+/* Lock `pool` for DMA. Where that fails, copies still work: reports the fallback, returns false. */
+bool fo_device_pin(fo_device *device, fo_pool *pool, fo_report *report);
+void fo_device_unpin(fo_device *device, fo_pool *pool); /* Only after a pin that succeeded. */
+
+/* Device memory, for programs that have no allocator of their own. */
+FO_MUST_CHECK int fo_device_alloc(fo_device *device, uint64_t *out, size_t nbytes,
+                                  fo_report *report);
+void fo_device_free(fo_device *device, uint64_t address);
+
+/* Copy on the stream of `direction`, and wait. The two directions run at once. */
+FO_MUST_CHECK int fo_device_copy(fo_device *device, fo_direction direction, uint64_t address,
+                                 void *host, size_t nbytes, fo_report *report);
+
+/* ---- The pipeline --------------------------------------------------------------------------- */
+
+typedef enum fo_tier { FO_TIER_NONE, FO_TIER_HOST, FO_TIER_DEVICE, FO_TIER_SWAP } fo_tier;
+
+/* Where an array lives. In swap, it starts FO_IO_ALIGN-aligned and owns its padding. */
+typedef struct fo_home {
+    fo_tier tier;
+    int node;         /* Of host memory: its workers do the arithmetic. */
+    uint64_t address; /* A host pointer, a device pointer or a swap offset. */
+} fo_home;
+
+/* A parameter. Each array has its own home, in any tier; a frozen one has only `weight`. */
+typedef struct fo_tensor {
+    fo_dtype dtype;
+    uint64_t count;
+    fo_home weight, low, exp_avg, exp_avg_sq, grad;
+} fo_tensor;
+
+/* Work is cut into chunks of this many elements. A chunk with an array outside host memory passes
+ * through one staging buffer. */
+#define FO_CHUNK_COUNT ((size_t)1 << 19)
+
+/* The size of one staging buffer, when the largest tensor has `count` elements. */
+size_t fo_staging_nbytes(uint64_t count);
+
+typedef struct fo_pipeline fo_pipeline;
+
+typedef struct fo_pipeline_options {
+    const fo_tensor *tensors; /* Copied. Calls name a tensor by its index here. */
+    size_t tensor_count;
+    fo_workers *workers;
+    fo_device *device;
+    fo_swap *swap;    /* Needed only for homes in swap. */
+    fo_pool *staging; /* Room for one staging buffer at least; several per worker to overlap. */
+    fo_isa isa;
+} fo_pipeline_options;
+
+FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options,
+                                     fo_report *report);
+void fo_pipeline_destroy(fo_pipeline *pipeline); /* Finishes what was submitted. */
+
+/* The next five calls submit work and return at once.
+ * Order:     work on one tensor runs in the order submitted, and no other order holds. Device
+ *            memory is touched only after all that is now queued on `stream`, a CUstream.
+ * Ownership: device memory named in a call is borrowed until fo_pipeline_wait() covers its tensor.
+ * Errors:    -EINVAL for an unknown or repeated tensor, or one without the homes needed; -EAGAIN
+ *            if one has too much queued, so wait for it and retry. Nothing is queued then. After
+ *            a transfer has failed, every call returns that failure: the state is not whole. */
+
+/* Copy each tensor's weight to its device address. */
+FO_MUST_CHECK int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors,
+                                    const uint64_t *addresses, size_t count, void *stream,
+                                    fo_report *report);
+
+/* Send the gradient at a device address to its home, replacing or adding to what is there, and
+ * take the result's sum of squares on the way. */
+FO_MUST_CHECK int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address,
+                                       bool accumulate, void *stream, fo_report *report);
+
+/* Take the sum of squares of a gradient that the caller wrote in its home. */
+FO_MUST_CHECK int fo_pipeline_measure_grad(fo_pipeline *pipeline, size_t tensor, void *stream,
+                                           fo_report *report);
+
+/* Read the swapped optimizer state that an update of `tensors` would need first, into up to half
+ * of the staging buffers. This replaces what was read ahead before, so pass none before changing
+ * swapped state through the view. */
+FO_MUST_CHECK int fo_pipeline_read_ahead(fo_pipeline *pipeline, const size_t *tensors, size_t count,
+                                         fo_report *report);
+
+/* Apply adams[i] to tensors[i], favouring the earlier ones. Swap traffic starts at once, wherever
+ * in the list its tensors stand. */
+FO_MUST_CHECK int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors,
+                                     const fo_adam *adams, size_t count, void *stream,
+                                     fo_report *report);
+
+/* Wait until all work on `tensors` (NULL: on every tensor) is done, copies included.
+ * Errors: -ETIMEDOUT after `timeout_ms`, unless that is negative; or the transfer that failed. */
+FO_MUST_CHECK int fo_pipeline_wait(fo_pipeline *pipeline, const size_t *tensors, size_t count,
+                                   int timeout_ms, fo_report *report);
+
+/* The sum of squares last taken for `tensor`, after a wait. It is summed in fp64 in a fixed order,
+ * and is finite exactly when every element is. */
+double fo_pipeline_grad_sum_squares(fo_pipeline *pipeline, size_t tensor);
+
+typedef struct fo_traffic {
+    uint64_t h2d_nbytes, d2h_nbytes, swap_read_nbytes, swap_write_nbytes;
+} fo_traffic;
+
+fo_traffic fo_pipeline_traffic(fo_pipeline *pipeline); /* Since it was created. */
+
+#ifdef __cplusplus
+}
+#endif
+#endif
