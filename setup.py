@@ -1,0 +1,105 @@
+"""Build the C core and its binding as one abi3 extension. The rest is in pyproject.toml."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
+
+# The Makefile builds the same sources without Python, and a test keeps the two lists equal.
+# Nothing here names an instruction set: those files use target attributes, chosen at run time.
+COMPILE_FLAGS = [
+    "-std=c11",
+    "-O3",
+    "-D_GNU_SOURCE",
+    "-ffp-contract=off",  # A fused multiply-add would round differently on each instruction set.
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-Wall",
+    "-Wextra",
+]
+
+# Library, the macro that turns it on, and what the core does without it.
+OPTIONAL_LIBRARIES = [
+    ("uring", "FO_HAVE_LIBURING", "swap will use threads instead of io_uring"),
+    ("numa", "FO_HAVE_LIBNUMA", "memory and workers will not be placed by NUMA node"),
+]
+
+
+def find_cuda_include() -> Path:
+    """Prefer NVIDIA's CUDA 11 header package: with it, a newer entry point fails to compile."""
+    candidates = [Path(entry, "nvidia", "cuda_runtime", "include") for entry in sys.path]
+    candidates.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include"))
+    for directory in candidates:
+        if (directory / "cuda.h").is_file():
+            return directory
+    raise PlatformError(
+        f"cuda.h is neither in the nvidia-cuda-runtime-cu11 package nor in {candidates[-1]}. "
+        "Build without --no-build-isolation, run `pip install nvidia-cuda-runtime-cu11`, or set "
+        "CUDA_HOME to a CUDA Toolkit. Only the header is used: no GPU or driver is needed."
+    )
+
+
+class BuildExt(build_ext):
+    """Add what depends on the machine only when compiling, so that an sdist needs none of it."""
+
+    def build_extension(self, ext: Extension) -> None:
+        ext.extra_compile_args += ["-isystem", str(find_cuda_include())]
+        for library, macro, fallback in OPTIONAL_LIBRARIES:
+            if self.can_link(library):
+                ext.define_macros.append((macro, "1"))
+                ext.libraries.append(library)
+            else:
+                self.warn(f"lib{library} or its header is missing: {fallback}")
+        # File times do not show that a library was installed or removed since the last build.
+        self.force = True
+        super().build_extension(ext)
+
+    def can_link(self, library: str) -> bool:
+        with tempfile.TemporaryDirectory() as directory:
+            command = [
+                *self.compiler.compiler,  # type: ignore[attr-defined]
+                *shlex.split(os.environ.get("LDFLAGS", "")),
+                *COMPILE_FLAGS,
+                f"scripts/probes/{library}.c",
+                f"-l{library}",
+                f"-o{directory}/probe",
+            ]
+            try:
+                return subprocess.run(command, capture_output=True, check=False).returncode == 0
+            except FileNotFoundError:
+                raise PlatformError(
+                    f"the C compiler {command[0]!r} is not on PATH. Install gcc or clang, name "
+                    "one in CC, or install a wheel of fastoffload, which needs no compiler."
+                ) from None
+
+
+def find_files(*patterns: str) -> list[str]:
+    return sorted(str(path) for pattern in patterns for path in Path().glob(pattern))
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "fastoffload._native",
+            sources=[
+                name for name in find_files("csrc/*/*.c", "bench/*.c") if name != "bench/main.c"
+            ],
+            depends=find_files("include/*.h", "csrc/*/*.h", "bench/*.h"),
+            include_dirs=["include", "csrc"],
+            define_macros=[("Py_LIMITED_API", "0x030A0000")],
+            libraries=["m", "dl"],
+            extra_compile_args=list(COMPILE_FLAGS),
+            extra_link_args=["-pthread"],
+            py_limited_api=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildExt},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
