@@ -1,0 +1,164 @@
+# Every target sets up what it needs, starting from a fresh Linux machine. `make` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+WERROR ?= -Werror
+# Passed on by `demo` and `test`, as in `make demo ARGS="--steps 50"`.
+ARGS ?=
+
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: help demo test lint format bench wheel develop clean FORCE
+.DELETE_ON_ERROR:
+.SUFFIXES:
+
+help:
+	@echo 'make demo     Fine-tune distilgpt2 under a budget that forces swap'
+	@echo 'make test     Run the Python and C tests'
+	@echo 'make lint     Run ruff, mypy, clang-format and clang-tidy'
+	@echo 'make format   Apply ruff and clang-format'
+	@echo 'make bench    Build build/fastoffload-bench, which needs no Python'
+	@echo 'make wheel    Build a wheel in dist/ that carries liburing and libnuma'
+	@echo 'make develop  Only install into $(VENV), editable'
+	@echo 'make clean    Delete what was built, but not $(VENV)'
+
+# ---- Sources -------------------------------------------------------------------------------------
+
+BINDING_SOURCES := $(wildcard csrc/binding/*.c)
+CORE_SOURCES := $(filter-out $(BINDING_SOURCES),$(wildcard csrc/*/*.c))
+BENCH_SOURCES := $(wildcard bench/*.c)
+TEST_SOURCES := $(wildcard tests/c/*.c)
+SUPPORT_SOURCES := $(wildcard tests/c/support/*.c)
+HEADERS := $(wildcard include/*.h csrc/*/*.h bench/*.h)
+C_SOURCES := $(CORE_SOURCES) $(BINDING_SOURCES) $(BENCH_SOURCES) $(TEST_SOURCES) $(SUPPORT_SOURCES)
+C_FILES := $(C_SOURCES) $(HEADERS) $(wildcard tests/c/*.h tests/c/support/*.h scripts/probes/*.c)
+
+# ---- Environment ---------------------------------------------------------------------------------
+
+# The quoted items of a one-line array in pyproject.toml, so that versions are stated only there.
+requirements = $(shell sed -n '/^$(1) = \[/{s/^[^[]*\[//; s/\]$$//; s/", /" /g; p}' pyproject.toml)
+
+SYSTEM_PACKAGES := build/system-packages
+$(SYSTEM_PACKAGES): scripts/install_system_packages.sh
+	@CC='$(CC)' PYTHON='$(PYTHON)' $<
+	@mkdir -p $(@D) && touch $@
+
+$(BIN)/pip: | $(SYSTEM_PACKAGES)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || { \
+	    echo '$(PYTHON) is not Python 3.10 or later. Name one: make PYTHON=python3.12' >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/dependencies.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python scripts/install_torch.py --reuse-from $(PYTHON)
+	$(PIP_INSTALL) $(call requirements,dependencies) \
+	    $(filter "setuptools%,$(call requirements,requires)) wheel
+	@touch $@
+
+# peft depends on torch and mypy reads its types, so these wait for the right build of it.
+$(VENV)/test.installed $(VENV)/lint.installed: | $(VENV)/dependencies.installed
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) $(call requirements,$*)
+	@touch $@
+
+# Kept out of site-packages, where it would overwrite files of torch's own CUDA packages.
+CUDA_PACKAGE := $(VENV)/cuda-header
+PACKAGED_CUDA_H := $(CUDA_PACKAGE)/nvidia/cuda_runtime/include/cuda.h
+$(PACKAGED_CUDA_H): | $(BIN)/pip
+	$(PIP_INSTALL) --no-deps --upgrade --target $(CUDA_PACKAGE) \
+	    $(filter "nvidia%,$(call requirements,requires))
+
+# The macros and libraries that this machine supports. The file is rewritten only when they change.
+# Asking for one file under build/, as the tests do, installs nothing on the system.
+FEATURES := build/features
+$(FEATURES): FORCE | $(if $(filter build/%,$(MAKECMDGOALS)),,$(SYSTEM_PACKAGES))
+	@mkdir -p $(@D)
+	@found=$$(CC='$(CC)' CFLAGS='$(CPPFLAGS) $(CFLAGS) $(LDFLAGS)' scripts/probe_features.sh); \
+	    [ -e $@ ] && [ "$$found" = "$$(cat $@)" ] || echo "$$found" > $@
+
+EXTENSION := python/fastoffload/_native.abi3.so
+$(EXTENSION): $(CORE_SOURCES) $(BINDING_SOURCES) $(BENCH_SOURCES) $(HEADERS) setup.py \
+              $(FEATURES) $(VENV)/dependencies.installed | $(PACKAGED_CUDA_H)
+	PYTHONPATH=$(abspath $(CUDA_PACKAGE)) $(PIP_INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+develop: $(EXTENSION)
+
+# ---- The core without Python ---------------------------------------------------------------------
+
+# SANITIZE=address,undefined builds into build/address-undefined.
+comma := ,
+OUT := build$(if $(SANITIZE),/$(subst $(comma),-,$(SANITIZE)))
+SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all \
+                                   -fno-omit-frame-pointer)
+
+# Any cuda.h that is already here will do, so that a machine with no network can build.
+CUDA_H := $(firstword $(wildcard $(PACKAGED_CUDA_H) \
+              $(VENV)/lib/python*/site-packages/nvidia/cuda_runtime/include/cuda.h \
+              $(or $(CUDA_HOME),/usr/local/cuda)/include/cuda.h) $(PACKAGED_CUDA_H))
+
+# The same as in setup.py, which gives the reasons.
+COMPILE_FLAGS := -std=c11 -O3 -D_GNU_SOURCE -ffp-contract=off -fno-math-errno -fvisibility=hidden \
+                 -pthread -Wall -Wextra
+PREPROCESS_FLAGS = -Iinclude -Icsrc -isystem $(dir $(CUDA_H)) \
+                   $(filter -D%,$(shell cat $(FEATURES))) $(CPPFLAGS)
+LINK = $(CC) -pthread $(SANITIZE_FLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ \
+       $(filter -l%,$(shell cat $(FEATURES))) -lm -ldl
+
+objects = $(patsubst %.c,$(OUT)/obj/%.o,$(1))
+.SECONDARY: $(call objects,$(TEST_SOURCES) $(SUPPORT_SOURCES) $(BENCH_SOURCES))
+
+$(OUT)/obj/%.o: %.c $(FEATURES) Makefile | $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
+	@mkdir -p $(@D)
+	$(CC) $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -g $(WERROR) $(SANITIZE_FLAGS) $(CFLAGS) \
+	    -MMD -MP -c -o $@ $<
+
+$(OUT)/libfastoffload.a: $(call objects,$(CORE_SOURCES))
+	@rm -f $@
+	$(AR) rcs $@ $^
+
+$(OUT)/fastoffload-bench: $(call objects,$(BENCH_SOURCES)) $(OUT)/libfastoffload.a
+	$(LINK)
+
+# The linker takes from the archive only what is still undefined, so fake_os.c replaces os_linux.c.
+$(OUT)/tests/%: $(call objects,tests/c/%.c $(SUPPORT_SOURCES)) $(OUT)/libfastoffload.a
+	@mkdir -p $(@D)
+	$(LINK)
+
+-include $(wildcard $(patsubst %.c,$(OUT)/obj/%.d,$(C_SOURCES)))
+
+# ---- Commands ------------------------------------------------------------------------------------
+
+demo: $(EXTENSION)
+	$(BIN)/fastoffload demo $(ARGS)
+
+test: $(EXTENSION) $(VENV)/test.installed
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(OUT)/fastoffload-bench
+
+PYTHON_INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+
+lint: $(VENV)/lint.installed $(FEATURES) | $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo clang-format
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@echo clang-tidy
+	@printf '%s\n' $(C_SOURCES) | xargs -P "$$(nproc)" -I{} $(BIN)/clang-tidy --quiet {} -- \
+	    $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -isystem $(PYTHON_INCLUDE) -DPy_LIMITED_API=0x030A0000
+
+format: $(VENV)/lint.installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(C_FILES)
+
+wheel: $(VENV)/wheel.installed $(FEATURES)
+	PATH="$(abspath $(BIN)):$$PATH" scripts/build_wheel.sh
+
+clean:
+	rm -rf build dist python/*.egg-info $(EXTENSION)
+
+print-%:
+	@echo '$($*)'
