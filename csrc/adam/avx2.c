@@ -1,0 +1,57 @@
+#include "adam/kernels.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 8
+#define TARGET __attribute__((target("avx2,f16c")))
+#define KERNELS fo_kernels_avx2
+#include "adam/vector.h"
+
+INLINE vf vec_sqrt(vf x)
+{
+    return _mm256_sqrt_ps(x);
+}
+
+INLINE vi vec_round(vf x)
+{
+    return (vi)_mm256_cvtps_epi32(x);
+}
+
+INLINE void vec_widen(vf x, vd out[2])
+{
+    out[0] = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+    out[1] = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+}
+
+INLINE vu vec_load_u16(const void *at)
+{
+    return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(at));
+}
+
+INLINE vi vec_load_i16(const void *at)
+{
+    return (vi)_mm256_cvtepi16_epi32(_mm_loadu_si128(at));
+}
+
+INLINE void vec_store_16(void *at, vu x)
+{
+    __m256i low = (__m256i)(x & 0xFFFFU); /* The pack saturates. */
+    _mm_storeu_si128(
+        at, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+INLINE vf vec_load_half(const void *at)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128(at));
+}
+
+INLINE vf vec_store_half(void *at, vf x)
+{
+    __m128i half = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    _mm_storeu_si128(at, half);
+    return _mm256_cvtph_ps(half);
+}
+
+#include "adam/body.h"
+#endif

@@ -1,0 +1,55 @@
+#include "adam/kernels.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 16
+#define TARGET __attribute__((target("avx512f,avx512dq")))
+#define KERNELS fo_kernels_avx512
+#include "adam/vector.h"
+
+INLINE vf vec_sqrt(vf x)
+{
+    return _mm512_sqrt_ps(x);
+}
+
+INLINE vi vec_round(vf x)
+{
+    return (vi)_mm512_cvtps_epi32(x);
+}
+
+INLINE void vec_widen(vf x, vd out[2])
+{
+    out[0] = _mm512_cvtps_pd(_mm512_castps512_ps256(x));
+    out[1] = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
+}
+
+INLINE vu vec_load_u16(const void *at)
+{
+    return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
+}
+
+INLINE vi vec_load_i16(const void *at)
+{
+    return (vi)_mm512_cvtepi16_epi32(_mm256_loadu_si256(at));
+}
+
+INLINE void vec_store_16(void *at, vu x)
+{
+    _mm256_storeu_si256(at, _mm512_cvtepi32_epi16((__m512i)x));
+}
+
+INLINE vf vec_load_half(const void *at)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256(at));
+}
+
+INLINE vf vec_store_half(void *at, vf x)
+{
+    __m256i half = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    _mm256_storeu_si256(at, half);
+    return _mm512_cvtph_ps(half);
+}
+
+#include "adam/body.h"
+#endif

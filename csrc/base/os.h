@@ -1,0 +1,51 @@
+/* The one seam for system calls that can fail. Tests replace os_linux.c at link time.
+ * Each returns 0, or a count, or a negative errno. */
+#ifndef FO_BASE_OS_H
+#define FO_BASE_OS_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define FO_HUGE_PAGE ((size_t)2 << 20)
+
+void *fo_os_calloc(size_t count, size_t size); /* NULL on failure. */
+void fo_os_free(void *memory);
+
+/* The thread takes no signals, so that they reach the application's own. `cpus` is a bit set of
+ * FO_MAX_CPUS, or NULL; affinity and name are hints. */
+int fo_os_thread_start(pthread_t *out, void *(*fn)(void *), void *arg, const char *name,
+                       const uint64_t *cpus);
+void fo_os_thread_join(pthread_t thread);
+
+size_t fo_os_page_size(void);
+/* Whole pages of zeros on a huge-page boundary, which fork() leaves out. */
+int fo_os_map(void **out, size_t nbytes);
+/* Addresses only, to be filled by fo_os_map_file. */
+int fo_os_reserve(void **out, size_t nbytes);
+int fo_os_map_file(void *at, size_t nbytes, int fd, uint64_t offset);
+void fo_os_unmap(void *base, size_t nbytes);
+int fo_os_use_huge_pages(void *base, size_t nbytes);
+int fo_os_prefer_node(void *base, size_t nbytes, int node);
+int fo_os_populate(void *base, size_t nbytes);
+/* Write out a file mapping's dirty pages and let go of all of them. */
+int fo_os_flush_mapping(void *base, size_t nbytes);
+
+/* A file in `dir` with no name and mode 0600. Returns its descriptor. */
+int fo_os_open_scratch(const char *dir);
+int fo_os_allocate(int fd, uint64_t nbytes);
+int fo_os_truncate(int fd, uint64_t nbytes);
+int fo_os_use_direct_io(int fd);
+void fo_os_drop_cache(int fd);
+ssize_t fo_os_transfer(int fd, bool write, void *buffer, size_t nbytes, uint64_t offset);
+void fo_os_close(int fd);
+
+struct io_uring;
+struct iovec;
+int fo_os_ring_open(struct io_uring *ring, unsigned depth);
+int fo_os_ring_register(struct io_uring *ring, const struct iovec *buffers, unsigned count);
+void fo_os_ring_close(struct io_uring *ring);
+
+#endif

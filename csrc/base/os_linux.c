@@ -1,0 +1,227 @@
+#include "base/os.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#ifdef FO_HAVE_LIBNUMA
+#include <numaif.h>
+#endif
+#ifdef FO_HAVE_LIBURING
+#include <liburing.h>
+#endif
+
+#include "base/util.h"
+#include "fastoffload.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14; older C libraries lack the name. */
+#endif
+
+static int checked(int rc)
+{
+    return rc < 0 ? -errno : rc;
+}
+
+void *fo_os_calloc(size_t count, size_t size)
+{
+    return calloc(count ? count : 1, size);
+}
+
+void fo_os_free(void *memory)
+{
+    free(memory);
+}
+
+int fo_os_thread_start(pthread_t *out, void *(*fn)(void *), void *arg, const char *name,
+                       const uint64_t *cpus)
+{
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int rc = pthread_create(out, NULL, fn, arg);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (rc)
+        return -rc;
+    pthread_setname_np(*out, name);
+    if (cpus)
+        pthread_setaffinity_np(*out, FO_MAX_CPUS / CHAR_BIT, (const cpu_set_t *)cpus);
+    return 0;
+}
+
+void fo_os_thread_join(pthread_t thread)
+{
+    pthread_join(thread, NULL);
+}
+
+size_t fo_os_page_size(void)
+{
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static int map_aligned(void **out, size_t nbytes, int protection)
+{
+    size_t padded = nbytes + FO_HUGE_PAGE;
+    char *raw = mmap(NULL, padded, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (raw == MAP_FAILED)
+        return -errno;
+    size_t lead = fo_round_up((uintptr_t)raw, FO_HUGE_PAGE) - (uintptr_t)raw;
+    if (lead)
+        munmap(raw, lead);
+    munmap(raw + lead + nbytes, FO_HUGE_PAGE - lead);
+    madvise(raw + lead, nbytes, MADV_DONTFORK);
+    *out = raw + lead;
+    return 0;
+}
+
+int fo_os_map(void **out, size_t nbytes)
+{
+    return map_aligned(out, nbytes, PROT_READ | PROT_WRITE);
+}
+
+int fo_os_reserve(void **out, size_t nbytes)
+{
+    return map_aligned(out, nbytes, PROT_NONE);
+}
+
+int fo_os_map_file(void *at, size_t nbytes, int fd, uint64_t offset)
+{
+    if (mmap(at, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) ==
+        MAP_FAILED)
+        return -errno;
+    madvise(at, nbytes, MADV_DONTFORK);
+    return 0;
+}
+
+void fo_os_unmap(void *base, size_t nbytes)
+{
+    munmap(base, nbytes);
+}
+
+int fo_os_use_huge_pages(void *base, size_t nbytes)
+{
+    return checked(madvise(base, nbytes, MADV_HUGEPAGE));
+}
+
+int fo_os_prefer_node(void *base, size_t nbytes, int node)
+{
+#ifdef FO_HAVE_LIBNUMA
+    enum { WORD_BITS = sizeof(unsigned long) * CHAR_BIT, MASK_BITS = 1024 };
+    unsigned long mask[MASK_BITS / WORD_BITS] = {0};
+    if (node < 0 || node >= MASK_BITS)
+        return -EINVAL;
+    mask[node / WORD_BITS] = 1UL << (node % WORD_BITS);
+    /* Preferred, not bound: a full node then spills over instead of waking the OOM killer. */
+    return checked((int)mbind(base, nbytes, MPOL_PREFERRED, mask, MASK_BITS + 1, 0));
+#else
+    (void)base, (void)nbytes, (void)node;
+    return -ENOSYS;
+#endif
+}
+
+int fo_os_populate(void *base, size_t nbytes)
+{
+    int rc = 0;
+    do
+        rc = checked(madvise(base, nbytes, MADV_POPULATE_WRITE));
+    while (rc == -EINTR);
+    if (rc != -EINVAL)
+        return rc;
+    size_t page = fo_os_page_size();
+    for (size_t at = 0; at < nbytes; at += page)
+        ((volatile char *)base)[at] = 0;
+    return 0;
+}
+
+int fo_os_flush_mapping(void *base, size_t nbytes)
+{
+    int rc = checked(msync(base, nbytes, MS_SYNC));
+    return rc < 0 ? rc : checked(madvise(base, nbytes, MADV_DONTNEED));
+}
+
+int fo_os_open_scratch(const char *dir)
+{
+    int fd = checked(open(dir, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600));
+    if (fd != -EOPNOTSUPP && fd != -EISDIR)
+        return fd;
+    /* NFS and some overlays lack O_TMPFILE. The name lives only until the next call. */
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/fastoffload-XXXXXX", dir) >= (int)sizeof path)
+        return -ENAMETOOLONG;
+    fd = checked(mkostemp(path, O_CLOEXEC));
+    if (fd >= 0)
+        unlink(path);
+    return fd;
+}
+
+int fo_os_allocate(int fd, uint64_t nbytes)
+{
+    int rc = 0;
+    do
+        rc = checked(fallocate(fd, 0, 0, (off_t)nbytes));
+    while (rc == -EINTR);
+    return rc;
+}
+
+int fo_os_truncate(int fd, uint64_t nbytes)
+{
+    return checked(ftruncate(fd, (off_t)nbytes));
+}
+
+int fo_os_use_direct_io(int fd)
+{
+    int flags = checked(fcntl(fd, F_GETFL));
+    return flags < 0 ? flags : checked(fcntl(fd, F_SETFL, flags | O_DIRECT));
+}
+
+void fo_os_drop_cache(int fd)
+{
+    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+}
+
+ssize_t fo_os_transfer(int fd, bool write, void *buffer, size_t nbytes, uint64_t offset)
+{
+    ssize_t moved = write ? pwrite(fd, buffer, nbytes, (off_t)offset)
+                          : pread(fd, buffer, nbytes, (off_t)offset);
+    return moved < 0 ? -errno : moved;
+}
+
+void fo_os_close(int fd)
+{
+    close(fd);
+}
+
+#ifdef FO_HAVE_LIBURING
+int fo_os_ring_open(struct io_uring *ring, unsigned depth)
+{
+    int rc = io_uring_queue_init(depth, ring, 0);
+    if (rc < 0)
+        return rc;
+    /* Linux 5.1 to 5.5 have rings but neither plain reads and writes nor this probe. */
+    struct io_uring_probe *probe = io_uring_get_probe_ring(ring);
+    bool usable = probe && io_uring_opcode_supported(probe, IORING_OP_WRITE);
+    free(probe);
+    if (usable)
+        return 0;
+    io_uring_queue_exit(ring);
+    return -ENOSYS;
+}
+
+int fo_os_ring_register(struct io_uring *ring, const struct iovec *buffers, unsigned count)
+{
+    return io_uring_register_buffers(ring, buffers, count);
+}
+
+void fo_os_ring_close(struct io_uring *ring)
+{
+    /* A forked child may still hold the ring, and would keep its buffers locked. */
+    io_uring_unregister_buffers(ring);
+    io_uring_queue_exit(ring);
+}
+#endif

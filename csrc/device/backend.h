@@ -1,0 +1,34 @@
+/* What the copy threads need of a device. A call that fails says why in `report`. */
+#ifndef FO_DEVICE_BACKEND_H
+#define FO_DEVICE_BACKEND_H
+
+#include "fastoffload.h"
+
+typedef struct fo_backend fo_backend;
+
+typedef struct fo_device_facts {
+    char name[128];
+    int node;
+} fo_device_facts;
+
+/* Every slot is mandatory, and callable from any thread. Each direction has one stream. */
+typedef struct fo_backend_ops {
+    int (*open)(fo_backend **out, fo_device_facts *facts, int ordinal, fo_report *report);
+    void (*close)(fo_backend *backend);
+    void *(*stream)(fo_backend *backend, fo_direction direction);
+    int (*pin)(fo_backend *backend, void *base, size_t nbytes, fo_report *report);
+    void (*unpin)(fo_backend *backend, void *base);
+    int (*alloc)(fo_backend *backend, uint64_t *out, size_t nbytes, fo_report *report);
+    void (*free)(fo_backend *backend, uint64_t address);
+    int (*copy)(fo_backend *backend, fo_direction direction, uint64_t address, void *host,
+                size_t nbytes, fo_report *report);
+    /* Mark the present end of `stream`. `*event` is made on first use and reused afterwards. */
+    int (*record)(fo_backend *backend, void **event, void *stream, fo_report *report);
+    int (*hold_stream)(fo_backend *backend, void *stream, void *event, fo_report *report);
+    int (*await)(fo_backend *backend, void *event, fo_report *report);
+    void (*forget)(fo_backend *backend, void *event);
+} fo_backend_ops;
+
+extern const fo_backend_ops fo_backend_cuda, fo_backend_host;
+
+#endif

@@ -1,0 +1,237 @@
+/* CUDA through the driver API, loaded at run time. It is built against the 11.8 header, so only
+ * entry points that every driver since then exports can be named here. */
+#include <ctype.h>
+#include <cuda.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/os.h"
+#include "base/report.h"
+#include "device/backend.h"
+#include "memory/textfile.h"
+
+/* cuda.h renames many of these to versioned symbols, and the macros below follow it. */
+#define ENTRY_POINTS(X)                                                                            \
+    X(cuInit)                                                                                      \
+    X(cuGetErrorName)                                                                              \
+    X(cuDeviceGet)                                                                                 \
+    X(cuDeviceGetName)                                                                             \
+    X(cuDeviceGetPCIBusId)                                                                         \
+    X(cuDevicePrimaryCtxRetain)                                                                    \
+    X(cuDevicePrimaryCtxRelease)                                                                   \
+    X(cuCtxPushCurrent)                                                                            \
+    X(cuCtxPopCurrent)                                                                             \
+    X(cuStreamCreate)                                                                              \
+    X(cuStreamDestroy)                                                                             \
+    X(cuStreamWaitEvent)                                                                           \
+    X(cuEventCreate)                                                                               \
+    X(cuEventDestroy)                                                                              \
+    X(cuEventRecord)                                                                               \
+    X(cuEventSynchronize)                                                                          \
+    X(cuMemAlloc)                                                                                  \
+    X(cuMemFree)                                                                                   \
+    X(cuMemHostRegister)                                                                           \
+    X(cuMemHostUnregister)                                                                         \
+    X(cuMemcpyHtoDAsync)                                                                           \
+    X(cuMemcpyDtoHAsync)
+
+#define QUOTE(name) #name
+#define DECLARE(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
+#define DESCRIBE(name) {QUOTE(name), offsetof(fo_backend, name)},
+
+struct fo_backend {
+    ENTRY_POINTS(DECLARE)
+    CUdevice device;
+    CUcontext context;
+    CUstream streams[2];
+};
+
+static int check(const fo_backend *cuda, CUresult result, const char *call, fo_report *report)
+{
+    if (result == CUDA_SUCCESS)
+        return 0;
+    const char *name = NULL;
+    cuda->cuGetErrorName(result, &name);
+    return fo_fail(report, result == CUDA_ERROR_OUT_OF_MEMORY ? -ENOMEM : -EIO, "%s failed with %s",
+                   call, name ? name : "an unknown CUDA error");
+}
+
+static int leave(const fo_backend *cuda, CUresult result, const char *call, fo_report *report)
+{
+    CUcontext popped = NULL;
+    cuda->cuCtxPopCurrent(&popped);
+    return check(cuda, result, call, report);
+}
+
+/* Call the driver in our context, and leave the thread's own as it was. */
+#define CALL(cuda, report, name, ...)                                                              \
+    (check(cuda, (cuda)->cuCtxPushCurrent((cuda)->context), "cuCtxPushCurrent", report) < 0        \
+         ? -EIO                                                                                    \
+         : leave(cuda, (cuda)->name(__VA_ARGS__), #name, report))
+
+static int load_driver(fo_backend *cuda, fo_report *report)
+{
+    static const struct {
+        const char *name;
+        size_t offset;
+    } entries[] = {ENTRY_POINTS(DESCRIBE)};
+    /* Never closed: the driver leaves threads running. */
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return fo_fail(report, -ENODEV, "cannot load the NVIDIA driver (%s); install it",
+                       dlerror());
+    for (size_t i = 0; i < sizeof entries / sizeof entries[0]; i++) {
+        void *symbol = dlsym(library, entries[i].name);
+        if (!symbol)
+            return fo_fail(report, -ENODEV, "the NVIDIA driver lacks %s; install 450 or newer",
+                           entries[i].name);
+        memcpy((char *)cuda + entries[i].offset, (const void *)&symbol, sizeof symbol);
+    }
+    return 0;
+}
+
+static int find_node(const fo_backend *cuda)
+{
+    char bus_id[32] = "";
+    if (cuda->cuDeviceGetPCIBusId(bus_id, sizeof bus_id, cuda->device) != CUDA_SUCCESS)
+        return FO_ANY_NODE;
+    for (char *at = bus_id; *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    char dir[64];
+    (void)snprintf(dir, sizeof dir, "/sys/bus/pci/devices/%s", bus_id);
+    uint64_t node = 0;
+    return fo_text_number(dir, "numa_node", NULL, &node) ? (int)node : FO_ANY_NODE;
+}
+
+static void cuda_close(fo_backend *cuda)
+{
+    for (size_t i = 0; i < 2; i++)
+        if (cuda->streams[i])
+            (void)CALL(cuda, NULL, cuStreamDestroy, cuda->streams[i]);
+    if (cuda->context)
+        cuda->cuDevicePrimaryCtxRelease(cuda->device);
+    fo_os_free(cuda);
+}
+
+static int attach(fo_backend *cuda, int ordinal, fo_report *report)
+{
+    CUresult result = cuda->cuInit(0);
+    if (result == CUDA_SUCCESS)
+        result = cuda->cuDeviceGet(&cuda->device, ordinal);
+    if (result != CUDA_SUCCESS) {
+        fo_report cause = {0};
+        check(cuda, result, "the driver", &cause);
+        return fo_fail(report, -ENODEV,
+                       "there is no CUDA device %d (%s); check nvidia-smi and CUDA_VISIBLE_DEVICES",
+                       ordinal, cause.error);
+    }
+    int rc = check(cuda, cuda->cuDevicePrimaryCtxRetain(&cuda->context, cuda->device),
+                   "cuDevicePrimaryCtxRetain", report);
+    /* Non-blocking, or they would take turns with torch's default stream. */
+    for (size_t i = 0; rc == 0 && i < 2; i++)
+        rc = CALL(cuda, report, cuStreamCreate, &cuda->streams[i], CU_STREAM_NON_BLOCKING);
+    return rc;
+}
+
+static int cuda_open(fo_backend **out, fo_device_facts *facts, int ordinal, fo_report *report)
+{
+    fo_backend *cuda = fo_os_calloc(1, sizeof *cuda);
+    if (!cuda)
+        return fo_fail(report, -ENOMEM, "out of memory for CUDA device %d", ordinal);
+    int rc = load_driver(cuda, report);
+    if (rc == 0)
+        rc = attach(cuda, ordinal, report);
+    if (rc == 0)
+        rc = CALL(cuda, report, cuDeviceGetName, facts->name, sizeof facts->name, cuda->device);
+    if (rc < 0) {
+        cuda_close(cuda);
+        return rc;
+    }
+    facts->node = find_node(cuda);
+    *out = cuda;
+    return 0;
+}
+
+static void *cuda_stream(fo_backend *cuda, fo_direction direction)
+{
+    return cuda->streams[direction];
+}
+
+static int cuda_pin(fo_backend *cuda, void *base, size_t nbytes, fo_report *report)
+{
+    return CALL(cuda, report, cuMemHostRegister, base, nbytes, CU_MEMHOSTREGISTER_PORTABLE);
+}
+
+static void cuda_unpin(fo_backend *cuda, void *base)
+{
+    (void)CALL(cuda, NULL, cuMemHostUnregister, base);
+}
+
+static int cuda_alloc(fo_backend *cuda, uint64_t *out, size_t nbytes, fo_report *report)
+{
+    CUdeviceptr address = 0;
+    int rc = CALL(cuda, report, cuMemAlloc, &address, nbytes);
+    if (rc == 0)
+        *out = address;
+    return rc;
+}
+
+static void cuda_free(fo_backend *cuda, uint64_t address)
+{
+    (void)CALL(cuda, NULL, cuMemFree, address);
+}
+
+static int cuda_copy(fo_backend *cuda, fo_direction direction, uint64_t address, void *host,
+                     size_t nbytes, fo_report *report)
+{
+    CUstream stream = cuda->streams[direction];
+    if (direction == FO_H2D)
+        return CALL(cuda, report, cuMemcpyHtoDAsync, address, host, nbytes, stream);
+    return CALL(cuda, report, cuMemcpyDtoHAsync, host, address, nbytes, stream);
+}
+
+static int cuda_record(fo_backend *cuda, void **event, void *stream, fo_report *report)
+{
+    if (!*event) { /* Waiting must sleep: a spinning thread would take a core from Adam. */
+        CUevent made = NULL;
+        int rc = CALL(cuda, report, cuEventCreate, &made,
+                      CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+        if (rc < 0)
+            return rc;
+        *event = made;
+    }
+    return CALL(cuda, report, cuEventRecord, *event, stream);
+}
+
+static int cuda_hold_stream(fo_backend *cuda, void *stream, void *event, fo_report *report)
+{
+    return CALL(cuda, report, cuStreamWaitEvent, stream, event, 0);
+}
+
+static int cuda_await(fo_backend *cuda, void *event, fo_report *report)
+{
+    return CALL(cuda, report, cuEventSynchronize, event);
+}
+
+static void cuda_forget(fo_backend *cuda, void *event)
+{
+    if (event)
+        (void)CALL(cuda, NULL, cuEventDestroy, event);
+}
+
+const fo_backend_ops fo_backend_cuda = {
+    .open = cuda_open,
+    .close = cuda_close,
+    .stream = cuda_stream,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+    .alloc = cuda_alloc,
+    .free = cuda_free,
+    .copy = cuda_copy,
+    .record = cuda_record,
+    .hold_stream = cuda_hold_stream,
+    .await = cuda_await,
+    .forget = cuda_forget,
+};

@@ -1,0 +1,142 @@
+/* Threads for arithmetic, in one crew per NUMA node, so that work runs beside its data. */
+#include "memory/workers.h"
+
+#include <errno.h>
+#include <fenv.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/os.h"
+#include "base/report.h"
+#include "memory/topology.h"
+
+struct fo_workers {
+    fo_topology topology;
+    fo_inbox inboxes[FO_MAX_NODES]; /* These three are by position in the topology. */
+    unsigned shares[FO_MAX_NODES];
+    unsigned nearest_crew[FO_MAX_NODES];
+    atomic_uint turn;
+    unsigned count;
+    struct {
+        pthread_t thread;
+        unsigned crew;
+    } members[];
+};
+
+static void *work(void *inbox)
+{
+    /* The creator may flush subnormals to zero, and results must not depend on who that was. */
+    fesetenv(FE_DFL_ENV);
+    /* A batch thread does not preempt on waking, which keeps the training thread responsive. */
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    for (fo_link *link; (link = fo_inbox_take(inbox, true));) {
+        fo_request *task = FO_CONTAINER_OF(link, fo_request, link);
+        fo_jitter();
+        task->done(task->context, 0, NULL);
+    }
+    return NULL;
+}
+
+static unsigned find_nearest_crew(const fo_workers *workers, unsigned from)
+{
+    if (workers->shares[from])
+        return from;
+    const uint8_t *distance = workers->topology.nodes[from].distance;
+    unsigned best = from;
+    for (unsigned i = 0; i < workers->topology.node_count; i++)
+        if (workers->shares[i] && (best == from || distance[i] < distance[best]))
+            best = i;
+    return best;
+}
+
+int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned count,
+                      fo_report *report)
+{
+    if (topology->node_count < 1 || topology->node_count > FO_MAX_NODES || count > FO_MAX_CPUS)
+        return fo_fail(report, -EINVAL, "%u threads on %u nodes: use up to %d, on 1 to %d nodes",
+                       count, topology->node_count, FO_MAX_CPUS, FO_MAX_NODES);
+    count = count ? count : fo_topology_cpu_count(topology);
+    fo_workers *workers = fo_os_calloc(1, sizeof *workers + count * sizeof workers->members[0]);
+    if (!workers)
+        return fo_fail(report, -ENOMEM, "out of memory for %u workers", count);
+    workers->topology = *topology;
+    fo_topology_share_threads(topology, count, workers->shares);
+    for (unsigned crew = 0; crew < topology->node_count; crew++) {
+        fo_inbox_init(&workers->inboxes[crew]);
+        workers->nearest_crew[crew] = find_nearest_crew(workers, crew);
+    }
+    for (unsigned crew = 0; crew < topology->node_count; crew++) {
+        for (unsigned i = 0; i < workers->shares[crew]; i++) {
+            int rc = fo_os_thread_start(&workers->members[workers->count].thread, work,
+                                        &workers->inboxes[crew], "fo-worker",
+                                        topology->nodes[crew].cpus);
+            if (rc < 0) {
+                fo_workers_destroy(workers);
+                return fo_fail(report, rc,
+                               "cannot start %u workers (%s); lower threads or raise `ulimit -u`",
+                               count, strerror(-rc));
+            }
+            workers->members[workers->count++].crew = crew;
+        }
+    }
+    *out = workers;
+    return 0;
+}
+
+void fo_workers_destroy(fo_workers *workers)
+{
+    if (!workers)
+        return;
+    for (unsigned crew = 0; crew < workers->topology.node_count; crew++)
+        fo_inbox_close(&workers->inboxes[crew]);
+    for (unsigned i = 0; i < workers->count; i++)
+        fo_os_thread_join(workers->members[i].thread);
+    fo_os_free(workers);
+}
+
+unsigned fo_workers_count(const fo_workers *workers)
+{
+    return workers->count;
+}
+
+void fo_workers_submit(fo_workers *workers, int node, fo_request *task)
+{
+    int index = fo_topology_index(&workers->topology, node);
+    unsigned crew = 0;
+    if (index >= 0)
+        crew = workers->nearest_crew[index];
+    else
+        crew = workers->members[atomic_fetch_add(&workers->turn, 1) % workers->count].crew;
+    fo_inbox_put(&workers->inboxes[crew], &task->link);
+}
+
+typedef struct loop {
+    void (*fn)(void *context, size_t index);
+    void *context;
+    size_t count;
+    atomic_size_t next;
+    fo_latch finished;
+} loop;
+
+static void run_loop(void *context, int rc, const char *error)
+{
+    loop *shared = context;
+    for (size_t i; (i = atomic_fetch_add(&shared->next, 1)) < shared->count;)
+        shared->fn(shared->context, i);
+    fo_latch_done(&shared->finished, rc, error);
+}
+
+void fo_workers_run(fo_workers *workers, int node, void (*fn)(void *context, size_t index),
+                    void *context, size_t count)
+{
+    fo_request tasks[FO_MAX_CPUS];
+    size_t task_count = fo_min(count, workers->count);
+    loop shared = {.fn = fn, .context = context, .count = count};
+    fo_latch_init(&shared.finished, task_count, NULL);
+    for (size_t i = 0; i < task_count; i++) {
+        tasks[i] = (fo_request){.done = run_loop, .context = &shared};
+        fo_workers_submit(workers, node, &tasks[i]);
+    }
+    fo_latch_wait(&shared.finished);
+}

@@ -1,0 +1,193 @@
+/* The pipeline's public calls: check, fence, schedule, wait. */
+#include <errno.h>
+#include <math.h>
+#include <time.h>
+
+#include "base/report.h"
+#include "pipeline/scheduler.h"
+
+static int check_health(const fo_pipeline *pipeline, fo_report *report)
+{
+    return pipeline->rc < 0 ? fo_fail(report, pipeline->rc, "%s", pipeline->failure.error) : 0;
+}
+
+static int check_index(const fo_pipeline *pipeline, size_t index, fo_report *report)
+{
+    if (index < pipeline->track_count)
+        return 0;
+    return fo_fail(report, -EINVAL, "there is no tensor %zu: the pipeline has %zu", index,
+                   pipeline->track_count);
+}
+
+static bool has_homes_for(const fo_tensor *tensor, fo_action action)
+{
+    if (action == FO_UPDATE)
+        return tensor->exp_avg.tier != FO_TIER_NONE;
+    return action == FO_FETCH || action == FO_READ_AHEAD || tensor->grad.tier != FO_TIER_NONE;
+}
+
+static int admit(fo_pipeline *pipeline, fo_action action, const size_t *tensors, size_t count,
+                 fo_report *report)
+{
+    int rc = check_health(pipeline, report);
+    pipeline->call_count++;
+    for (size_t i = 0; rc == 0 && i < count; i++) {
+        rc = check_index(pipeline, tensors[i], report);
+        if (rc < 0)
+            break;
+        fo_track *track = &pipeline->tracks[tensors[i]];
+        if (track->named_in_call == pipeline->call_count)
+            rc = fo_fail(report, -EINVAL, "tensor %zu is named twice", tensors[i]);
+        else if (!has_homes_for(&track->tensor, action))
+            rc = fo_fail(report, -EINVAL, "tensor %zu is not trained", tensors[i]);
+        else if (track->submitted - track->retired == FO_OPS_PER_TENSOR)
+            rc = fo_fail(report, -EAGAIN, "tensor %zu has too much work queued; wait", tensors[i]);
+        track->named_in_call = pipeline->call_count;
+    }
+    return rc;
+}
+
+/* `addresses` and `adams` are NULL for the actions that have none. */
+static int submit_locked(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
+                         const uint64_t *addresses, const fo_adam *adams, size_t count,
+                         void *stream, fo_report *report)
+{
+    fo_order order = {.action = action};
+    int rc = admit(pipeline, action, tensors, count, report);
+    for (size_t i = 0; rc == 0 && adams && i < count; i++)
+        rc = fo_adam_coef_make(&order.coef, &adams[i], report);
+    if (rc < 0 || count == 0)
+        return rc;
+
+    /* There is a fence for every operation that can be open, so one is idle. */
+    fo_shared_fence *fence = FO_CONTAINER_OF(pipeline->idle_fences.head, fo_shared_fence, link);
+    rc = fo_fence_record(pipeline->services.device, &fence->fence, stream, report);
+    if (rc < 0)
+        return rc;
+    fo_queue_pop(&pipeline->idle_fences);
+    for (size_t i = 0; i < count; i++) {
+        if (addresses)
+            order.address = addresses[i];
+        if (adams)
+            fo_adam_coef_make(&order.coef, &adams[i], NULL);
+        fo_schedule(pipeline, &pipeline->tracks[tensors[i]], order, fence, SIZE_MAX);
+    }
+    fo_dispatch(pipeline);
+    return 0;
+}
+
+static int submit(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
+                  const uint64_t *addresses, const fo_adam *adams, size_t count, void *stream,
+                  fo_report *report)
+{
+    pthread_mutex_lock(&pipeline->lock);
+    int rc = submit_locked(pipeline, action, tensors, addresses, adams, count, stream, report);
+    pthread_mutex_unlock(&pipeline->lock);
+    return rc;
+}
+
+int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
+                      size_t count, void *stream, fo_report *report)
+{
+    return submit(pipeline, FO_FETCH, tensors, addresses, NULL, count, stream, report);
+}
+
+int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address, bool accumulate,
+                         void *stream, fo_report *report)
+{
+    return submit(pipeline, accumulate ? FO_ADD_GRAD : FO_PUT_GRAD, &tensor, &address, NULL, 1,
+                  stream, report);
+}
+
+int fo_pipeline_measure_grad(fo_pipeline *pipeline, size_t tensor, void *stream, fo_report *report)
+{
+    return submit(pipeline, FO_MEASURE_GRAD, &tensor, NULL, NULL, 1, stream, report);
+}
+
+int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors, const fo_adam *adams,
+                       size_t count, void *stream, fo_report *report)
+{
+    return submit(pipeline, FO_UPDATE, tensors, NULL, adams, count, stream, report);
+}
+
+int fo_pipeline_read_ahead(fo_pipeline *pipeline, const size_t *tensors, size_t count,
+                           fo_report *report)
+{
+    pthread_mutex_lock(&pipeline->lock);
+    int rc = admit(pipeline, FO_READ_AHEAD, tensors, count, report);
+    if (rc == 0) {
+        fo_drop_read_ahead(pipeline);
+        size_t room = pipeline->buffer_count / 2;
+        for (size_t i = 0; room && i < count; i++) {
+            fo_track *track = &pipeline->tracks[tensors[i]];
+            if (!fo_tensor_has_swapped_state(&track->tensor))
+                continue;
+            fo_schedule(pipeline, track, (fo_order){.action = FO_READ_AHEAD}, NULL, room);
+            room -= fo_min(room, fo_tensor_chunk_count(&track->tensor));
+        }
+        fo_dispatch(pipeline);
+    }
+    pthread_mutex_unlock(&pipeline->lock);
+    return rc;
+}
+
+static bool is_busy(const fo_pipeline *pipeline, const size_t *tensors, size_t count)
+{
+    if (!tensors)
+        return pipeline->open_ops > 0;
+    for (size_t i = 0; i < count; i++)
+        if (pipeline->tracks[tensors[i]].retired != pipeline->tracks[tensors[i]].submitted)
+            return true;
+    return false;
+}
+
+static struct timespec time_after(int milliseconds)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    int64_t nanoseconds = time.tv_nsec + (int64_t)milliseconds * 1000000;
+    return (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
+int fo_pipeline_wait(fo_pipeline *pipeline, const size_t *tensors, size_t count, int timeout_ms,
+                     fo_report *report)
+{
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && tensors && i < count; i++)
+        rc = check_index(pipeline, tensors[i], report);
+    struct timespec deadline = time_after(timeout_ms > 0 ? timeout_ms : 0);
+    pthread_mutex_lock(&pipeline->lock);
+    while (rc == 0 && is_busy(pipeline, tensors, count)) {
+        if (timeout_ms < 0)
+            pthread_cond_wait(&pipeline->retired, &pipeline->lock);
+        else if (timeout_ms == 0 ||
+                 pthread_cond_timedwait(&pipeline->retired, &pipeline->lock, &deadline) != 0)
+            rc = fo_fail(report, -ETIMEDOUT, "work is still in flight");
+    }
+    if (rc == 0)
+        rc = check_health(pipeline, report);
+    pthread_mutex_unlock(&pipeline->lock);
+    return rc;
+}
+
+double fo_pipeline_grad_sum_squares(fo_pipeline *pipeline, size_t tensor)
+{
+    if (check_index(pipeline, tensor, NULL) < 0)
+        return NAN;
+    const fo_track *track = &pipeline->tracks[tensor];
+    double total = 0;
+    pthread_mutex_lock(&pipeline->lock);
+    for (size_t i = 0; i < fo_tensor_chunk_count(&track->tensor); i++)
+        total += track->chunks[i].sum_squares;
+    pthread_mutex_unlock(&pipeline->lock);
+    return total;
+}
+
+fo_traffic fo_pipeline_traffic(fo_pipeline *pipeline)
+{
+    fo_services *services = &pipeline->services;
+    return (fo_traffic){.h2d_nbytes = services->copied_nbytes[FO_H2D],
+                        .d2h_nbytes = services->copied_nbytes[FO_D2H],
+                        .swap_read_nbytes = services->swapped_nbytes[0],
+                        .swap_write_nbytes = services->swapped_nbytes[1]};
+}

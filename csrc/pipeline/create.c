@@ -1,0 +1,149 @@
+/* Checking a pipeline's options and allocating all it will need, so that a step allocates nothing.
+ */
+#include <errno.h>
+#include <time.h>
+
+#include "base/os.h"
+#include "base/report.h"
+#include "pipeline/scheduler.h"
+
+#define MAX_COUNT (UINT64_C(1) << 48)
+
+static bool home_is_valid(fo_home home, uint64_t nbytes, const fo_swap *swap)
+{
+    if (home.tier != FO_TIER_SWAP)
+        return (unsigned)home.tier < FO_TIER_SWAP &&
+               (home.tier == FO_TIER_NONE || home.address || !nbytes);
+    return swap && home.address % FO_IO_ALIGN == 0 && home.address <= fo_swap_nbytes(swap) &&
+           nbytes <= fo_swap_nbytes(swap) - home.address;
+}
+
+static const char *fault_of(const fo_tensor *t, const fo_swap *swap)
+{
+    if ((unsigned)t->dtype > FO_BYTES || t->count > MAX_COUNT)
+        return "its dtype or count is out of range";
+    uint64_t nbytes = t->count * fo_dtype_size(t->dtype);
+    if (!home_is_valid(t->weight, nbytes, swap) || !home_is_valid(t->grad, nbytes, swap) ||
+        !home_is_valid(t->low, t->count * 2, swap) ||
+        !home_is_valid(t->exp_avg, t->count * 4, swap) ||
+        !home_is_valid(t->exp_avg_sq, t->count * 4, swap))
+        return "a home is null, or is misaligned or out of range in swap";
+    bool has_grad = t->grad.tier != FO_TIER_NONE;
+    bool has_state = t->exp_avg.tier != FO_TIER_NONE;
+    if (t->weight.tier == FO_TIER_NONE || (has_grad && t->dtype == FO_BYTES))
+        return "it needs a weight, and a floating-point one if it has a gradient";
+    if ((has_state && !has_grad) || has_state != (t->exp_avg_sq.tier != FO_TIER_NONE) ||
+        (has_state && t->dtype != FO_FP32) != (t->low.tier != FO_TIER_NONE))
+        return "optimizer state is a gradient, both moments and, for 16 bits only, the low half";
+    return NULL;
+}
+
+static int check_options(const fo_pipeline_options *options, fo_report *report)
+{
+    if (!options->workers || !options->device || !options->staging)
+        return fo_fail(report, -EINVAL, "a pipeline needs workers, a device and a staging pool");
+    for (size_t i = 0; i < options->tensor_count; i++) {
+        const fo_tensor *tensor = &options->tensors[i];
+        const char *fault = fault_of(tensor, options->swap);
+        if (fault)
+            return fo_fail(report, -EINVAL, "tensor %zu cannot be used: %s", i, fault);
+        if (fo_pool_nbytes(options->staging) < fo_staging_nbytes(tensor->count))
+            return fo_fail(report, -EINVAL, "the staging pool has %zu bytes; tensor %zu needs %zu",
+                           fo_pool_nbytes(options->staging), i, fo_staging_nbytes(tensor->count));
+    }
+    return 0;
+}
+
+static void release(fo_pipeline *pipeline)
+{
+    fo_os_free(pipeline->runs);
+    fo_os_free(pipeline->chunks);
+    fo_os_free(pipeline->fences);
+    fo_os_free(pipeline->buffers);
+    fo_os_free(pipeline->tracks);
+    fo_os_free(pipeline);
+}
+
+static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
+{
+    size_t chunk_count = 0;
+    size_t buffer_nbytes = fo_staging_nbytes(0);
+    for (size_t i = 0; i < options->tensor_count; i++) {
+        chunk_count += fo_tensor_chunk_count(&options->tensors[i]);
+        buffer_nbytes = fo_max(buffer_nbytes, fo_staging_nbytes(options->tensors[i].count));
+    }
+    /* Enough to keep the workers fed, yet few enough that urgent work soon reaches them. */
+    size_t runs_per_lane = fo_max(64, 4 * (size_t)fo_workers_count(options->workers));
+
+    pipeline->track_count = options->tensor_count;
+    pipeline->buffer_count = fo_pool_nbytes(options->staging) / buffer_nbytes;
+    pipeline->fence_count = options->tensor_count * FO_OPS_PER_TENSOR;
+    pipeline->tracks = fo_os_calloc(pipeline->track_count, sizeof(fo_track));
+    pipeline->buffers = fo_os_calloc(pipeline->buffer_count, sizeof(fo_buffer));
+    pipeline->fences = fo_os_calloc(pipeline->fence_count, sizeof(fo_shared_fence));
+    pipeline->chunks = fo_os_calloc(chunk_count, sizeof(fo_chunk));
+    pipeline->runs = fo_os_calloc(FO_LANE_COUNT * runs_per_lane, sizeof(fo_run));
+    if (!pipeline->tracks || !pipeline->buffers || !pipeline->fences || !pipeline->chunks ||
+        !pipeline->runs)
+        return false;
+
+    fo_chunk *chunks = pipeline->chunks;
+    for (size_t i = 0; i < pipeline->track_count; i++) {
+        pipeline->tracks[i] = (fo_track){.tensor = options->tensors[i], .chunks = chunks};
+        chunks += fo_tensor_chunk_count(&options->tensors[i]);
+    }
+    for (size_t i = 0; i < pipeline->buffer_count; i++) {
+        pipeline->buffers[i].memory = (char *)fo_pool_base(options->staging) + i * buffer_nbytes;
+        fo_queue_push(&pipeline->idle_buffers, &pipeline->buffers[i].link);
+    }
+    for (size_t i = 0; i < pipeline->fence_count; i++)
+        fo_queue_push(&pipeline->idle_fences, &pipeline->fences[i].link);
+    for (size_t i = 0; i < FO_LANE_COUNT * runs_per_lane; i++)
+        fo_queue_push(&pipeline->lanes[i % FO_LANE_COUNT].idle_runs, &pipeline->runs[i].link);
+    return true;
+}
+
+int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo_report *report)
+{
+    const fo_kernels *kernels = NULL;
+    int rc = check_options(options, report);
+    if (rc == 0)
+        rc = fo_kernels_select(&kernels, options->isa, report);
+    if (rc < 0)
+        return rc;
+    fo_pipeline *pipeline = fo_os_calloc(1, sizeof *pipeline);
+    if (!pipeline || !allocate(pipeline, options)) {
+        if (pipeline)
+            release(pipeline);
+        return fo_fail(report, -ENOMEM, "out of memory for a pipeline of %zu tensors",
+                       options->tensor_count);
+    }
+    pipeline->services.workers = options->workers;
+    pipeline->services.device = options->device;
+    pipeline->services.swap = options->swap;
+    pipeline->services.kernels = kernels;
+
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&pipeline->retired, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&pipeline->lock, NULL);
+    *out = pipeline;
+    return 0;
+}
+
+void fo_pipeline_destroy(fo_pipeline *pipeline)
+{
+    if (!pipeline)
+        return;
+    pthread_mutex_lock(&pipeline->lock);
+    while (pipeline->open_ops)
+        pthread_cond_wait(&pipeline->retired, &pipeline->lock);
+    pthread_mutex_unlock(&pipeline->lock);
+    for (size_t i = 0; i < pipeline->fence_count; i++)
+        fo_fence_destroy(pipeline->services.device, &pipeline->fences[i].fence);
+    pthread_cond_destroy(&pipeline->retired);
+    pthread_mutex_destroy(&pipeline->lock);
+    release(pipeline);
+}

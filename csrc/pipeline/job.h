@@ -1,0 +1,82 @@
+/* A job takes one chunk of one operation through up to three stages: load the arrays that are not
+ * in host memory, compute on a worker, and store them again. It knows nothing of other jobs. */
+#ifndef FO_PIPELINE_JOB_H
+#define FO_PIPELINE_JOB_H
+
+#include <stdatomic.h>
+
+#include "adam/kernels.h"
+#include "device/device.h"
+#include "swap/swap.h"
+
+typedef enum fo_action {
+    FO_FETCH,
+    FO_PUT_GRAD,
+    FO_ADD_GRAD,
+    FO_MEASURE_GRAD,
+    FO_READ_AHEAD,
+    FO_UPDATE,
+} fo_action;
+
+/* What to do to one tensor. */
+typedef struct fo_order {
+    fo_action action;
+    const fo_tensor *tensor;
+    uint64_t address;      /* On the device: where a fetch goes, or a gradient comes from. */
+    fo_adam_coef coef;     /* For an update. */
+    const fo_fence *fence; /* Before which device memory must not be touched. */
+} fo_order;
+
+/* What every job of a pipeline works with. */
+typedef struct fo_services {
+    fo_workers *workers;
+    fo_device *device;
+    fo_swap *swap;
+    const fo_kernels *kernels;
+    _Atomic uint64_t copied_nbytes[2];  /* By fo_direction. */
+    _Atomic uint64_t swapped_nbytes[2]; /* Read, written. */
+} fo_services;
+
+/* An incoming gradient takes the weight's place, which no gradient job needs. */
+enum { FO_WEIGHT, FO_LOW, FO_EXP_AVG, FO_EXP_AVG_SQ, FO_GRAD, FO_ARRAY_COUNT, FO_ADDEND = 0 };
+
+/* One array of a job. `from` and `to` are FO_TIER_NONE where there is nothing to move. */
+typedef struct fo_operand {
+    fo_home from, to;
+    char *buffer;
+    size_t nbytes;
+    bool staged;
+    union {
+        fo_copy copy;
+        fo_swap_request swap;
+    };
+} fo_operand;
+
+typedef struct fo_job {
+    /* Set by the caller. `finished.done` is called as fo_request says. */
+    fo_request finished;
+    fo_services *services;
+    const fo_order *order;
+    size_t chunk;
+    char *staging;   /* If fo_order_needs_staging. */
+    bool read_ahead; /* `staging` already holds what FO_READ_AHEAD loads. */
+    int rc;          /* If negative, the job only reports back. */
+
+    double sum_squares; /* The result of a gradient job. */
+
+    size_t count;
+    fo_operand operands[FO_ARRAY_COUNT];
+    fo_request task;
+    atomic_uint pending;
+    atomic_flag failed;
+    fo_report failure;
+} fo_job;
+
+size_t fo_tensor_chunk_count(const fo_tensor *tensor); /* At least 1. */
+bool fo_tensor_has_swapped_state(const fo_tensor *tensor);
+size_t fo_order_job_count(const fo_order *order);
+bool fo_order_needs_staging(const fo_order *order);
+bool fo_order_uses_swap(const fo_order *order);
+void fo_job_start(fo_job *job);
+
+#endif

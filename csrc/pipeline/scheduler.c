@@ -1,0 +1,147 @@
+#include "pipeline/scheduler.h"
+
+#include "base/report.h"
+
+static void make_ready(fo_pipeline *pipeline, fo_op *op)
+{
+    size_t lane = FO_LANE_GRAD;
+    if (op->order.action == FO_FETCH)
+        lane = FO_LANE_FETCH;
+    else if (op->order.action == FO_UPDATE || op->order.action == FO_READ_AHEAD)
+        lane = fo_order_uses_swap(&op->order) ? FO_LANE_DISK_UPDATE : FO_LANE_UPDATE;
+    fo_queue_push(&pipeline->lanes[lane].ready, &op->link);
+}
+
+void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shared_fence *fence,
+                 size_t job_limit)
+{
+    order.tensor = &track->tensor;
+    if (fence) {
+        order.fence = &fence->fence;
+        fence->users++;
+    }
+    fo_op *op = &track->ops[track->submitted % FO_OPS_PER_TENSOR];
+    *op = (fo_op){.order = order,
+                  .track = track,
+                  .fence = fence,
+                  .epoch = pipeline->read_ahead_epoch,
+                  .job_count = fo_min(fo_order_job_count(&order), job_limit),
+                  .staged = fo_order_needs_staging(&order)};
+    pipeline->open_ops++;
+    if (track->submitted++ == track->retired)
+        make_ready(pipeline, op);
+}
+
+static void retire(fo_pipeline *pipeline, fo_op *op)
+{
+    if (op->fence && --op->fence->users == 0)
+        fo_queue_push_front(&pipeline->idle_fences, &op->fence->link);
+    fo_track *track = op->track;
+    pipeline->open_ops--;
+    if (++track->retired < track->submitted)
+        make_ready(pipeline, &track->ops[track->retired % FO_OPS_PER_TENSOR]);
+    else
+        pthread_cond_broadcast(&pipeline->retired);
+}
+
+static fo_buffer *unpark(fo_chunk *chunk)
+{
+    fo_buffer *buffer = chunk->read_ahead;
+    chunk->read_ahead = NULL;
+    buffer->parked_at = NULL;
+    return buffer;
+}
+
+void fo_drop_read_ahead(fo_pipeline *pipeline)
+{
+    pipeline->read_ahead_epoch++;
+    for (size_t i = 0; i < pipeline->buffer_count; i++)
+        if (pipeline->buffers[i].parked_at)
+            fo_queue_push(&pipeline->idle_buffers, &unpark(pipeline->buffers[i].parked_at)->link);
+}
+
+static void job_finished(void *context, int rc, const char *error)
+{
+    fo_run *run = context;
+    fo_pipeline *pipeline = run->pipeline;
+    pthread_mutex_lock(&pipeline->lock);
+    if (rc < 0 && pipeline->rc == 0)
+        pipeline->rc = fo_fail(&pipeline->failure, rc, "%s", error);
+
+    fo_op *op = run->op;
+    fo_chunk *chunk = &op->track->chunks[run->job.chunk];
+    if (run->lane == &pipeline->lanes[FO_LANE_GRAD])
+        chunk->sum_squares = run->job.sum_squares;
+    if (run->buffer) {
+        run->lane->buffers_held--;
+        if (op->order.action == FO_READ_AHEAD && op->epoch == pipeline->read_ahead_epoch) {
+            chunk->read_ahead = run->buffer;
+            run->buffer->parked_at = chunk;
+        } else { /* To the front: it may still be in the CPU's cache. */
+            fo_queue_push_front(&pipeline->idle_buffers, &run->buffer->link);
+        }
+    }
+    fo_queue_push(&run->lane->idle_runs, &run->link);
+    if (++op->finished == op->job_count)
+        retire(pipeline, op);
+    fo_dispatch(pipeline);
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
+static bool next_was_read_ahead(const fo_op *op)
+{
+    return op->order.action == FO_UPDATE && op->track->chunks[op->started].read_ahead;
+}
+
+static bool can_start(const fo_pipeline *pipeline, const fo_lane *lane)
+{
+    if (!lane->ready.head || !lane->idle_runs.head)
+        return false;
+    const fo_op *op = FO_CONTAINER_OF(lane->ready.head, fo_op, link);
+    return !op->staged || pipeline->idle_buffers.head || next_was_read_ahead(op);
+}
+
+/* A job takes its one buffer before it starts and never asks for more, so none can deadlock. */
+static void start_next(fo_pipeline *pipeline, fo_lane *lane)
+{
+    fo_op *op = FO_CONTAINER_OF(lane->ready.head, fo_op, link);
+    bool read_ahead = next_was_read_ahead(op);
+    fo_buffer *buffer = NULL;
+    if (read_ahead)
+        buffer = unpark(&op->track->chunks[op->started]);
+    else if (op->staged)
+        buffer = FO_CONTAINER_OF(fo_queue_pop(&pipeline->idle_buffers), fo_buffer, link);
+    lane->buffers_held += buffer != NULL;
+
+    fo_run *run = FO_CONTAINER_OF(fo_queue_pop(&lane->idle_runs), fo_run, link);
+    *run = (fo_run){.job = {.finished = {.done = job_finished, .context = run},
+                            .services = &pipeline->services,
+                            .order = &op->order,
+                            .chunk = op->started,
+                            .staging = buffer ? buffer->memory : NULL,
+                            .read_ahead = read_ahead,
+                            .rc = pipeline->rc},
+                    .pipeline = pipeline,
+                    .lane = lane,
+                    .op = op,
+                    .buffer = buffer};
+    if (++op->started == op->job_count)
+        fo_queue_pop(&lane->ready);
+    fo_job_start(&run->job);
+}
+
+/* The lane with the fewest buffers goes next. The disk holds its buffers far longer than the link
+ * does, and would otherwise end up with all of them. */
+void fo_dispatch(fo_pipeline *pipeline)
+{
+    for (;;) {
+        fo_lane *poorest = NULL;
+        for (fo_lane *lane = pipeline->lanes; lane < pipeline->lanes + FO_LANE_COUNT; lane++)
+            if (can_start(pipeline, lane) &&
+                (!poorest || lane->buffers_held < poorest->buffers_held))
+                poorest = lane;
+        if (!poorest)
+            return;
+        start_next(pipeline, poorest);
+    }
+}

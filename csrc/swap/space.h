@@ -1,0 +1,31 @@
+/* One range of offsets, striped over a nameless file per directory. */
+#ifndef FO_SWAP_SPACE_H
+#define FO_SWAP_SPACE_H
+
+#include "fastoffload.h"
+
+typedef struct fo_swap_file {
+    int fd;
+    char dir[256]; /* For messages only. */
+} fo_swap_file;
+
+typedef struct fo_space {
+    uint64_t nbytes, stripe_nbytes;
+    unsigned file_count;
+    fo_swap_file *files;
+    char *view;
+} fo_space;
+
+/* Where `offset` lies, and how far the file runs on from there. */
+typedef struct fo_extent {
+    const fo_swap_file *file;
+    uint64_t offset, nbytes;
+} fo_extent;
+
+/* `space` starts zeroed, and needs closing even after a failure. */
+int fo_space_open(fo_space *space, const fo_swap_options *options, fo_report *report);
+void fo_space_close(fo_space *space);
+fo_extent fo_space_locate(const fo_space *space, uint64_t offset);
+int fo_space_sync_view(const fo_space *space, fo_report *report);
+
+#endif
