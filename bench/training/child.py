@@ -1,0 +1,62 @@
+"""The process that trains one system, and reports events to its parent as lines of JSON."""
+
+import ctypes
+import faulthandler
+import importlib
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .clock import StepClock
+from .job import Budget, Job
+from .systems import SYSTEMS
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _train(request: dict[str, Any], events_fd: int) -> None:
+    def emit(event: str, facts: Mapping[str, Any]) -> None:
+        os.write(events_fd, json.dumps([event, facts]).encode() + b"\n")
+
+    job = Job(**request["job"])
+    clock = StepClock(job, emit)
+    clock.note(torch=torch.__version__)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(0)
+        card = torch.cuda.get_device_properties(0)
+        clock.note(gpu=card.name, gpu_total_bytes=card.total_memory)
+    system = SYSTEMS[request["system"]]
+    if system.module != "zero":
+        # Accelerate imports DeepSpeed wherever it is installed, at a cost in RAM and seconds.
+        sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    module = importlib.import_module(f".systems.{system.module}", __package__)
+    try:
+        getattr(module, system.function)(job, Budget(**request["budget"]), clock)
+    except torch.OutOfMemoryError:
+        clock.note(gpu_out_of_memory=True)
+        raise
+
+
+def main() -> None:
+    # This process leads its own session, so nothing else would end it if the parent were killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    status = 0
+    try:
+        _train(json.loads(sys.argv[1]), int(sys.argv[2]))
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    # The kernel frees 100 GiB sooner than the libraries' destructors do, and cannot hang in them.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Step timing that is fair to an optimizer whose update overlaps the next forward pass."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .job import Job
+
+MAX_SKIPPED_STEPS = 16
+
+Emit = Callable[[str, Mapping[str, Any]], None]
+
+
+class StepClock:
+    """Times a step as the period from the end of one backward pass to the end of the next.
+
+    That period holds one whole update and one whole forward and backward pass, however they
+    overlap. N steps therefore take N + 1 passes, and no update is run that is not timed.
+    """
+
+    def __init__(self, job: Job, emit: Emit) -> None:
+        self.warmup = job.warmup
+        self.counters: Callable[[], dict[str, int]] = dict  # Running totals, to report per step.
+        self._steps = job.steps
+        self._emit = emit
+        self._applied_count = 0
+        self._skipped_count = 0
+        self._was_applied = True
+        self._previous: tuple[float, dict[str, int]] | None = None
+
+    def start(self) -> None:
+        """End the start-up. Some systems pass the whole model through the GPU during it."""
+        peak_nbytes = None
+        if torch.cuda.is_available():
+            peak_nbytes = torch.cuda.max_memory_allocated()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        self._emit("ready", {"startup_gpu_allocated_bytes": peak_nbytes})
+
+    def end_backward(self, loss: torch.Tensor) -> bool:
+        """Close the step that is open, and return whether another is wanted."""
+        value = loss.item()  # Waits for the compute stream only, as a loop that logs does.
+        now, totals = time.perf_counter(), self.counters()
+        if self._previous is None:
+            self._emit("first_pass", {"first_loss": value})
+        else:
+            then, earlier = self._previous
+            moved = {name: total - earlier[name] for name, total in totals.items()}
+            self._emit("step", {"seconds": now - then, "loss": value, **self._count(), **moved})
+        self._previous = now, totals
+        if self._applied_count < self.warmup + self._steps:
+            return True
+        self._emit("done", _gpu_peaks())
+        return False
+
+    def end_update(self, *, applied: bool) -> None:
+        self._was_applied = applied
+
+    def note(self, **facts: object) -> None:
+        """Add `facts` to this system's result."""
+        self._emit("note", facts)
+
+    def _count(self) -> dict[str, str]:
+        if self._was_applied:
+            self._applied_count += 1
+            return {"kind": "measured" if self._applied_count > self.warmup else "warm-up"}
+        self._skipped_count += 1
+        if self._skipped_count > MAX_SKIPPED_STEPS:
+            raise RuntimeError(f"{self._skipped_count} steps overflowed; lower --loss-scale")
+        return {"kind": "skipped"}
+
+
+def _gpu_peaks() -> dict[str, int]:
+    if not torch.cuda.is_available():
+        return {}
+    return {
+        "gpu_allocated_bytes": torch.cuda.max_memory_allocated(),
+        "gpu_reserved_bytes": torch.cuda.max_memory_reserved(),
+        # Each one stalls the GPU, so a count above zero means that the budget is too tight.
+        "gpu_allocator_retries": torch.cuda.memory_stats().get("num_alloc_retries", 0),
+    }

@@ -1,0 +1,93 @@
+"""The least time that a step can take, from the caps and the machine's ceilings alone.
+
+Nothing here comes from fastoffload's planner or from the bytes that the engine moved.
+"""
+
+from dataclasses import dataclass
+
+# Bytes per parameter, training in 16 bits with fp32 moments.
+WEIGHT = 2
+GRADIENT = 2
+STATE = 14  # Weight, low half of the master weight, two moments and gradient.
+UPDATE_TRAFFIC = 26  # All of the state is read, and all but the gradient is written.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Rates:
+    """Ceilings in GB/s. ``None`` stands for one that was not measured."""
+
+    ram: float | None
+    h2d: float | None
+    d2h: float | None
+    both: float | None
+    swap: float | None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Floor:
+    """`seconds` is the largest of `terms`, leaving out those whose ceiling was not measured."""
+
+    seconds: float
+    terms: dict[str, float | None]
+    ram_room_bytes: int
+    gpu_room_bytes: int
+    h2d_bytes: int
+    d2h_bytes: int
+    swap_bytes: int
+
+
+def step_floor(
+    *,
+    parameters: int,
+    ram_room: int,
+    gpu_room: int,
+    compute_seconds: float,
+    backward_seconds: float,
+    rates: Rates,
+) -> Floor:
+    """`ram_room` and `gpu_room` are the bytes in which training state may live."""
+    ram_room, gpu_room = max(0, ram_room), max(0, gpu_room)
+    h2d_bytes, d2h_bytes = _link_bytes(parameters, gpu_room)
+    # What fits nowhere else is read once and written once.
+    swap_bytes = 2 * max(0, STATE * parameters - ram_room - gpu_room)
+
+    link = [
+        _seconds(h2d_bytes, rates.h2d),
+        _seconds(d2h_bytes, rates.d2h),
+        _seconds(h2d_bytes + d2h_bytes, rates.both),
+    ]
+    update = _seconds(UPDATE_TRAFFIC * parameters, rates.ram)
+    terms = {
+        "compute": compute_seconds,
+        "link": max((seconds for seconds in link if seconds is not None), default=None),
+        "swap": _seconds(swap_bytes, rates.swap),
+        # Clipping needs the whole gradient, so no update can start before backward has ended.
+        "backward_and_update": None if update is None else backward_seconds + update,
+    }
+    return Floor(
+        seconds=max(seconds for seconds in terms.values() if seconds is not None),
+        terms=terms,
+        ram_room_bytes=ram_room,
+        gpu_room_bytes=gpu_room,
+        h2d_bytes=h2d_bytes,
+        d2h_bytes=d2h_bytes,
+        swap_bytes=swap_bytes,
+    )
+
+
+def _link_bytes(parameters: int, gpu_room: int) -> tuple[int, int]:
+    """The fewest bytes to and from the GPU.
+
+    A parameter updated on the host sends its gradient down and its new weight up, and its weight
+    up again for backward unless the GPU kept it. Keeping a weight saves a byte per byte of room,
+    so weights come first. Room left over keeps whole parameters, which then move nothing.
+    """
+    spare = gpu_room - WEIGHT * parameters
+    on_host = max(0, parameters - max(0, spare) // (STATE - WEIGHT))
+    return WEIGHT * on_host + max(0, -spare), GRADIENT * on_host
+
+
+def _seconds(nbytes: int, gb_per_s: float | None) -> float | None:
+    if nbytes == 0:
+        return 0.0
+    return nbytes / (gb_per_s * 1e9) if gb_per_s else None

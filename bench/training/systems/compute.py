@@ -1,0 +1,56 @@
+"""Forward and backward with everything on the GPU and no optimizer: what no engine can avoid."""
+
+import time
+
+import torch
+
+from ..clock import StepClock
+from ..job import Budget, Job
+from ..model import DEVICE, build_device_batch, build_model
+
+
+def run(job: Job, budget: Budget, clock: StepClock) -> None:
+    with DEVICE:
+        model = build_model(job)
+    batch = build_device_batch(job)
+    scale = job.loss_scale if job.dtype == "fp16" else 1.0
+
+    clock.warmup = max(job.warmup, 1)
+    clock.start()
+    while True:
+        loss = model(**batch).loss
+        (loss * scale).backward()
+        model.zero_grad()
+        if not clock.end_backward(loss):
+            break
+
+    clock.note(backward_seconds=min(_time_backward(model, batch, scale) for _ in range(2)))
+    clock.note(activation_bytes=_activation_peak(model, batch) if DEVICE.type == "cuda" else 0)
+
+
+def _time_backward(model: torch.nn.Module, batch: dict[str, torch.Tensor], scale: float) -> float:
+    loss = model(**batch).loss * scale
+    loss.item()
+    start = time.perf_counter()
+    loss.backward()
+    loss.item()
+    seconds = time.perf_counter() - start
+    model.zero_grad()
+    return seconds
+
+
+def _activation_peak(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> int:
+    """The most GPU memory in use beyond the weights, when no finished gradient is kept.
+
+    Activations peak when backward starts and gradients when it ends, so subtracting the gradients
+    from an ordinary pass's peak would give almost nothing.
+    """
+
+    def drop_gradient(parameter: torch.Tensor) -> None:
+        parameter.grad = None
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(drop_gradient)
+    torch.cuda.reset_peak_memory_stats()
+    model(**batch).loss.backward()
+    return torch.cuda.max_memory_allocated() - sum(p.nbytes for p in model.parameters())
