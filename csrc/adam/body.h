@@ -10,6 +10,9 @@
 #ifndef PREFETCH_COUNT
 #define PREFETCH_COUNT 512
 #endif
+#ifndef PREFETCH_HINT
+#define PREFETCH_HINT 2
+#endif
 
 /* Call `fn` with its dtype as a constant, so that each gets a loop of its own. */
 #define SPECIALISE(dtype, fn, ...)                                                                 \
@@ -120,25 +123,31 @@ INLINE void unpad(const padded *copy, void *array, size_t start, size_t count, s
 INLINE void prefetch_line(const void *array, size_t i, size_t size)
 {
     for (size_t offset = 0; offset < LINE_COUNT * size; offset += 64)
-        __builtin_prefetch((char *)element(array, i, size) + offset);
+        __builtin_prefetch((char *)element(array, i, size) + offset, 0, PREFETCH_HINT);
 }
 
+/* Three short loops, not one long one: a single chain from load through division to store is more
+ * than the CPU can overlap with the next. */
 INLINE void adam_line(fo_dtype dtype, const fo_adam_coef *c, const fo_adam_span *s, size_t start)
 {
-    for (size_t i = start; i < start + LINE_COUNT; i += LANES) {
-        vf p = load_master(dtype, s->weight, s->low, i);
+    vf p[LINE_COUNT / LANES];
+    for (size_t k = 0; k < LINE_COUNT / LANES; k++)
+        p[k] = load_master(dtype, s->weight, s->low, start + k * LANES);
+    for (size_t k = 0; k < LINE_COUNT / LANES; k++) {
+        size_t i = start + k * LANES;
         vf g = load(dtype, s->grad, i) * c->grad_scale;
         vf m = load(FO_FP32, s->exp_avg, i);
         vf v = load(FO_FP32, s->exp_avg_sq, i);
         if (c->l2 != 0)
-            g = g + p * c->l2;
+            g = g + p[k] * c->l2;
         m = m + (g - m) * c->one_minus_beta1;
         v = v * c->beta2 + g * c->one_minus_beta2 * g;
-        p = p * c->decay - m / (vec_sqrt(v) * c->inv_sqrt_bias2 + c->eps) * c->step_size;
+        p[k] = p[k] * c->decay - m / (vec_sqrt(v) * c->inv_sqrt_bias2 + c->eps) * c->step_size;
         store(FO_FP32, s->exp_avg, i, m);
         store(FO_FP32, s->exp_avg_sq, i, v);
-        store_master(dtype, s->weight, s->low, i, p);
     }
+    for (size_t k = 0; k < LINE_COUNT / LANES; k++)
+        store_master(dtype, s->weight, s->low, start + k * LANES, p[k]);
 }
 
 INLINE void adam_typed(fo_dtype dtype, const fo_adam_coef *coef, const fo_adam_span *s)

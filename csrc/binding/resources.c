@@ -1,0 +1,231 @@
+/* The machine, workers, devices, pools and swap. */
+#include "binding/binding.h"
+
+#include <stdlib.h>
+
+typedef struct pinned_pool {
+    fo_pool *pool;
+    fo_device *pinned_by;
+} pinned_pool;
+
+static void destroy_workers(void *workers)
+{
+    fo_workers_destroy(workers);
+}
+
+static void destroy_device(void *device)
+{
+    fo_device_close(device);
+}
+
+static void destroy_pool(void *object)
+{
+    pinned_pool *self = object;
+    if (self->pinned_by)
+        fo_device_unpin(self->pinned_by, self->pool);
+    fo_pool_destroy(self->pool);
+    free(self);
+}
+
+static void destroy_swap(void *swap)
+{
+    fo_swap_close(swap);
+}
+
+const fo_py_kind fo_py_topology = {"fastoffload.Topology", free};
+const fo_py_kind fo_py_workers = {"fastoffload.Workers", destroy_workers};
+const fo_py_kind fo_py_device = {"fastoffload.Device", destroy_device};
+const fo_py_kind fo_py_pool = {"fastoffload.Pool", destroy_pool};
+const fo_py_kind fo_py_swap = {"fastoffload.Swap", destroy_swap};
+
+int fo_py_to_pool(PyObject *capsule, void *out)
+{
+    pinned_pool *self = fo_py_unwrap(capsule, &fo_py_pool);
+    if (self)
+        *(fo_pool **)out = self->pool;
+    return self != NULL;
+}
+
+static PyObject *read_limits(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *root = NULL;
+    if (!PyArg_ParseTuple(args, "|z", &root))
+        return NULL;
+    fo_limits limits = {0};
+    fo_report report = {0};
+    if (!fo_py_check(fo_limits_read(&limits, root, &report), &report))
+        return NULL;
+    return Py_BuildValue("KKI", (unsigned long long)limits.total_nbytes,
+                         (unsigned long long)limits.available_nbytes, limits.cpu_quota);
+}
+
+static PyObject *detect_topology(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    fo_topology *topology = malloc(sizeof *topology);
+    if (!topology)
+        return PyErr_NoMemory();
+    fo_report report = {0};
+    int rc = fo_topology_detect(topology, &report);
+    if (rc < 0) {
+        free(topology);
+        topology = NULL;
+    }
+    return fo_py_wrap(rc, &report, &fo_py_topology, topology, NULL);
+}
+
+static PyObject *cpu_count(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_topology *topology = fo_py_unwrap(capsule, &fo_py_topology);
+    return topology ? PyLong_FromUnsignedLong(fo_topology_cpu_count(topology)) : NULL;
+}
+
+static PyObject *place(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *capsule = NULL;
+    int near_node = 0;
+    unsigned long long nbytes = 0;
+    if (!PyArg_ParseTuple(args, "OiK", &capsule, &near_node, &nbytes))
+        return NULL;
+    fo_topology *topology = fo_py_unwrap(capsule, &fo_py_topology);
+    return topology ? PyLong_FromLong(fo_topology_place(topology, near_node, nbytes)) : NULL;
+}
+
+static PyObject *create_workers(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *capsule = NULL;
+    unsigned count = 0;
+    if (!PyArg_ParseTuple(args, "OI", &capsule, &count))
+        return NULL;
+    fo_topology *topology = fo_py_unwrap(capsule, &fo_py_topology);
+    if (!topology)
+        return NULL;
+    fo_workers *workers = NULL;
+    fo_report report = {0};
+    int rc = fo_workers_create(&workers, topology, count, &report);
+    return fo_py_wrap(rc, &report, &fo_py_workers, workers, NULL);
+}
+
+static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int ordinal = 0;
+    if (!PyArg_ParseTuple(args, "i", &ordinal))
+        return NULL;
+    fo_device *device = NULL;
+    fo_report report = {0};
+    int rc = 0;
+    WITHOUT_GIL(rc = fo_device_open(&device, ordinal, &report));
+    return fo_py_wrap(rc, &report, &fo_py_device, device, NULL);
+}
+
+static PyObject *device_node(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_device *device = fo_py_unwrap(capsule, &fo_py_device);
+    return device ? PyLong_FromLong(fo_device_node(device)) : NULL;
+}
+
+static PyObject *create_pool(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_ssize_t nbytes = 0;
+    int node = 0;
+    PyObject *workers_capsule = NULL;
+    PyObject *device_capsule = NULL;
+    if (!PyArg_ParseTuple(args, "niOO", &nbytes, &node, &workers_capsule, &device_capsule))
+        return NULL;
+    fo_workers *workers = fo_py_unwrap(workers_capsule, &fo_py_workers);
+    bool pin = workers && device_capsule != Py_None;
+    fo_device *device = pin ? fo_py_unwrap(device_capsule, &fo_py_device) : NULL;
+    if (!workers || (pin && !device))
+        return NULL;
+    pinned_pool *self = calloc(1, sizeof *self);
+    if (!self)
+        return PyErr_NoMemory();
+    fo_report report = {0};
+    int rc = 0;
+    WITHOUT_GIL(rc = fo_pool_create(&self->pool, (size_t)nbytes, node, workers, &report));
+    if (rc < 0) {
+        free(self);
+        self = NULL;
+    } else if (pin) {
+        WITHOUT_GIL(self->pinned_by = fo_device_pin(device, self->pool, &report) ? device : NULL);
+    }
+    return fo_py_wrap(rc, &report, &fo_py_pool, self, device_capsule);
+}
+
+static PyObject *pool_base(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_pool *pool = NULL;
+    return fo_py_to_pool(capsule, (void *)&pool) ? PyLong_FromVoidPtr(fo_pool_base(pool)) : NULL;
+}
+
+static int to_path(PyObject *bytes, void *out)
+{
+    return PyBytes_AsStringAndSize(bytes, out, NULL) == 0;
+}
+
+static PyObject *open_swap(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *dirs = NULL;
+    unsigned long long nbytes = 0;
+    Py_ssize_t block_nbytes = 0;
+    int backend = 0;
+    fo_swap_options options = {0};
+    /* A tuple, so that the paths cannot be freed while the GIL is released. */
+    if (!PyArg_ParseTuple(args, "O!KnIiO&", &PyTuple_Type, &dirs, &nbytes, &block_nbytes,
+                          &options.queue_depth, &backend, fo_py_to_pool, &options.buffers))
+        return NULL;
+    size_t count = 0;
+    void *paths = fo_py_to_array(dirs, sizeof(char *), to_path, &count);
+    if (!paths)
+        return NULL;
+    options.dirs = (const char *const *)paths;
+    options.dir_count = (unsigned)count;
+    options.nbytes = nbytes;
+    options.block_nbytes = (size_t)block_nbytes;
+    options.backend = (fo_io_backend)backend;
+    fo_swap *swap = NULL;
+    fo_report report = {0};
+    int rc = 0;
+    WITHOUT_GIL(rc = fo_swap_open(&swap, &options, &report));
+    PyMem_Free(paths);
+    return fo_py_wrap(rc, &report, &fo_py_swap, swap, args);
+}
+
+static PyObject *swap_view(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_swap *swap = fo_py_unwrap(capsule, &fo_py_swap);
+    return swap ? PyLong_FromVoidPtr(fo_swap_view(swap)) : NULL;
+}
+
+static PyObject *swap_backend(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_swap *swap = fo_py_unwrap(capsule, &fo_py_swap);
+    return swap ? PyUnicode_FromString(fo_swap_backend_name(swap)) : NULL;
+}
+
+static PyObject *sync_swap_view(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_swap *swap = fo_py_unwrap(capsule, &fo_py_swap);
+    if (!swap)
+        return NULL;
+    fo_report report = {0};
+    int rc = 0;
+    WITHOUT_GIL(rc = fo_swap_sync_view(swap, &report));
+    return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
+}
+
+PyMethodDef fo_py_resource_methods[] = {
+    {"read_limits", read_limits, METH_VARARGS, NULL},
+    {"detect_topology", detect_topology, METH_NOARGS, NULL},
+    {"cpu_count", cpu_count, METH_O, NULL},
+    {"place", place, METH_VARARGS, NULL},
+    {"create_workers", create_workers, METH_VARARGS, NULL},
+    {"open_device", open_device, METH_VARARGS, NULL},
+    {"device_node", device_node, METH_O, NULL},
+    {"create_pool", create_pool, METH_VARARGS, NULL},
+    {"pool_base", pool_base, METH_O, NULL},
+    {"open_swap", open_swap, METH_VARARGS, NULL},
+    {"swap_view", swap_view, METH_O, NULL},
+    {"swap_backend", swap_backend, METH_O, NULL},
+    {"sync_swap_view", sync_swap_view, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};

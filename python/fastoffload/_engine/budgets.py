@@ -1,0 +1,117 @@
+"""From settings and the state of the machine to bytes, and to advice when they are too few."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fastoffload import _native
+from fastoffload._engine.paging import resident_nbytes
+from fastoffload._sizes import GIB, MIB, format_size, resolve_size
+from fastoffload.config import Config
+
+_LIBRARY_NBYTES = 512 * MIB  # What cuBLAS and cuDNN take on first use, outside torch's allocator.
+
+
+@dataclass(frozen=True, slots=True)
+class HostBudget:
+    nbytes: int
+    source: str
+    is_all_there_is: bool
+
+    def refusal(self, needed: int, what: str, *, swap_would_help: bool) -> str:
+        remedies = ["set swap_dir to a directory on a local SSD"] if swap_would_help else []
+        if self.is_all_there_is:
+            remedies.append(f"free {format_size(needed - self.nbytes, round_up=True)} more RAM")
+        else:
+            remedies.append(f"set host_memory='{format_size(needed, round_up=True)}' or more")
+        return (
+            f"{what} needs {format_size(needed, round_up=True)} of RAM ({needed:,} bytes), and "
+            f"{format_size(self.nbytes)} ({self.nbytes:,} bytes) is available ({self.source}). "
+            f"To fit, {', or '.join(remedies)}."
+        )
+
+
+def host_budget(config: Config, held: int) -> HostBudget:
+    """`held` is RAM that is in use now and will become the engine's."""
+    total, available, _ = _native.read_limits()
+    # Memory that was allocated but never touched is still part of `available`.
+    free = available + min(held, resident_nbytes("RssAnon"))
+    asked = resolve_size("host_memory", config.host_memory, total)
+    if asked is None:
+        # For the rest of the job: libraries loaded later, the data set and its workers.
+        margin = max(min(2 * GIB, total // 8), total // 20)
+        source = (
+            f"host_memory='auto': {format_size(free)} free, less {format_size(margin)} to spare"
+        )
+        return HostBudget(max(free - margin, 0), source, is_all_there_is=True)
+    usable = max(free - min(GIB, total // 16), 0)
+    if asked > usable:
+        source = f"host_memory={format_size(asked)}, but only {format_size(free)} is free"
+        return HostBudget(usable, source, is_all_there_is=True)
+    return HostBudget(asked, "host_memory", is_all_there_is=False)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceBudget:
+    total: int | None  # None: there is no GPU, and no limit was set.
+    activations: int = 0
+    taken: int = 0  # By tensors that are not this model's parameters.
+
+    @property
+    def nbytes(self) -> int | None:
+        return None if self.total is None else max(self.total - self.activations - self.taken, 0)
+
+    def describe(self) -> str:
+        if self.total is None:
+            return "no GPU: more RAM stands in for one"
+        return f"of {format_size(self.total)}, less {format_size(self.activations)} for activations"
+
+    def refusal(self, needed: int) -> str:
+        taken = f" and {format_size(self.taken)} already in use" if self.taken else ""
+        return (
+            f"The model's largest block needs {format_size(needed, round_up=True)} on the device, "
+            f"with its gradients, and {format_size(self.nbytes or 0)} is available "
+            f"({self.describe()}{taken}). Raise gpu_memory or lower activation_memory."
+        )
+
+
+def device_budget(config: Config, device: torch.device, held: int) -> DeviceBudget:
+    """`held` is GPU memory that is in use now and will become the engine's."""
+    if device.type == "cpu":
+        total = resolve_size("gpu_memory", config.gpu_memory, _native.read_limits()[0])
+        return DeviceBudget(total)
+    free, capacity = torch.cuda.mem_get_info(device)
+    ceiling = min(
+        free + torch.cuda.memory_reserved(device) - _LIBRARY_NBYTES,
+        int(GpuCap.outside_fraction(device) * capacity),
+    )
+    asked = resolve_size("gpu_memory", config.gpu_memory, capacity)
+    total = ceiling if asked is None else min(asked, ceiling)
+    activations = resolve_size("activation_memory", config.activation_memory, total)
+    taken = max(torch.cuda.memory_allocated(device) - held, 0)
+    return DeviceBudget(total, total // 2 if activations is None else activations, taken)
+
+
+class GpuCap:
+    """Holds torch's allocator to `nbytes` until lifted. The tightest of several applies."""
+
+    _fractions: dict[torch.device, list[float]] = {}  # noqa: RUF012  The first is the user's own.
+
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        self._device = device
+        self._fraction = nbytes / torch.cuda.mem_get_info(device)[1]
+        self._fractions.setdefault(device, [self.outside_fraction(device)]).append(self._fraction)
+        torch.cuda.set_per_process_memory_fraction(min(self._fractions[device]), device)
+
+    @classmethod
+    def outside_fraction(cls, device: torch.device) -> float:
+        if device in cls._fractions:
+            return cls._fractions[device][0]
+        return torch.cuda.get_per_process_memory_fraction(device)
+
+    def lift(self) -> None:
+        fractions = self._fractions[self._device]
+        del fractions[fractions.index(self._fraction, 1)]
+        torch.cuda.set_per_process_memory_fraction(min(fractions), self._device)
+        if len(fractions) == 1:
+            del self._fractions[self._device]

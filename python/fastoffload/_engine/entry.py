@@ -1,0 +1,42 @@
+"""The engine's record of one parameter."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fastoffload._planning.layout import Array, Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """An array, as torch and as the core see it. The tensor has a storage of its own."""
+
+    tensor: torch.Tensor
+    tier: Tier
+    node: int
+    address: int
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    index: int  # In the pipeline.
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    shape: torch.Size
+    block: int
+    homes: dict[Array, Home] = field(default_factory=dict)
+    step: int = 0
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.homes[Array.WEIGHT].tensor
+
+    @property
+    def low(self) -> torch.Tensor | None:
+        return self.homes[Array.LOW].tensor if Array.LOW in self.homes else None
+
+    @property
+    def has_state(self) -> bool:
+        return Array.EXP_AVG in self.homes

@@ -1,0 +1,122 @@
+"""Gradients: from autograd to their homes, and their norm."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.pipeline import Pipeline
+from fastoffload._planning.layout import Array, Tier
+from fastoffload.errors import UnsupportedError
+
+
+@dataclass(slots=True)
+class _Gradient:
+    arrivals: int = 0  # Since it was last cleared. 0: the gradient is None.
+    usual_arrivals: int = 1
+    measured: bool = False
+    factor: float = 1.0  # Clipping that the update will apply.
+
+
+class Gradients:
+    def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, outbox_nbytes: int) -> None:
+        self._pipeline = pipeline
+        self._of = {entry: _Gradient() for entry in entries}
+        self._outbox: deque[tuple[int, torch.Tensor]] = deque()  # Being read by the core.
+        self._outbox_room = outbox_nbytes
+        self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
+        pipeline.borrow(self._outbox)
+
+    def exists(self, entry: Entry) -> bool:
+        return self._of[entry].arrivals > 0
+
+    def factor(self, entry: Entry) -> float:
+        return self._of[entry].factor
+
+    def clear(self, entry: Entry) -> None:
+        if self.exists(entry):
+            self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
+
+    def add(self, entry: Entry, grad: torch.Tensor) -> None:
+        """Sums are rounded to the gradient's dtype wherever they are made, as `.grad += ` does."""
+        if Array.GRAD not in entry.homes:
+            raise UnsupportedError(
+                f"{entry.name} has a gradient, but was not being trained when the model was "
+                "prepared. Set requires_grad first, then prepare the model with its optimizer."
+            )
+        grad = grad.detach().to_dense().to(self._pipeline.device).contiguous()
+        with self._lock:
+            state = self._of[entry]
+            self._apply_factor(entry)
+            if entry.homes[Array.GRAD].tier is Tier.DEVICE:
+                self._add_in_place(entry, state, grad)
+            else:
+                self._drain(grad.nbytes)
+                self._outbox.append((entry.index, grad))
+                self._outbox_room -= grad.nbytes
+                self._pipeline.put_grad(entry, grad, accumulate=state.arrivals > 0)
+                state.measured = True
+            state.arrivals += 1
+
+    def sum_squares(self, entries: Iterable[Entry]) -> float:
+        """Of the gradients as clipped so far. Not finite if any element is not."""
+        present = [entry for entry in entries if self.exists(entry)]
+        for entry in present:
+            self._measure(entry)
+        terms = [self._pipeline.grad_sum_squares(e) * self.factor(e) ** 2 for e in present]
+        self.flush()
+        return math.fsum(terms)
+
+    def scale(self, entries: Iterable[Entry], factor: float) -> None:
+        for entry in entries:
+            if self.exists(entry):
+                self._of[entry].factor *= factor
+
+    def flush(self) -> None:
+        """Wait for the outbox, and give its memory back."""
+        self._drain(math.inf)
+
+    @contextmanager
+    def edit(self, entry: Entry) -> Iterator[None]:
+        self._apply_factor(entry)
+        self._of[entry].measured = False
+        with self._pipeline.edit(entry, Array.GRAD):
+            yield
+
+    def _add_in_place(self, entry: Entry, state: _Gradient, grad: torch.Tensor) -> None:
+        home = self._pipeline.claim(entry, Array.GRAD)
+        if state.arrivals:
+            home.add_(grad)
+        else:
+            home.copy_(grad)
+        # The core takes every norm, so that its bits do not depend on the tier. That is a trip
+        # over the link, worth making only for what is probably the last micro-batch.
+        state.measured = False
+        if state.arrivals + 1 == state.usual_arrivals:
+            self._measure(entry)
+
+    def _measure(self, entry: Entry) -> None:
+        if not self._of[entry].measured:
+            self._pipeline.measure_grad(entry)
+            self._of[entry].measured = True
+
+    def _apply_factor(self, entry: Entry) -> None:
+        """Clipping is left to the update, unless something is to be added after it."""
+        state = self._of[entry]
+        if state.factor != 1:
+            self._pipeline.claim(entry, Array.GRAD).mul_(state.factor)
+            state.factor, state.measured = 1.0, False
+
+    def _drain(self, wanted: float) -> None:
+        while self._outbox:
+            index, grad = self._outbox[0]
+            if self._outbox_room >= wanted and self._pipeline.is_busy(index):
+                return
+            self._pipeline.wait([index])
+            self._outbox.popleft()
+            self._outbox_room += grad.nbytes

@@ -1,0 +1,27 @@
+"""The CPUs: how many workers there are, and which instruction set they use."""
+
+from __future__ import annotations
+
+from fastoffload import _native
+from fastoffload.config import _ISAS, Config
+from fastoffload.errors import ConfigError
+
+_CPUS_TO_SPARE_ONE = 8
+
+
+def worker_count(config: Config, topology: _native.Topology) -> int:
+    """Never from OMP_NUM_THREADS, which torchrun sets to 1."""
+    if isinstance(config.threads, int):
+        return config.threads
+    cpus = _native.cpu_count(topology)
+    # The training thread launches the next forward pass while the workers update.
+    return cpus - 1 if cpus >= _CPUS_TO_SPARE_ONE else cpus
+
+
+def isa_code(config: Config) -> int:
+    usable = ["auto", *_native.supported_isas()]
+    if config.isa not in usable:
+        raise ConfigError(
+            f"isa={config.isa!r} cannot run on this CPU. Use {' or '.join(map(repr, usable))}."
+        )
+    return _ISAS.index(config.isa)

@@ -1,0 +1,194 @@
+"""The optimizer that `prepare` returns."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+
+from fastoffload._engine import masters, optimizer_state
+from fastoffload._engine.engine import Engine
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.guard import link_of
+from fastoffload._engine.hyperparameters import adam_step, check_group
+from fastoffload._engine.loss_scale import LossScale
+from fastoffload._planning.layout import Array, Tier
+from fastoffload.errors import ConfigError, EngineError, UnsupportedError
+
+_LEAST_LOSS_SCALE = 2.0**-24
+
+
+def _refuse_step(*_: object) -> NoReturn:
+    raise UnsupportedError(
+        "This optimizer was handed to fastoffload. Step the one that prepare() returned."
+    )
+
+
+class OffloadOptimizer(torch.optim.Optimizer):
+    """Runs the Adam or AdamW that it was made from, on the engine. Made by `prepare`.
+
+    The two share `param_groups`, which is read at every step, so a scheduler may be built on either.
+    """
+
+    def __init__(self, adam: torch.optim.Optimizer, engine: Engine, initial_scale: float) -> None:
+        super().__init__(adam.param_groups, adam.defaults)
+        self.param_groups = adam.param_groups
+        self.step_was_skipped = False
+        self._adam = adam
+        self._maybe_released = engine
+        has_fp16 = any(e.dtype == torch.float16 and e.has_state for e in engine.entries)
+        self._loss_scale = LossScale(initial_scale) if has_fp16 else None
+        self._loss_is_scaled = False
+        if adam.state:
+            self.load_state_dict(adam.state_dict())
+            adam.state.clear()
+        engine.on_release.append(adam.register_step_pre_hook(_refuse_step).remove)
+
+    @property
+    def _engine(self) -> Engine:
+        if not self._maybe_released.entries:
+            raise UnsupportedError(
+                "This optimizer's model has been prepared again since. Use the optimizer of that call."
+            )
+        return self._maybe_released
+
+    def _entry(self, param: torch.Tensor) -> Entry | None:
+        link = link_of(param)
+        return link.entry if link and link.engine is self._engine else None
+
+    def _entries(self, params: Iterable[torch.Tensor] | None = None) -> list[Entry]:
+        if params is None:
+            params = (param for group in self.param_groups for param in group["params"])
+        return [entry for param in params if (entry := self._entry(param))]
+
+    @property
+    def loss_scale(self) -> float:
+        """What `scale` multiplies by: 1 unless fp16 weights are trained."""
+        return self._loss_scale.value if self._loss_scale else 1.0
+
+    @property
+    def _unscale(self) -> float:
+        return 1 / self.loss_scale if self._loss_is_scaled else 1.0
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The tensor to call `backward()` on. Clipping and the step undo the scaling."""
+        if not self._loss_scale:
+            return loss
+        self._loss_is_scaled = True
+        return loss.float() * self._loss_scale.value
+
+    def clip_grad_norm_(
+        self, max_norm: float, *, parameters: Iterable[torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """As `torch.nn.utils.clip_grad_norm_`, by default over this optimizer's parameters.
+
+        Returns the unscaled L2 norm before clipping. The step applies the factor, at no cost.
+        """
+        entries = list(dict.fromkeys(self._entries(parameters)))
+        norm = math.sqrt(self._engine.gradients.sum_squares(entries)) * self._unscale
+        factor = max_norm / (norm + 1e-6)
+        if not factor >= 1 and max_norm != math.inf:  # A NaN spreads, as it does in torch.
+            self._engine.gradients.scale(entries, factor)
+        return torch.tensor(norm, dtype=torch.float32, device="cpu")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Start the update and return. In fp16, a gradient that overflowed skips it."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        gradients = self._engine.gradients
+        decoupled = isinstance(self._adam, torch.optim.AdamW)
+        steps = {
+            entry: adam_step(
+                group, entry.step + 1, gradients.factor(entry) * self._unscale, decoupled
+            )
+            for group in self.param_groups
+            for entry in self._due(group)
+        }
+        self._adam._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
+        self.step_was_skipped = False
+        if self._loss_scale and steps:
+            self.step_was_skipped = not math.isfinite(gradients.sum_squares(steps))
+            self._loss_scale.record(overflow=self.step_was_skipped)
+            if self._loss_scale.value < _LEAST_LOSS_SCALE:
+                raise EngineError(
+                    f"fp16 gradients still overflow at a loss scale of {self.loss_scale * 2:g}, so "
+                    "no step can be applied: the forward pass or the loss is not finite. Train in "
+                    "bf16 or fp32, or lower the learning rate."
+                )
+        if not self.step_was_skipped:
+            self._engine.update(steps)
+        return loss
+
+    def _due(self, group: dict[str, Any]) -> list[Entry]:
+        """The group's parameters that have a gradient. The others get no decay either."""
+        check_group(group)
+        due = []
+        for param in group["params"]:
+            entry = self._entry(param)
+            if (
+                entry is None
+                and param.grad is None
+                or entry
+                and not self._engine.gradients.exists(entry)
+            ):
+                continue
+            if entry is None or not entry.has_state:
+                name = entry.name if entry else f"A parameter of shape {list(param.shape)}"
+                raise UnsupportedError(
+                    f"{name} joined the optimizer after the model was prepared, so it has no room "
+                    "for its state. Prepare the model again with all parameters in the optimizer."
+                )
+            due.append(entry)
+        return due
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for entry in self._entries():
+            if set_to_none:
+                self._engine.gradients.clear(entry)
+            elif entry.param.grad is not None:
+                entry.param.grad.zero_()
+
+    def synchronize(self) -> None:
+        """Wait for the update in flight. Only timing needs this: every read waits by itself."""
+        self._engine.pipeline.wait()
+
+    def master_weight(self, param: torch.Tensor) -> torch.Tensor:
+        """A copy, on the CPU, of the fp32 weight that Adam updates for `param`."""
+        entry = self._entry(param)
+        if entry is None:
+            raise ConfigError(
+                f"The tensor of shape {list(param.shape)} is not a parameter of this optimizer's "
+                "model. Pass one from model.parameters()."
+            )
+        weight = self._engine.read(entry, Array.WEIGHT)
+        return masters.join(
+            weight, None if entry.low is None else self._engine.read(entry, Array.LOW)
+        )
+
+    def stats(self) -> dict[str, int]:
+        """The bytes that the engine holds in each tier, and those it has moved so far."""
+        tiers = {"gpu_bytes": Tier.DEVICE, "host_bytes": Tier.HOST, "swap_bytes": Tier.SWAP}
+        moved = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes")
+        held = {key: self._engine.plan.total_nbytes(tier) for key, tier in tiers.items()}
+        return held | dict(zip(moved, self._engine.pipeline.traffic(), strict=True))
+
+    @property
+    def state(self) -> dict[torch.Tensor, dict[str, torch.Tensor]]:  # type: ignore[override]
+        """AdamW's layout, as live views of the homes."""
+        stepped = (entry for entry in self._engine.entries if entry.step)
+        return {entry.param: optimizer_state.describe(self._engine, entry) for entry in stepped}
+
+    @state.setter
+    def state(self, state: dict[Any, Any]) -> None:
+        if state:
+            raise UnsupportedError("`state` cannot be replaced. Use load_state_dict().")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | optimizer_state.header(self._loss_scale)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes its own or a stock Adam's. Load the model's weights first."""
+        optimizer_state.load(self._engine, self.param_groups, self._loss_scale, state_dict)
+
+    def __getstate__(self) -> NoReturn:
+        raise UnsupportedError("An OffloadOptimizer cannot be copied or pickled. Use state_dict().")

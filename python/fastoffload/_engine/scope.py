@@ -1,0 +1,103 @@
+"""Telling forward and backward from everything else.
+
+Inside them a module hands out device copies of its weights; outside, the real parameters. Autograd
+must not keep those copies alive, so it saves a note of where each came from and fetches it again.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple, Protocol
+
+import torch
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+
+_ORIGIN = "_fastoffload_origin"
+
+
+class _ThreadState(threading.local):
+    in_forward = False
+
+
+thread = _ThreadState()
+
+
+def in_backward() -> bool:
+    """True for the recomputation of a checkpoint too, on whichever thread autograd runs it."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def computing() -> bool:
+    return thread.in_forward or in_backward()
+
+
+class SlotSource(Protocol):
+    generation: int  # Counts the changes to the weights.
+
+    def slot(self, block: int) -> torch.Tensor: ...
+
+
+def mark_slot(slot: torch.Tensor, source: SlotSource, block: int) -> None:
+    # Weakly: the collector cannot see a cycle that runs through a storage.
+    setattr(slot.untyped_storage(), _ORIGIN, (weakref.ref(source), block))
+
+
+class _SavedWeight(NamedTuple):
+    source: SlotSource
+    block: int
+    generation: int
+    dtype: torch.dtype
+    geometry: tuple[torch.Size, tuple[int, ...], int]
+
+
+class _SavedTensor(NamedTuple):
+    tensor: torch.Tensor
+    version: int
+
+
+def _pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+        reference, block = getattr(tensor.untyped_storage(), _ORIGIN, (None, 0))
+        if source := reference and reference():
+            geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+            return _SavedWeight(source, block, source.generation, tensor.dtype, geometry)
+    # Detached, or an output would keep its own graph alive.
+    return _SavedTensor(tensor.detach(), tensor._version)
+
+
+def _unpack(saved: _SavedWeight | _SavedTensor) -> torch.Tensor:
+    if isinstance(saved, _SavedTensor):
+        if saved.tensor._version == saved.version:
+            return saved.tensor
+    elif saved.source.generation == saved.generation:
+        return saved.source.slot(saved.block).view(saved.dtype).as_strided(*saved.geometry)
+    # Autograd leaves this check to the hooks.
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        "operation or an optimizer step. Call backward() before changing it."
+    )
+
+
+def _hooks_are_set() -> bool:
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return top(True) is not None
+    try:  # Before torch 2.8 the only way to ask is this slow one.
+        with disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
+@contextmanager
+def forward() -> Iterator[None]:
+    """Mark a forward pass."""
+    outer = thread.in_forward
+    # Only the innermost hooks apply, and ours inside a non-reentrant checkpoint would silently
+    # turn its recomputation off. It saves nothing anyway.
+    with nullcontext() if outer or _hooks_are_set() else saved_tensors_hooks(_pack, _unpack):
+        thread.in_forward = True
+        try:
+            yield
+        finally:
+            thread.in_forward = outer

@@ -1,0 +1,148 @@
+"""Weights on the device: resident ones as they are, the others in slots that are fetched ahead.
+
+A slot is an ordinary tensor from torch's allocator, and evicting it only drops our reference. So
+whoever still holds a view keeps it valid, and its memory is reused in the compute stream's order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fastoffload._engine import scope
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.itinerary import Itinerary
+from fastoffload._engine.pipeline import Pipeline
+from fastoffload._planning.layout import SLOT_ALIGNMENT, Array, Tier, round_up
+
+
+@dataclass(slots=True)
+class _Block:
+    resident: bool
+    entries: list[Entry] = field(default_factory=list)
+    nbytes: int = 0
+
+
+@dataclass(slots=True)
+class _Slot:
+    memory: torch.Tensor
+    version: int  # Of `memory` as fetched. A forward pass may edit its weights in place.
+
+
+def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+class Weights:
+    def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, slot_nbytes: int) -> None:
+        self.generation = 0
+        self._pipeline = pipeline
+        self._capacity = slot_nbytes
+        self._blocks: dict[int, _Block] = {}
+        self._offsets: dict[Entry, int] = {}
+        for entry in entries:
+            resident = entry.homes[Array.WEIGHT].tier is Tier.DEVICE
+            block = self._blocks.setdefault(entry.block, _Block(resident))
+            block.entries.append(entry)
+            self._offsets[entry] = block.nbytes
+            block.nbytes += round_up(max(entry.weight.nbytes, 1), SLOT_ALIGNMENT)
+        self._itinerary = Itinerary([i for i, block in self._blocks.items() if not block.resident])
+        self._slots: dict[int, _Slot] = {}  # Least recently used first.
+        self._in_flight: set[int] = set()  # Blocks being fetched, or updated in place.
+        self._first_use: dict[int, None] = {}
+        pipeline.borrow(self._slots)
+
+    def on_device(self, entry: Entry) -> torch.Tensor:
+        """The current weight, outside autograd."""
+        self._first_use.setdefault(entry.block)
+        if self._blocks[entry.block].resident:
+            self._await(entry.block)
+            return entry.weight.detach()
+        return self._view(self.slot(entry.block), entry)
+
+    def slot(self, block: int) -> torch.Tensor:
+        if self._itinerary.visit(block) or block not in self._slots:
+            self._fetch_window(block)
+        self._await(block)
+        return self._slots[block].memory
+
+    def forward_order(self) -> list[Entry]:
+        blocks = {**self._first_use, **self._blocks}
+        return [entry for block in blocks for entry in self._blocks[block].entries]
+
+    def flush(self, entry: Entry) -> None:
+        """Before the home is read: bring home any edit that a forward pass made."""
+        slot = self._slots.get(entry.block)
+        if slot and slot.memory._version != slot.version:
+            self._evict(entry.block)
+
+    def forget(self, entry: Entry) -> None:
+        """Before the home is written."""
+        if entry.block in self._slots:
+            self._evict(entry.block)
+
+    def forget_all(self) -> None:
+        for block in list(self._slots):
+            self._evict(block)
+        self._itinerary.restart()
+
+    def follow_update(self) -> None:
+        """After an update was submitted: the next pass waits for it block by block."""
+        self.generation += 1
+        self._in_flight.update(i for i, block in self._blocks.items() if block.resident)
+        self._fetch_window()
+
+    def _view(self, memory: torch.Tensor, entry: Entry) -> torch.Tensor:
+        offset = self._offsets[entry] // entry.dtype.itemsize
+        return (
+            memory.view(entry.dtype).as_strided(entry.shape, entry.weight.stride(), offset).detach()
+        )
+
+    def _await(self, block: int) -> None:
+        if block in self._in_flight:
+            self._pipeline.wait([entry.index for entry in self._blocks[block].entries])
+            self._in_flight.remove(block)
+
+    def _fetch_window(self, *needed: int) -> None:
+        """Have slots for `needed`, and for as many of the blocks after it as there is room for."""
+        window: dict[int, None] = {}
+        room = self._capacity
+        for block in (*needed, *self._itinerary.ahead()):
+            if block not in window:
+                room -= self._blocks[block].nbytes
+                if room < 0:
+                    break
+                window[block] = None
+        spare = [block for block in self._slots if block not in window]
+        excess = sum(self._blocks[block].nbytes for block in (*window, *spare)) - self._capacity
+        while excess > 0:
+            excess -= self._blocks[spare[0]].nbytes
+            self._evict(spare.pop(0))
+        for block in window:
+            if block not in self._slots:
+                self._fetch(block)
+        for block in needed:
+            self._slots[block] = self._slots.pop(block)
+
+    def _fetch(self, index: int) -> None:
+        block = self._blocks[index]
+        memory = allocate_slot(block.nbytes, self._pipeline.device)
+        scope.mark_slot(memory, self, index)
+        start = memory.data_ptr()
+        # Recorded first: after an interrupt, the core may be writing to it all the same.
+        self._slots[index] = _Slot(memory, memory._version)
+        self._in_flight.add(index)
+        try:
+            self._pipeline.fetch(block.entries, [start + self._offsets[e] for e in block.entries])
+        except BaseException:
+            self._evict(index)
+            raise
+
+    def _evict(self, block: int) -> None:
+        self._await(block)
+        slot = self._slots.pop(block)
+        if slot.memory._version != slot.version:
+            for entry in self._blocks[block].entries:
+                with self._pipeline.edit(entry, Array.WEIGHT) as weight:
+                    weight.copy_(self._view(slot.memory, entry))

@@ -1,0 +1,88 @@
+"""The Accelerator that Trainer talks to: the engine in place of device moves and GradScaler."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._engine.prepare import engines_of, prepare
+from fastoffload.config import Config
+from fastoffload.errors import UnsupportedError
+
+
+class OffloadAccelerator(Accelerator):  # type: ignore[misc]
+    """Trainer builds its own Accelerator, which `take_over` then turns into one of these."""
+
+    offload_config: Config
+    offload_dtype: torch.dtype | None
+
+    @classmethod
+    def take_over(cls, accelerator: Any, config: Config, dtype: torch.dtype | None) -> None:
+        accelerator.__class__ = cls
+        accelerator.offload_config = config
+        accelerator.offload_dtype = dtype
+        accelerator.scaler = None  # The optimizer scales the loss.
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """The plan needs the model and its optimizer together, so it is made here."""
+        models = [arg for arg in args if isinstance(arg, nn.Module)] or self._models
+        if optimizers := [arg for arg in args if isinstance(arg, torch.optim.Optimizer)]:
+            if len(optimizers) > 1 or not models:
+                raise UnsupportedError(
+                    f"{len(optimizers)} optimizers for {len(models)} models cannot be offloaded "
+                    "together. Prepare each model with its one optimizer."
+                )
+            offloaded = self._offload(models[0], optimizers[0])
+            args = tuple(offloaded if arg is optimizers[0] else arg for arg in args)
+        return super().prepare(*args, device_placement=device_placement)
+
+    def _offload(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> OffloadOptimizer:
+        if isinstance(optimizer, OffloadOptimizer):  # train() again, or the user prepared it.
+            return optimizer
+        config, dtype = self.offload_config, self.offload_dtype
+        return prepare(model, optimizer, config, dtype=dtype, device=self.device)[1]
+
+    def offload_for_inference(self, model: nn.Module) -> None:
+        """The dtype stays, so that training later still finds the checkpoint's full precision."""
+        engines = engines_of(model)
+        if None in engines and not any(engine and engine.is_training for engine in engines):
+            prepare(model, None, self.offload_config, device=self.device)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        self.offload_for_inference(model)
+        # What remains of it is autocast: evaluation mode leaves out the DDP wrapper.
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(
+        self, optimizer: torch.optim.Optimizer, device_placement: Any = None
+    ) -> Any:
+        if not isinstance(optimizer, OffloadOptimizer):
+            return self.prepare(optimizer)
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        return optimizer
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        super().backward(self._optimizers[0].scale(loss) if self._optimizers else loss, **kwargs)
+
+    def unscale_gradients(self, optimizer: object = None) -> None:
+        """The update does it."""
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
+    ) -> torch.Tensor:
+        if norm_type != 2:
+            raise UnsupportedError(
+                f"norm_type={norm_type} is not implemented. Clip by the L2 norm."
+            )
+        optimizer: OffloadOptimizer = self._optimizers[0]
+        params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+        return optimizer.clip_grad_norm_(max_norm, parameters=params)
+
+    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
+        nn.utils.clip_grad_value_(parameters, clip_value * self._optimizers[0].loss_scale)

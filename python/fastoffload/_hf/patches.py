@@ -1,0 +1,53 @@
+"""enable() and disable(): `loading` and `TrainerMixin`, for the whole process."""
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+import transformers
+
+from fastoffload._engine.loading import loading
+from fastoffload._hf.trainer import TrainerMixin, enabled
+from fastoffload.config import _from_keywords
+
+_undo = ExitStack()
+
+
+@functools.cache
+def _with_mixin(cls: type) -> type:
+    namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls.__name__, (TrainerMixin, cls), namespace)
+
+
+def _patch_trainer() -> None:
+    # In place, so that it holds for a Trainer imported or subclassed before enable().
+    stock: Any = transformers.Trainer
+    original = stock.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(self, TrainerMixin):
+            self.__class__ = _with_mixin(self.__class__)
+            self._offload = enabled[0]
+        original(self, *args, **kwargs)
+
+    stock.__init__ = __init__
+    _undo.callback(setattr, stock, "__init__", original)
+
+
+def enable(**config: Any) -> None:
+    """From here on, model loading and every Trainer use the engine. Takes `Config`'s fields.
+
+    Calling it again replaces the settings.
+    """
+    settings = _from_keywords(config)
+    disable()
+    enabled.append(settings)
+    _undo.callback(enabled.clear)
+    _undo.enter_context(loading(settings))
+    _patch_trainer()
+
+
+def disable() -> None:
+    """Undo `enable`. Trainers and models that are already on the engine stay on it."""
+    _undo.close()

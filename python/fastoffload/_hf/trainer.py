@@ -1,0 +1,108 @@
+"""Trainer on the engine. Its training loop runs unchanged."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import nn
+from torch.utils.serialization import config as serialization_config
+
+from fastoffload._engine import scope
+from fastoffload._engine.loading import loading
+from fastoffload._hf.accelerator import OffloadAccelerator
+from fastoffload.config import Config, _or_default
+from fastoffload.errors import UnsupportedError, _warn_fallbacks
+
+if TYPE_CHECKING:
+    _Base: Any = transformers.Trainer
+else:
+    _Base = object
+
+_ADAMS = ("adamw_torch", "adamw_torch_fused")
+
+# The config of enable(), for Trainers that are given none.
+enabled: list[Config] = []
+
+
+def _check_arguments(args: Any, model: object) -> None:
+    refused = {
+        "deepspeed": (
+            args.deepspeed or args.deepspeed_plugin,
+            "Remove it: the engine takes its place",
+        ),
+        "fsdp": (args.fsdp, "Remove it: the engine takes its place"),
+        "torch_compile": (args.torch_compile, "Turn it off: it cannot follow weights that move"),
+        "world_size": (args.world_size > 1 and args.world_size, "Start one process"),
+        "device_map": (getattr(model, "hf_device_map", None), "Load the model without it"),
+        "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
+    }
+    for name, (value, remedy) in refused.items():
+        if value:
+            raise UnsupportedError(f"{name}={value!r} is not supported by fastoffload. {remedy}.")
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Put this before any Trainer among a class's bases to run it on the engine.
+
+    It adds one keyword argument, `offload`: a `Config`.
+    """
+
+    def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
+        self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        _check_arguments(args, getattr(self, "model", None))
+        if args.n_gpu > 1:
+            _warn_fallbacks(f"{args.n_gpu} GPUs are visible; training uses {args.device} alone")
+            args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
+        super().create_accelerator_and_postprocess()
+        dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
+        OffloadAccelerator.take_over(self.accelerator, self._offload, dtype)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        with loading(self._offload):
+            return super().call_model_init(*args, **kwargs)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """It would not fit. The plan decides what goes there."""
+
+    def _wrap_model(
+        self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not training:  # Trainer prepares a model only once, though it may have changed since.
+            self.accelerator.offload_for_inference(model)
+        return super()._wrap_model(model, training, *args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        stock = super().create_optimizer.__func__ is transformers.Trainer.create_optimizer
+        name = getattr(self.args.optim, "value", self.args.optim)
+        # Asked here, or a missing third-party package would hide the real obstacle.
+        if stock and not (self.optimizer or self.optimizer_cls_and_kwargs or name in _ADAMS):
+            raise UnsupportedError(
+                f"optim={name!r} is not supported: the engine computes Adam and AdamW. Use "
+                "optim='adamw_torch'."
+            )
+        return super().create_optimizer(*args, **kwargs)
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        """A loss may read weights itself, as fused cross-entropy kernels read the head's."""
+        stack = ExitStack()
+        stack.enter_context(super().compute_loss_context_manager())
+        stack.enter_context(scope.forward())
+        return stack
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Mapped, since the state may be larger than RAM."""
+        with serialization_config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` on the engine, with `offload=Config(...)`."""
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer` on the engine, with `offload=Config(...)`."""

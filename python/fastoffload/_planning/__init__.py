@@ -1,0 +1,1 @@
+"""Where every byte goes: pure functions on plain data."""

@@ -1,0 +1,80 @@
+"""What a parameter needs stored, and a plan for storing it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+
+ALIGNMENT = 4096  # Of every home. Direct I/O needs it, and one rule keeps the accounts exact.
+SLOT_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
+
+
+class Tier(IntEnum):
+    """Numbered as the C header's fo_tier."""
+
+    HOST = 1
+    DEVICE = 2
+    SWAP = 3
+
+
+class Array(IntEnum):
+    """In the order of the C header's fo_tensor."""
+
+    WEIGHT = 0
+    LOW = 1
+    EXP_AVG = 2
+    EXP_AVG_SQ = 3
+    GRAD = 4
+
+
+STATE = (Array.LOW, Array.EXP_AVG, Array.EXP_AVG_SQ)
+
+
+def round_up(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """A parameter. Those of one `block` cross the link together; blocks count in forward order."""
+
+    count: int
+    itemsize: int
+    block: int
+    has_grad: bool
+    has_state: bool
+
+    def nbytes(self, array: Array) -> int:
+        """The size of its home, padding included. 0 if it has no such array."""
+        itemsize = {
+            Array.WEIGHT: self.itemsize,
+            Array.GRAD: self.itemsize * self.has_grad,
+            Array.LOW: 2 * (self.has_state and self.itemsize == 2),
+        }.get(array, 4 * self.has_state)
+        return round_up(max(self.count, 1) * itemsize, ALIGNMENT)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The tier of each array of each tensor, and the buffers that traffic passes through."""
+
+    tensors: tuple[TensorSpec, ...]
+    tiers: tuple[Mapping[Array, Tier], ...]
+    slot_nbytes: int  # On the device, for weights whose home is elsewhere.
+    outbox_nbytes: int  # On the device, for gradients on their way out.
+    staging_nbytes: int  # In RAM, for chunks whose home is elsewhere.
+
+    def homed_nbytes(self, tier: Tier, *arrays: Array) -> int:
+        """The bytes of `arrays` (by default all) that live in `tier`."""
+        return sum(
+            tensor.nbytes(array)
+            for tensor, tiers in zip(self.tensors, self.tiers, strict=True)
+            for array in arrays or Array
+            if tiers.get(array) is tier
+        )
+
+    def total_nbytes(self, tier: Tier) -> int:
+        buffers = {
+            Tier.DEVICE: self.slot_nbytes + self.outbox_nbytes,
+            Tier.HOST: self.staging_nbytes,
+        }
+        return self.homed_nbytes(tier) + buffers.get(tier, 0)
