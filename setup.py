@@ -46,7 +46,7 @@ def find_cuda_include() -> Path:
     )
 
 
-class BuildExt(build_ext):
+class BuildExt(build_ext):  # type: ignore[misc]
     """Add what depends on the machine only when compiling, so that an sdist needs none of it."""
 
     def build_extension(self, ext: Extension) -> None:
@@ -64,7 +64,7 @@ class BuildExt(build_ext):
     def can_link(self, library: str) -> bool:
         with tempfile.TemporaryDirectory() as directory:
             command = [
-                *self.compiler.compiler,  # type: ignore[attr-defined]
+                *self.compiler.compiler,
                 *shlex.split(os.environ.get("LDFLAGS", "")),
                 *COMPILE_FLAGS,
                 f"scripts/probes/{library}.c",
