@@ -104,15 +104,15 @@ def test_rates_add_up_nodes_and_take_the_faster_way_to_use_the_disk():
 
 def test_budget_comes_from_the_earlier_runs_unless_it_is_given():
     compute, zero2 = succeeded(ram_bytes=2 * GIB), succeeded(gpu_allocated_bytes=8 * GIB)
-    derived = budget.derive(Budget(), JOB, 116 * GIB, compute, zero2)
+    derived = budget.derive(Budget(), 116 * GIB, compute, zero2)
     assert derived.gpu_memory == 8 * GIB
     assert 113 * GIB < derived.host_memory < 114 * GIB
     assert 2 * GIB < derived.activation_memory < 3.5 * GIB
 
     given = Budget(host_memory=1, gpu_memory=3, activation_memory=2)
-    assert budget.derive(given, JOB, 116 * GIB, compute, zero2) == given
+    assert budget.derive(given, 116 * GIB, compute, zero2) == given
     with pytest.raises(ValueError, match="--host-memory"):
-        budget.derive(Budget(), JOB, 116 * GIB, None, None)
+        budget.derive(Budget(), 116 * GIB, None, None)
 
 
 def test_running_out_of_gpu_memory_is_retried_once_and_both_floors_are_saved(monkeypatch, tmp_path):

@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from .floor import GRADIENT
-from .job import Budget, Job
+from .job import Budget
 from .sizes import MIB, gib
 from .supervisor import Result
 
@@ -17,7 +16,7 @@ _FRAGMENTATION_NBYTES = 128 * MIB
 
 
 def derive(
-    given: Budget, job: Job, ram_cap: int | None, compute: Result | None, zero2: Result | None
+    given: Budget, ram_cap: int | None, compute: Result | None, zero2: Result | None
 ) -> Budget:
     """Fill the gaps in `given`. `compute` and `zero2` are None unless they succeeded."""
     gpu_memory = given.gpu_memory
@@ -35,16 +34,14 @@ def derive(
 
     activation_memory = given.activation_memory
     if activation_memory is None and compute is not None and compute.facts["activation_bytes"]:
-        activation_memory = _activation_memory(job, compute.facts["activation_bytes"], gpu_memory)
+        activation_memory = _activation_memory(compute.facts["activation_bytes"], gpu_memory)
     return dataclasses.replace(
         given, host_memory=host_memory, gpu_memory=gpu_memory, activation_memory=activation_memory
     )
 
 
-def _activation_memory(job: Job, peak_nbytes: int, gpu_memory: int | None) -> int:
+def _activation_memory(peak_nbytes: int, gpu_memory: int | None) -> int:
     margin = int(peak_nbytes * _FRAGMENTATION_SHARE) + _FRAGMENTATION_NBYTES
-    # The engine takes a layer's gradients together, where the compute run drops each at once.
-    margin += GRADIENT * job.shape.layer_parameters
     if gpu_memory is None:
         return peak_nbytes + margin
     if peak_nbytes >= gpu_memory:

@@ -76,7 +76,7 @@ def _run_fastoffload(run: Run, timeout: float) -> Result:
     given = run.budget
     try:
         run.budget = budget.derive(
-            given, run.job, run.ram_cap, run.succeeded("compute"), run.succeeded("zero2")
+            given, run.ram_cap, run.succeeded("compute"), run.succeeded("zero2")
         )
     except ValueError as error:
         return Result(error=str(error))

@@ -30,9 +30,10 @@ def _is_auto(value: object) -> bool:
 def _directories(name: str, value: Any) -> tuple[Path, ...] | None:
     if value is None:
         return None
-    if isinstance(value, str):
-        value = [value] if Path(value).is_dir() else value.split(os.pathsep)
-    items = value if isinstance(value, Sequence) else [value]
+    if isinstance(value, str) and not Path(value).is_dir():
+        items = value.split(os.pathsep)
+    else:
+        items = list(value) if isinstance(value, list | tuple) else [value]
     if not items or not all(isinstance(item, str | os.PathLike) and str(item) for item in items):
         raise ConfigError(f"{name}={value!r} is not a path. Give one or a list of them, or None.")
     paths = tuple(Path(item).expanduser().absolute() for item in items)

@@ -13,7 +13,7 @@ from fastoffload import _native
 from fastoffload._engine import masters
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.machine import worker_count
-from fastoffload._engine.paging import MappedFiles, Trimmer
+from fastoffload._engine.paging import MappedFiles, Trimmer, return_freed_memory
 from fastoffload._planning.layout import Array, Plan, Tier
 from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
@@ -30,6 +30,7 @@ _STATE_DTYPES = {
 # systems) and of freeing.
 _POOL_NBYTES_RANGE = (4 * MIB, GIB)
 _POOLS_WANTED = 16
+_WORTH_RETURNING_NBYTES = MIB // 4
 
 
 def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorage:
@@ -103,6 +104,8 @@ class Homes:
         housed = zip(self._house(order, Array.WEIGHT), self._house(order, Array.LOW), strict=True)
         for entry, _ in housed:
             _copy_in(entry, lows.pop(entry.param, None))
+            if entry.weight.nbytes >= _WORTH_RETURNING_NBYTES:
+                return_freed_memory()
         lows.clear()
         del trimmer
         for arrays in ([Array.GRAD], [Array.EXP_AVG, Array.EXP_AVG_SQ]):

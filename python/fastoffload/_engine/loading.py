@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fastoffload._engine.budgets import host_budget
-from fastoffload._engine.paging import MappedFiles, Trimmer
+from fastoffload._engine.paging import MappedFiles, Trimmer, return_freed_memory
 from fastoffload._sizes import KIB, format_size
 from fastoffload.config import Config, _or_default, _swap_dirs
 from fastoffload.errors import BudgetError
@@ -80,6 +80,7 @@ class _Loader:
         self._spill_count += 1
         self._trimmers[storage] = next(self._trimmers.values(), None) or Trimmer(dirs)
         param.data = param.new_empty(0).set_(storage, 0, param.shape).copy_(param.data)
+        return_freed_memory()
 
 
 @contextmanager

@@ -24,11 +24,13 @@ def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 def split(master: torch.Tensor, weight: torch.Tensor, low: torch.Tensor) -> None:
-    """Write `master`, of any floating-point dtype, into `weight` and `low`."""
+    """Write `master`, of any floating-point dtype, into the contiguous `weight` and `low`."""
     for source, weight_piece, low_piece in pieces(master, weight, low):
         exact = source.to("cpu", torch.float32).contiguous()
-        high = torch.empty_like(exact, dtype=weight.dtype)
-        rest = torch.empty_like(exact, dtype=torch.int16)
+        high, rest = (
+            piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
+            for piece in (weight_piece, low_piece)
+        )
         addresses = exact.data_ptr(), high.data_ptr(), rest.data_ptr()
         _native.split_master(DTYPE_CODES[weight.dtype], exact.numel(), *addresses)
         weight_piece.copy_(high)

@@ -1,4 +1,4 @@
-"""Tensors that are backed by a file: telling them apart, and keeping their pages out of RAM."""
+"""What this process really holds: freed memory and the pages of mapped files count as well."""
 
 import ctypes
 import threading
@@ -16,6 +16,9 @@ _CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
 _SLACK_NBYTES = 64 * MIB
 _POLL_SECONDS = 0.02
 
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
 
 def resident_nbytes(kind: str) -> int:
     """`kind` is RssAnon or RssFile."""
@@ -23,6 +26,12 @@ def resident_nbytes(kind: str) -> int:
         if line.startswith(f"{kind}:"):
             return int(line.split()[1]) << 10
     return 0
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, which can add up to a whole model."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
 
 
 def _file_mappings() -> Iterator[tuple[range, str]]:
@@ -66,8 +75,6 @@ class Trimmer:
 
 
 def _trim_while_alive(owner: weakref.ref[Trimmer], swap_prefixes: tuple[str, ...]) -> None:
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     floor = resident_nbytes("RssFile")
     while owner() is not None:
         resident = resident_nbytes("RssFile")
@@ -79,7 +86,7 @@ def _trim_while_alive(owner: weakref.ref[Trimmer], swap_prefixes: tuple[str, ...
             is_swap = path.startswith(swap_prefixes) and path.endswith("(deleted)")
             # The hub's cache keeps checkpoints under their hashes, in a folder named blobs.
             if is_swap or path.endswith(_CHECKPOINT_SUFFIXES) or "/blobs/" in path:
-                madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
+                _libc.madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
         # What was touched meanwhile is not the new floor, or the floor would creep upwards.
         floor = min(floor + MIB, resident_nbytes("RssFile"))
         time.sleep(_POLL_SECONDS)

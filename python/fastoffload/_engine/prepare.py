@@ -22,7 +22,7 @@ from fastoffload._engine.modules import bind_modules
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.paging import MappedFiles
 from fastoffload._engine.pipeline import Pipeline
-from fastoffload._planning.layout import Plan, TensorSpec, Tier
+from fastoffload._planning.layout import Plan, TensorSpec, Tier, home_nbytes
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
 from fastoffload._planning.summary import summarise
 from fastoffload._sizes import GIB, format_size
@@ -53,7 +53,7 @@ def _list_entries(
     model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype], device_nbytes: int | None
 ) -> list[Entry]:
     limit = GIB if device_nbytes is None else min(device_nbytes // _BLOCKS_ON_DEVICE, GIB)
-    blocks = survey.find_blocks(model, lambda p: p.numel() * dtypes[p].itemsize, limit)
+    blocks = survey.find_blocks(model, lambda p: home_nbytes(p.numel(), dtypes[p].itemsize), limit)
     names = {param: name for name, param in model.named_parameters()}
     members = [(block, param) for block, params in enumerate(blocks) for param in params]
     return [

@@ -33,6 +33,10 @@ def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
+def home_nbytes(count: int, itemsize: int) -> int:
+    return round_up(max(count, 1) * itemsize, ALIGNMENT)
+
+
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
     """A parameter. Those of one `block` cross the link together; blocks count in forward order."""
@@ -50,7 +54,7 @@ class TensorSpec:
             Array.GRAD: self.itemsize * self.has_grad,
             Array.LOW: 2 * (self.has_state and self.itemsize == 2),
         }.get(array, 4 * self.has_state)
-        return round_up(max(self.count, 1) * itemsize, ALIGNMENT)
+        return home_nbytes(self.count, itemsize)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,30 @@
+import gc
+import os
+import sys
+
+import pytest
+import torch
+
+import fastoffload
+
+# So that cuBLAS gives the same bits on every run. It must be set before the first CUDA call.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    yield torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+    if request.param == "cuda":
+        gc.collect()  # An engine that lingers holds its cap on GPU memory.
+
+
+@pytest.fixture(autouse=True)
+def _default_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("FASTOFFLOAD_"):
+            monkeypatch.delenv(name)
+    yield
+    if "fastoffload._hf.patches" in sys.modules:
+        fastoffload.disable()

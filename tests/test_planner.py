@@ -1,0 +1,99 @@
+import dataclasses
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastoffload._planning.layout import STATE, Array, TensorSpec, Tier
+from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
+from fastoffload._planning.summary import swap_written_per_step
+from fastoffload._sizes import GIB, KIB, MIB
+
+
+@st.composite
+def models(draw):
+    specs, block = [], 0
+    for _ in range(draw(st.integers(1, 25))):
+        block += draw(st.booleans())
+        has_grad, has_state = draw(st.sampled_from([(False, False), (True, False), (True, True)]))
+        count, itemsize = draw(st.integers(0, 50_000)), draw(st.sampled_from([2, 4]))
+        specs.append(TensorSpec(count, itemsize, block, has_grad, has_state))
+    return specs
+
+
+budgets = st.builds(
+    Budget,
+    device=st.none() | st.integers(0, 8 * MIB),
+    host=st.integers(0, 8 * MIB),
+    can_swap=st.booleans(),
+    staging_buffer_nbytes=st.sampled_from([32 * KIB, 256 * KIB]),
+    worker_count=st.integers(1, 16),
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(models(), budgets)
+def test_every_array_has_one_home_within_budget_and_refusals_name_enough(tensors, budget):
+    for _ in range(3):  # The device may be short, and then RAM.
+        try:
+            plan = make_plan(tensors, budget)
+            break
+        except DoesNotFit as short:
+            field = "device" if short.tier is Tier.DEVICE else "host"
+            assert short.needed > getattr(budget, field)
+            budget = dataclasses.replace(budget, **{field: short.needed})
+    else:
+        pytest.fail("the budget that a refusal named was refused too")
+
+    for tensor, tiers in zip(tensors, plan.tiers, strict=True):
+        assert set(tiers) == {array for array in Array if tensor.nbytes(array)}
+    assert plan.total_nbytes(Tier.HOST) <= budget.host
+    assert budget.device is None or plan.total_nbytes(Tier.DEVICE) <= budget.device
+    assert budget.can_swap or plan.total_nbytes(Tier.SWAP) == 0
+    assert plan.staging_nbytes >= budget.staging_buffer_nbytes
+    for block in {tensor.block for tensor in tensors}:
+        members = [pair for pair in zip(tensors, plan.tiers, strict=True) if pair[0].block == block]
+        resident = {tiers[Array.WEIGHT] is Tier.DEVICE for _, tiers in members}
+        assert len(resident) == 1
+        assert (
+            True in resident or sum(t.nbytes(Array.WEIGHT) for t, _ in members) <= plan.slot_nbytes
+        )
+
+
+def opt_13b():
+    width = 5120
+    layer = [width * width] * 4 + [4 * width * width] * 2 + [width] * 9 + [4 * width]
+    blocks = [[50272 * width], [2050 * width], [width] * 2, *[layer] * 40]
+    return [
+        TensorSpec(n, 2, index, True, True) for index, block in enumerate(blocks) for n in block
+    ]
+
+
+def test_opt_13b_fills_the_gpu_and_ram_and_swaps_only_the_last_state():
+    tensors = opt_13b()
+    assert sum(tensor.count for tensor in tensors) == 12_853_473_280
+    plan = make_plan(tensors, Budget(30 * GIB, 112 * GIB, True, 8 * MIB, 15))
+
+    least = 14 * 12_853_473_280 - 142 * GIB
+    assert least < plan.total_nbytes(Tier.SWAP) < least + 1.2 * GIB
+    assert plan.homed_nbytes(Tier.SWAP, *STATE) == swap_written_per_step(plan)
+    assert plan.homed_nbytes(Tier.SWAP, Array.WEIGHT, Array.GRAD) == 0
+    assert {tiers[Array.WEIGHT] for tiers in plan.tiers} == {Tier.DEVICE}
+    assert plan.slot_nbytes == 0
+    swapped = [
+        t.block for t, tiers in zip(tensors, plan.tiers, strict=True) if Tier.SWAP in tiers.values()
+    ]
+    assert min(swapped) > 30
+
+
+def test_resident_layers_are_spread_over_the_model():
+    tensors = opt_13b()
+    plan = make_plan(tensors, Budget(15 * GIB, 200 * GIB, False, 8 * MIB, 15))
+    pairs = zip(tensors, plan.tiers, strict=True)
+    resident = {tensor.block for tensor, tiers in pairs if tiers[Array.WEIGHT] is Tier.DEVICE}
+    assert all(resident & {block, block + 1} for block in range(3, 41))
+
+
+def test_a_frozen_parameter_costs_its_weight_alone():
+    plan = make_plan([TensorSpec(MIB, 2, 0, False, False)], Budget(None, GIB, False, 32 * KIB, 1))
+    assert plan.homed_nbytes(Tier.HOST) == 2 * MIB

@@ -1,0 +1,204 @@
+"""Outside forward and backward, parameters and gradients are tensors like any other."""
+
+import copy
+import io
+import multiprocessing
+
+import pytest
+import torch
+from torch import nn
+
+import fastoffload
+from fastoffload import _native
+from support import (
+    Net,
+    assert_close_weights,
+    assert_same_bits,
+    batches,
+    offload,
+    stock,
+    train,
+    weights_of,
+)
+
+placements = pytest.mark.parametrize("placement", ["ram", "all-swap", "device"])
+
+
+@pytest.fixture
+def slow_updates():
+    _native.set_jitter(2000)
+    yield
+    _native.set_jitter(0)
+
+
+@placements
+@pytest.mark.usefixtures("slow_updates")
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda m: m.layers[3][3].weight,
+        lambda m: m.layers[3][3].weight.data,
+        lambda m: m.layers[3][3].weight.detach().t()[1:].unbind()[2],
+        lambda m: m.state_dict()["layers.3.3.weight"],
+    ],
+    ids=["parameter", "data", "view", "state-dict"],
+)
+def test_a_reference_from_before_the_step_waits_for_it(hold, placement, device, tmp_path):
+    model, optimizer = offload(Net(), device, tmp_path, placement)
+    held = hold(model)
+    before = held.clone()
+    train(model, optimizer, batches(1, device))
+    seen = held.clone()
+    optimizer.synchronize()
+    assert_same_bits(seen, hold(model).clone())
+    assert not torch.equal(seen, before)
+
+
+def swap_and_restore(model):
+    weight = model.layers[0][1].weight
+    backup = weight.data
+    weight.data = torch.zeros_like(weight)
+    assert not weight.any()
+    weight.data = backup
+
+
+def scale_in_place(model):
+    with torch.no_grad():
+        model.embed.weight.mul_(0.9)
+
+
+def add_through_data(model):
+    model.layers[1][1].weight.data += model.layers[2][1].weight.data * 0.1
+
+
+EDITS = {
+    "no-grad": scale_in_place,
+    "data-iadd": add_through_data,
+    "data-row": lambda m: m.embed.weight.data[3].zero_(),
+    "row-data": lambda m: m.embed.weight[4].data.fill_(0.25),
+    "setitem": lambda m: m.embed.weight.data.__setitem__((slice(2), 5), -0.5),
+    "init": lambda m: nn.init.constant_(m.layers[0][1].bias, 0.01),
+    "out": lambda m: torch.clamp(m.embed.weight.data, -0.1, 0.1, out=m.embed.weight.data),
+    "foreach": lambda m: torch._foreach_mul_([p.data for p in m.layers.parameters()], 0.99),
+    "assign": lambda m: setattr(m.embed.weight, "data", m.embed.weight.data.flip(0)),
+    "swap-and-restore": swap_and_restore,
+    "load": lambda m: m.layers[1].load_state_dict(m.layers[2].state_dict()),
+    "to-its-device": lambda m: m.to("cuda" if torch.cuda.is_available() and m.on_gpu else "cpu"),
+}
+
+
+@pytest.mark.parametrize("placement", ["part-swap", "all-swap"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_after_each_step_takes_effect_as_in_torch(edit, placement, device, tmp_path):
+    start = Net()
+    start.on_gpu = device.type == "cuda"
+    pairs = stock(start, device), offload(start, device, tmp_path, placement)
+    for model, optimizer in pairs:
+        train(model, optimizer, batches(3, device), after_step=lambda m, _: EDITS[edit](m))
+    assert_close_weights(pairs[1][0], pairs[0][0])
+
+
+@placements
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_a_write_reaches_the_master_and_spares_the_rest(dtype, placement, device, tmp_path):
+    model, optimizer = offload(
+        Net(), device, tmp_path, placement, dtype=dtype, initial_loss_scale=8
+    )
+    train(model, optimizer, batches(1, device))
+    expected = optimizer.master_weight(model.embed.weight)
+    assert not torch.equal(expected, expected.to(dtype).float())
+    expected[7], expected[8] = 0, 3
+    model.embed.weight.data[7] = 0
+    model.embed.weight.data[8].fill_(3)
+    assert_same_bits(optimizer.master_weight(model.embed.weight), expected)
+
+
+@placements
+def test_gradients_can_be_read_and_clipped_by_torch_itself(placement, device, tmp_path):
+    pairs = stock(Net(), device), offload(Net(), device, tmp_path, placement)
+    seen = []
+    for model, optimizer in pairs:
+        for batch in batches(2, device):
+            assert model.embed.weight.grad is None
+            model(batch).backward()
+            seen.append([p.grad.cpu().clone() for p in model.parameters()])
+            model.embed.weight.grad *= 2
+            model.layers[0][1].bias.grad = torch.ones_like(model.layers[0][1].bias)
+            model.layers[1][1].bias.grad = None
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            model.zero_grad()
+    assert_same_bits(seen[2], seen[0])
+    assert_close_weights(pairs[1][0], pairs[0][0])
+
+
+def test_autograd_grad_and_parameter_hooks(device, tmp_path):
+    [batch] = batches(1, device)
+    results = []
+    for model, _ in (stock(Net(), device), offload(Net(), device, tmp_path)):
+        direct = torch.autograd.grad(model(batch), [model.embed.weight])[0]
+        assert model.embed.weight.grad is None
+        noticed = []
+        model.embed.weight.register_hook(lambda grad: grad * 3)
+        model.embed.weight.register_post_accumulate_grad_hook(
+            lambda p, noticed=noticed: noticed.append(p.grad.cpu().clone())
+        )
+        model(batch).backward()
+        results.append((direct, noticed))
+    assert_same_bits(results[1], results[0])
+
+
+@placements
+def test_copies_and_pickles_are_plain_models(placement, device, tmp_path):
+    model, optimizer = offload(Net(), device, tmp_path, placement)
+    train(model, optimizer, batches(1, device))
+    expected = weights_of(model)
+    files = io.BytesIO(), io.BytesIO()
+    torch.save(model, files[0])
+    torch.save(model.state_dict(), files[1])
+    for file in files:
+        file.seek(0)
+    copies = [copy.deepcopy(model), torch.load(files[0], weights_only=False), Net(seed=5)]
+    copies[2].load_state_dict(torch.load(files[1], weights_only=True))
+    train(model, optimizer, batches(1, device))
+
+    for plain in copies:
+        assert {type(p) for p in plain.parameters()} == {nn.Parameter}
+        assert plain.head.weight is plain.embed.weight
+        assert_same_bits(weights_of(plain), expected)
+        plain.cpu()(batches(1, "cpu")[0]).backward()
+        assert plain.embed.weight.grad.any()
+
+
+def test_a_new_dtype_is_refused_in_training_and_allowed_before(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path)
+    with pytest.raises(fastoffload.UnsupportedError, match=r"embed\.weight .* torch\.float16"):
+        model.half()
+    assert_same_bits(weights_of(model), weights_of(Net()))
+
+    model, _ = offload(Net(), device, tmp_path, "ram", make=lambda _: None)
+    assert_same_bits(weights_of(model.half()), weights_of(Net().half()))
+
+
+def read_in_child(param, pipe):
+    try:
+        pipe.send(param.tolist())
+    except fastoffload.EngineError as error:
+        pipe.send(str(error))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_harms_nothing(tmp_path):
+    cpu = torch.device("cpu")
+    reference, reference_optimizer = stock(Net(), cpu)
+    train(reference, reference_optimizer, batches(1, cpu))
+    model, optimizer = offload(Net(), cpu, tmp_path)
+    ours, theirs = multiprocessing.Pipe()
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=read_in_child, args=(model.embed.weight, theirs))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert "forked process" in ours.recv()
+    train(model, optimizer, batches(1, cpu))
+    assert_close_weights(model, reference)
