@@ -107,8 +107,8 @@ class OwnStep(torch.optim.AdamW):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda params: torch.optim.SGD(params), "SGD"),
-        (lambda params: torch.optim.NAdam(params), "NAdam"),
+        (torch.optim.SGD, "SGD"),
+        (torch.optim.NAdam, "NAdam"),
         (lambda params: torch.optim.AdamW(params, amsgrad=True), "amsgrad"),
         (OwnStep, "OwnStep"),
     ],

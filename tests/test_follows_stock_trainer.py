@@ -1,4 +1,4 @@
-"""Twenty fp32 steps beside stock Trainer, with clipping, accumulation and dropout, in every tier."""
+"""Twenty fp32 steps beside stock Trainer, with clipping, accumulation and dropout."""
 
 import copy
 from pydoc_data.topics import topics

@@ -53,7 +53,8 @@ class PlainMixedPrecision:
         assert norm > CLIP
         grads = [g * (CLIP / (norm + 1e-6) / self.scale) for g in grads]
         self.steps += 1
-        for index, (g, (m, v)) in enumerate(zip(grads, self.moments, strict=True)):
+        for index, g in enumerate(grads):
+            m, v = self.moments[index]
             m = m + (g - m) * (1 - 0.9)
             v = v * 0.999 + g * (1 - 0.999) * g
             denominator = v.double().sqrt().float() * (1 / math.sqrt(1 - 0.999**self.steps)) + 1e-5

@@ -1,4 +1,4 @@
-"""Delay every copy, transfer and task at random, poison device buffers, and expect the same bits."""
+"""Delay every copy, transfer and task at random, poison device buffers, expect the same bits."""
 
 import random
 import weakref

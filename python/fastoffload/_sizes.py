@@ -18,7 +18,7 @@ def parse_size(name: str, value: object) -> int | Fraction:
     match = _SIZE.fullmatch(text)
     if not match:
         raise ConfigError(
-            f"{name}={value!r} is not a size. Give bytes, or text such as '64GiB', '64 GB' or '80%'."
+            f"{name}={value!r} is not a size. Give bytes, or text like '64GiB', '64 GB' or '80%'."
         )
     number, unit = Fraction(match[1].replace("_", "")), match[2] or "b"
     if unit == "%":
@@ -30,7 +30,7 @@ def parse_size(name: str, value: object) -> int | Fraction:
             f"{name}={value!r} is not a whole number of bytes. Add a unit, as in '1.5GiB' or '80%'."
         )
     base = 1000 if len(unit) == 2 and unit.endswith("b") else 1024
-    return math.floor(number * base ** "bkmgt".index(unit[0]))
+    return int(number * base ** "bkmgt".index(unit[0]))
 
 
 def resolve_size(name: str, value: int | str, whole: int) -> int | None:

@@ -38,8 +38,8 @@ def _check(param: torch.Tensor) -> None:
     plain = type(param) in (torch.Tensor, torch.nn.Parameter) and param.layout is torch.strided
     if not plain or not param.is_cpu or param.dtype not in masters.DTYPE_CODES:
         raise UnsupportedError(
-            f"CPUAdam cannot update a {type(param).__name__} of {param.dtype} on {param.device}: it "
-            "takes dense fp32, fp16 and bf16 tensors on the CPU. For a GPU, use fastoffload.prepare."
+            f"CPUAdam cannot update a {type(param).__name__} of {param.dtype} on {param.device}: "
+            "it takes dense fp32, fp16 and bf16 tensors on the CPU. For a GPU, use prepare()."
         )
     if param.grad is not None and param.grad.is_sparse:
         raise UnsupportedError("CPUAdam cannot use a sparse gradient. Use torch.optim.SparseAdam.")

@@ -52,7 +52,7 @@ class Engine:
         return any(entry.has_state for entry in self.entries)
 
     def sink(self, entry: Entry) -> torch.Tensor:
-        """The leaf that stands for the parameter in the graph: its shape, but one element of memory.
+        """The parameter's stand-in as a leaf of the graph: its shape, in one element of memory.
 
         Autograd sums all uses of a weight into it, in the order it would for the parameter itself.
         """
@@ -71,7 +71,9 @@ class Engine:
         weight = self.weights.on_device(entry)
         with DisableTorchFunctionSubclass():
             tracked = torch.is_grad_enabled() and entry.param.requires_grad
-        return _Graft.apply(self.sink(entry), (weight,)) if tracked else weight
+        if tracked:
+            weight = _Graft.apply(self.sink(entry), (weight,))  # type: ignore[no-untyped-call]
+        return weight
 
     def take_gradient(self, entry: Entry, grad: torch.Tensor) -> None:
         if not self._reading_ahead:

@@ -180,7 +180,7 @@ class _Guarded(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._unguarded(), memo)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._unguarded())
 
 
@@ -207,8 +207,8 @@ class OffloadedParameter(_Guarded, nn.Parameter):
         if (value.shape, value.dtype) != (weight.shape, weight.dtype):
             if link.engine.is_training:
                 raise UnsupportedError(
-                    f"{link.entry.name} is being trained as {weight.dtype} {list(weight.shape)} and "
-                    f"cannot become {value.dtype} {list(value.shape)}. Make the change before "
+                    f"{link.entry.name} is being trained as {weight.dtype} {list(weight.shape)} "
+                    f"and cannot become {value.dtype} {list(value.shape)}. Make the change before "
                     "training, or save the model and load it again."
                 )
             link.engine.release()
@@ -248,7 +248,7 @@ class OffloadedParameter(_Guarded, nn.Parameter):
 
 
 def _orphan_aliases(link: Link) -> None:
-    """`old = p.data; p.data = new` must leave `old` as it was, though `new` is copied into the home."""
+    """`old = p.data; p.data = new` must leave `old` as it was, though the home changes."""
     if not (aliases := list(link.aliases.values())):
         return
     storage = link.engine.read(link.entry, link.array).clone().untyped_storage()

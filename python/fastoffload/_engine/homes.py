@@ -165,8 +165,8 @@ class Homes:
                     dtype = _STATE_DTYPES.get(array, entry.dtype)
                     # Without the padding, which savers would take for a shared buffer.
                     exact = storage[: entry.shape.numel() * dtype.itemsize]
-                    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+                    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(exact)
                     entry.homes[array] = Home(
-                        tensor.set_(exact, 0, entry.shape), tier, node, address
+                        tensor.view(entry.shape).detach(), tier, node, address
                     )
             yield entry

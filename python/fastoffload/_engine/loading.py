@@ -26,14 +26,13 @@ _SYNCHRONOUS_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _LEAST_SPILL_NBYTES = 64 * KIB
 
 
-def _file_storage(directory: Path, nbytes: int) -> torch.UntypedStorage:
+def _file_memory(directory: Path, nbytes: int) -> torch.Tensor:
     try:
         with tempfile.TemporaryFile(dir=directory) as file:
             # Reserved now: a full disk under a mapping is a SIGBUS, not an error.
             os.posix_fallocate(file.fileno(), 0, nbytes)
             path = f"/proc/self/fd/{file.fileno()}"
-            storage: torch.UntypedStorage = torch.UntypedStorage.from_file(path, True, nbytes)
-            return storage
+            return torch.from_file(path, True, nbytes, dtype=torch.uint8, device="cpu")
     except OSError as error:
         raise BudgetError(
             f"swap_dir={str(directory)!r} cannot take {format_size(nbytes)} more of the model "
@@ -76,10 +75,11 @@ class _Loader:
 
     def _spill(self, param: nn.Parameter) -> None:
         dirs = _swap_dirs(self._config)
-        storage = _file_storage(dirs[self._spill_count % len(dirs)], param.nbytes)
+        memory = _file_memory(dirs[self._spill_count % len(dirs)], param.nbytes)
         self._spill_count += 1
-        self._trimmers[storage] = next(self._trimmers.values(), None) or Trimmer(dirs)
-        param.data = param.new_empty(0).set_(storage, 0, param.shape).copy_(param.data)
+        trimmer = next(self._trimmers.values(), None) or Trimmer(dirs)
+        self._trimmers[memory.untyped_storage()] = trimmer
+        param.data = memory.view(param.dtype).view(param.shape).copy_(param.data)
         return_freed_memory()
 
 

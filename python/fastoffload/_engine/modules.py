@@ -83,4 +83,4 @@ def bind_modules(model: nn.Module, device: torch.device) -> Iterator[Callable[[]
         # it also encloses the module's other hooks and survives a KeyboardInterrupt.
         module._compiled_call_impl = partial(_call, weakref.ref(module))
         if isinstance(getattr(type(module), "device", None), property):
-            module.__class__ = _with_device(type(module), device)
+            module.__class__ = _with_device(type(module), device)  # type: ignore[arg-type]

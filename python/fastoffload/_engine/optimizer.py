@@ -27,7 +27,7 @@ def _refuse_step(*_: object) -> NoReturn:
 class OffloadOptimizer(torch.optim.Optimizer):
     """Runs the Adam or AdamW that it was made from, on the engine. Made by `prepare`.
 
-    The two share `param_groups`, which is read at every step, so a scheduler may be built on either.
+    The two share `param_groups`, which every step reads, so a scheduler may be built on either.
     """
 
     def __init__(self, adam: torch.optim.Optimizer, engine: Engine, initial_scale: float) -> None:
@@ -48,7 +48,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
     def _engine(self) -> Engine:
         if not self._maybe_released.entries:
             raise UnsupportedError(
-                "This optimizer's model has been prepared again since. Use the optimizer of that call."
+                "This optimizer's model has been prepared again. Use the optimizer of that call."
             )
         return self._maybe_released
 
@@ -125,12 +125,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         due = []
         for param in group["params"]:
             entry = self._entry(param)
-            if (
-                entry is None
-                and param.grad is None
-                or entry
-                and not self._engine.gradients.exists(entry)
-            ):
+            if not (self._engine.gradients.exists(entry) if entry else param.grad is not None):
                 continue
             if entry is None or not entry.has_state:
                 name = entry.name if entry else f"A parameter of shape {list(param.shape)}"
@@ -172,8 +167,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         held = {key: self._engine.plan.total_nbytes(tier) for key, tier in tiers.items()}
         return held | dict(zip(moved, self._engine.pipeline.traffic(), strict=True))
 
-    @property
-    def state(self) -> dict[torch.Tensor, dict[str, torch.Tensor]]:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def state(self) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
         """AdamW's layout, as live views of the homes."""
         stepped = (entry for entry in self._engine.entries if entry.step)
         return {entry.param: optimizer_state.describe(self._engine, entry) for entry in stepped}

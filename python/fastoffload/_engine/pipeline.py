@@ -117,7 +117,7 @@ class Pipeline:
 
     @contextmanager
     def edit(self, entry: Entry, array: Array) -> Iterator[torch.Tensor]:
-        """As `claim`, for writing. A weight that changes becomes the master; the others keep theirs."""
+        """As `claim`, for writing. Only the weights that change lose their low halves."""
         tensor = self.claim(entry, array)
         if array in STATE and entry.homes[array].tier is Tier.SWAP:
             _native.read_ahead(self._handle, [])

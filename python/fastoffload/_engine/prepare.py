@@ -110,7 +110,7 @@ def _announce(
 
 def _release_engines(model: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
     """Returns the low halves, so that preparing a model again loses no precision."""
-    lows = {}
+    lows: dict[nn.Parameter, torch.Tensor] = {}
     for engine in filter(None, engines_of(model)):
         lows |= {entry.param: entry.low for entry in engine.entries if entry.low is not None}
         engine.release()

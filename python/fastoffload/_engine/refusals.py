@@ -89,7 +89,7 @@ def check_dtypes(
     for name, param in model.named_parameters():
         if train and param.requires_grad and dtypes[param] not in masters.DTYPE_CODES:
             raise UnsupportedError(
-                f"{name} is {dtypes[param]}, which cannot be trained. Cast it to fp32, fp16 or bf16."
+                f"{name} is {dtypes[param]}, which cannot be trained. Use fp32, fp16 or bf16."
             )
     on_gpu = device.type == "cuda"
     if (
