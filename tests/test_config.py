@@ -44,6 +44,7 @@ def test_a_size_offered_as_a_remedy_is_enough(nbytes):
         ("host_memory", -1),
         ("host_memory", True),
         ("host_memory", 0.8),
+        ("host_memory", 64),
         ("host_memory", None),
         ("gpu_memory", "120%"),
         ("gpu_memory", "1,5GB"),
@@ -73,7 +74,6 @@ def test_a_misspelt_setting_gets_the_nearest_one():
 
 
 def test_arguments_win_over_variables_which_win_over_defaults(monkeypatch, tmp_path):
-    (tmp_path / "a b").mkdir()
     monkeypatch.setenv("FASTOFFLOAD_SWAP_DIR", f"{tmp_path}{os.pathsep}{tmp_path / 'a b'}")
     monkeypatch.setenv("FASTOFFLOAD_THREADS", "3")
     monkeypatch.setenv("FASTOFFLOAD_VERBOSE", "False")

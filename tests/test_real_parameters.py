@@ -12,6 +12,7 @@ import fastoffload
 from fastoffload import _native
 from support import (
     Net,
+    adamw,
     assert_close_weights,
     assert_same_bits,
     batches,
@@ -132,6 +133,80 @@ def test_gradients_can_be_read_and_clipped_by_torch_itself(placement, device, tm
     assert_close_weights(pairs[1][0], pairs[0][0])
 
 
+def reassign(model, _):
+    for param in model.parameters():
+        param.grad = torch.nan_to_num(param.grad)
+
+
+def rebind_data(model, _):
+    model.embed.weight.grad.data = model.embed.weight.grad.flip(0)
+
+
+def replace_moments(model, optimizer):
+    optimizer.state[model.embed.weight].update(
+        step=torch.tensor(9.0),
+        exp_avg=torch.zeros_like(model.embed.weight),
+        exp_avg_sq=torch.ones_like(model.embed.weight),
+    )
+
+
+MEDDLING = [reassign, rebind_data, replace_moments, lambda _, optimizer: optimizer.state.clear()]
+
+
+@pytest.mark.parametrize("meddle", MEDDLING, ids=["reassign", "data", "moments", "clear"])
+def test_meddling_between_clipping_and_the_step(meddle, device, tmp_path):
+    def make(model):
+        optimizer = adamw(model)
+        optimizer.register_step_pre_hook(lambda stepping, *_: meddle(model, stepping))
+        return optimizer
+
+    pairs = stock(Net(), device, make), offload(Net(), device, tmp_path, make=make)
+    for model, optimizer in pairs:
+        train(model, optimizer, batches(3, device), clip=0.01)
+    assert_close_weights(pairs[1][0], pairs[0][0])
+
+
+def test_code_written_for_one_device_works(device, tmp_path):
+    seen = []
+    for model, optimizer in (stock(Net(), device), offload(Net(), device, tmp_path)):
+        first, second = batches(2, "cpu")
+        model(first.to(next(model.parameters()).device)).backward()
+        norms = torch.stack([param.grad.norm() for param in model.parameters()])
+        held = model.embed.weight.grad
+        snapshot = [value.cpu() for value in model.state_dict().values()]
+        optimizer.step()
+        optimizer.zero_grad()
+        model(second.to(device)).backward()
+        seen.append((norms, held.cpu(), snapshot))
+    torch.testing.assert_close(seen[1], seen[0], rtol=1e-4, atol=2e-5)
+
+
+def shrink(module, _):
+    module.weight.data.mul_(0.9)
+
+
+def rebind(module, _):
+    module.weight.data = module.weight.data.clamp(-0.05, 0.05)
+
+
+def call_with_another_bias(module, inputs):
+    if not getattr(module, "nested", False):
+        module.nested = True
+        torch.func.functional_call(module, {"bias": module.bias * 2}, inputs)
+        module.nested = False
+
+
+@pytest.mark.parametrize("placement", ["all-swap", "device"])
+@pytest.mark.parametrize("hook", [shrink, rebind, call_with_another_bias])
+def test_edits_inside_the_forward_pass(hook, placement, device, tmp_path):
+    start = Net()
+    start.layers[1][1].register_forward_pre_hook(hook)
+    pairs = stock(start, device), offload(start, device, tmp_path, placement)
+    for model, optimizer in pairs:
+        train(model, optimizer, batches(4, device), accumulate=2)
+    assert_close_weights(pairs[1][0], pairs[0][0])
+
+
 def test_autograd_grad_and_parameter_hooks(device, tmp_path):
     [batch] = batches(1, device)
     results = []
@@ -175,6 +250,12 @@ def test_a_new_dtype_is_refused_in_training_and_allowed_before(device, tmp_path)
     with pytest.raises(fastoffload.UnsupportedError, match=r"embed\.weight .* torch\.float16"):
         model.half()
     assert_same_bits(weights_of(model), weights_of(Net()))
+
+    with pytest.raises(fastoffload.UnsupportedError, match=r"set_\(\)"), torch.no_grad():
+        model.embed.weight.set_(model.embed.weight.clone())
+    released = fastoffload.release(model).half()
+    assert {(type(p), p.device.type) for p in released.parameters()} == {(nn.Parameter, "cpu")}
+    assert_same_bits(weights_of(released), weights_of(Net().half()))
 
     model, _ = offload(Net(), device, tmp_path, "ram", make=lambda _: None)
     assert_same_bits(weights_of(model.half()), weights_of(Net().half()))

@@ -17,6 +17,7 @@ from support import (
     assert_same_bits,
     budget,
     logged,
+    offload,
     tiny_gpt2,
     tiny_t5,
     token_dataset,
@@ -119,6 +120,27 @@ def test_sixteen_bit_training_follows_stock_and_keeps_t5s_wo(precision, device, 
     assert dtypes == {False: low, True: torch.float32 if precision == "fp16" else low}
 
 
+def test_what_t5_keeps_in_fp32_does_not_overflow_under_autocast(device, tmp_path):
+    start = tiny_t5().eval()
+    with torch.no_grad():
+        start.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(1e5)
+    batch = {key: value[None].to(device) for key, value in token_dataset()[0].items()}
+    expected = copy.deepcopy(start).to(device)(**batch).loss.item()
+    model, _ = offload(start, device, tmp_path, dtype=torch.float16)
+    with torch.autocast(device.type, torch.float16):
+        assert model(**batch).loss.item() == pytest.approx(expected, rel=1e-2)
+
+
+def test_full_bf16_evaluation_stays_on_the_engine(device, tmp_path):
+    losses = []
+    for cls in (transformers.Trainer, fastoffload.Trainer):
+        trainer = trainer_for(tiny_gpt2(), device, tmp_path, "ram", cls, bf16_full_eval=True)
+        losses.append(trainer.evaluate()["eval_loss"])
+    assert losses[1] == losses[0]
+    assert trainer.model.dtype == torch.bfloat16
+    assert all(type(param) is not torch.nn.Parameter for param in trainer.model.parameters())
+
+
 def test_a_skipped_step_does_not_advance_the_schedule(device, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTOFFLOAD_INITIAL_LOSS_SCALE", str(2**24))
     trainer = trainer_for(tiny_gpt2(), device, tmp_path, fp16=True, max_steps=12)
@@ -216,5 +238,7 @@ def test_training_twice_and_with_a_second_trainer(device, tmp_path):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(overrides, named, tmp_path):
+    args = arguments(tmp_path, CPU)
+    vars(args).update(overrides)  # Afterwards, since torch_compile=True changes global settings.
     with pytest.raises(fastoffload.UnsupportedError, match=named):
-        trainer_for(tiny_gpt2(), CPU, tmp_path, **overrides).train()
+        fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset()).train()

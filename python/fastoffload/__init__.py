@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fastoffload._engine.cpu_adam import CPUAdam
     from fastoffload._engine.loading import loading
     from fastoffload._engine.optimizer import OffloadOptimizer
-    from fastoffload._engine.prepare import prepare
+    from fastoffload._engine.prepare import prepare, release
     from fastoffload._hf.patches import disable, enable
     from fastoffload._hf.trainer import Seq2SeqTrainer, Trainer, TrainerMixin
 
@@ -43,6 +43,7 @@ __all__ = [
     "enable",
     "loading",
     "prepare",
+    "release",
 ]
 
 _LAZY = {
@@ -50,6 +51,7 @@ _LAZY = {
     "OffloadOptimizer": "_engine.optimizer",
     "loading": "_engine.loading",
     "prepare": "_engine.prepare",
+    "release": "_engine.prepare",
     "disable": "_hf.patches",
     "enable": "_hf.patches",
     "Seq2SeqTrainer": "_hf.trainer",

@@ -1,15 +1,16 @@
 """The settings, their environment variables and their flags."""
 
 import argparse
+import contextlib
 import difflib
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from fastoffload._sizes import GIB, parse_size
+from fastoffload._sizes import GIB, KIB, parse_size
 from fastoffload.errors import ConfigError
 
 __all__ = ["Config"]
@@ -38,10 +39,13 @@ def _directories(name: str, value: Any) -> tuple[Path, ...] | None:
         raise ConfigError(f"{name}={value!r} is not a path. Give one or a list of them, or None.")
     paths = tuple(Path(item).expanduser().absolute() for item in items)
     for path in paths:
+        # Only the last part: a missing parent is more likely a typo or a disk that is not mounted.
+        with contextlib.suppress(OSError):
+            path.mkdir(mode=0o700)
         if not path.is_dir():
             raise ConfigError(
-                f"{name}={str(path)!r} is not a directory. Create it on a local SSD, or leave "
-                "swap_dir unset to keep everything in memory."
+                f"{name}={str(path)!r} is not a directory and cannot be made. Choose one on a "
+                "local SSD, or leave swap_dir unset to keep everything in memory."
             )
         if not os.access(path, os.W_OK | os.X_OK):
             raise ConfigError(f"{name}={str(path)!r} is not writable. Choose a directory you own.")
@@ -52,6 +56,8 @@ def _budget(name: str, value: Any) -> int | str:
     if _is_auto(value):
         return "auto"
     size = parse_size(name, value)
+    if isinstance(size, int) and 0 < size < KIB:
+        raise ConfigError(f"{name}={value!r} means {size} bytes. Add a unit, as in '{size}GiB'.")
     return size if isinstance(size, int) else str(value).strip()
 
 
@@ -160,12 +166,12 @@ def _or_default(config: Config | None) -> Config:
     return config or Config()
 
 
-def _from_keywords(keywords: dict[str, Any]) -> Config:
+def _from_keywords(base: Config | None, keywords: dict[str, Any]) -> Config:
     names = [setting.name for setting in fields(Config)]
     for name in keywords.keys() - names:
         nearest = difflib.get_close_matches(name, names, n=1) or names
         raise ConfigError(f"{name!r} is not a setting. Use {' or '.join(nearest)}.")
-    return Config(**keywords)
+    return Config(**keywords) if base is None else replace(_or_default(base), **keywords)
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ class UnsupportedError(FastOffloadError, RuntimeError):
 
 
 class EngineError(FastOffloadError, RuntimeError):
-    """A system call, a disk or the GPU failed."""
+    """Training cannot go on: a system call, a disk or the GPU failed, or the loss is not finite."""
 
 
 class FallbackWarning(UserWarning):

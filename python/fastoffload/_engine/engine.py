@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
@@ -12,21 +11,9 @@ from torch._C import DisableTorchFunctionSubclass
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
 from fastoffload._engine.pipeline import AdamStep, Pipeline
+from fastoffload._engine.stand_in import stand_in
 from fastoffload._engine.weights import Weights
 from fastoffload._planning.layout import Array, Plan
-
-
-class _Graft(torch.autograd.Function):
-    """`weight`, with its gradient going to `sink`."""
-
-    @staticmethod
-    def forward(ctx: Any, sink: torch.Tensor, weight: tuple[torch.Tensor]) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return weight[0]  # Wrapped, or autograd would return a view that forbids in-place edits.
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grads[0], None
 
 
 def _sink_filled(engine: "weakref.ref[Engine]", index: int, sink: torch.Tensor) -> None:
@@ -52,7 +39,7 @@ class Engine:
         return any(entry.has_state for entry in self.entries)
 
     def sink(self, entry: Entry) -> torch.Tensor:
-        """The parameter's stand-in as a leaf of the graph: its shape, in one element of memory.
+        """The leaf that takes the parameter's gradient: its shape, in one element of memory.
 
         Autograd sums all uses of a weight into it, in the order it would for the parameter itself.
         """
@@ -71,9 +58,8 @@ class Engine:
         weight = self.weights.on_device(entry)
         with DisableTorchFunctionSubclass():
             tracked = torch.is_grad_enabled() and entry.param.requires_grad
-        if tracked:
-            weight = _Graft.apply(self.sink(entry), (weight,))  # type: ignore[no-untyped-call]
-        return weight
+        sink = self.sink(entry) if tracked else None
+        return stand_in(entry.param, weight, sink, partial(self.weights.assume_edited, entry))
 
     def take_gradient(self, entry: Entry, grad: torch.Tensor) -> None:
         if not self._reading_ahead:
@@ -99,8 +85,6 @@ class Engine:
         self.weights.forget_all()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
         self.pipeline.update(order, [steps[entry] for entry in order])
-        for entry in order:
-            entry.step += 1
         self._reading_ahead = False
         with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before it.
             torch.autograd.graph.increment_version([t for e in order for t in (e.param, e.weight)])
@@ -110,6 +94,8 @@ class Engine:
         """The home's tensor, up to date."""
         if array is Array.WEIGHT:
             self.weights.flush(entry)
+        elif array is Array.GRAD:
+            self.gradients.apply_factor(entry)
         return self.pipeline.claim(entry, array)
 
     @contextmanager

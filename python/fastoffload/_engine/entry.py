@@ -1,6 +1,8 @@
 """The engine's record of one parameter."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -27,7 +29,10 @@ class Entry:
     shape: torch.Size
     block: int
     homes: dict[Array, Home] = field(default_factory=dict)
-    step: int = 0
+    # The guarded views that user code holds, by id.
+    aliases: defaultdict[Array, WeakValueDictionary[int, torch.Tensor]] = field(
+        default_factory=lambda: defaultdict(WeakValueDictionary)
+    )
 
     @property
     def weight(self) -> torch.Tensor:

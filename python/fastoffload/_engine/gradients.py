@@ -52,7 +52,7 @@ class Gradients:
         grad = grad.detach().to_dense().to(self._pipeline.device).contiguous()
         with self._lock:
             state = self._of[entry]
-            self._apply_factor(entry)
+            self.apply_factor(entry)
             if entry.homes[Array.GRAD].tier is Tier.DEVICE:
                 self._add_in_place(entry, state, grad)
             else:
@@ -83,7 +83,7 @@ class Gradients:
 
     @contextmanager
     def edit(self, entry: Entry) -> Iterator[None]:
-        self._apply_factor(entry)
+        self.apply_factor(entry)
         self._of[entry].measured = False
         with self._pipeline.edit(entry, Array.GRAD):
             yield
@@ -105,8 +105,8 @@ class Gradients:
             self._pipeline.measure_grad(entry)
             self._of[entry].measured = True
 
-    def _apply_factor(self, entry: Entry) -> None:
-        """Clipping is left to the update, unless something is to be added after it."""
+    def apply_factor(self, entry: Entry) -> None:
+        """Clipping is left to the update, unless the gradient is touched before that."""
         state = self._of[entry]
         if state.factor != 1:
             self._pipeline.claim(entry, Array.GRAD).mul_(state.factor)

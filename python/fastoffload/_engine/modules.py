@@ -1,15 +1,20 @@
 """Making a model's modules compute on the device, with no knowledge of its architecture."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._engine import scope
 from fastoffload._engine.guard import link_of
+from fastoffload._engine.stand_in import StandIn
+
+# safetensors copies all of a shard's GPU tensors to RAM at once, and a shard is 50 GB by default.
+_SHARD_SIZE = "1GB"
 
 
 class _Parameters(dict[str, Any]):
@@ -21,40 +26,83 @@ class _Parameters(dict[str, Any]):
             return link.engine.for_compute(link.entry)
         return param
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        # torch.func.functional_call puts back what it was handed.
+        super().__setitem__(name, value.param if isinstance(value, StandIn) else value)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self.items()),)
 
 
-def _call(reference: weakref.ref[nn.Module], *args: Any, **kwargs: Any) -> Any:
-    module = reference()
-    assert module is not None
-    if scope.thread.in_forward:
-        return module._call_impl(*args, **kwargs)
-    try:
-        with scope.forward():
+class _Caller:
+    """Module.__call__ prefers `_compiled_call_impl`, and copies and pickles leave it out. Unlike a
+    pair of hooks, it also encloses the module's other hooks and survives a KeyboardInterrupt."""
+
+    def __init__(self, module: nn.Module, device: torch.device, in_fp32: bool) -> None:
+        self._module = weakref.ref(module)
+        self._device = device
+        self._in_fp32 = in_fp32
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if scope.thread.in_forward:
+            return self._call(args, kwargs)
+        try:
+            with scope.forward():
+                return self._call(*self._on_device((args, kwargs)))
+        except torch.OutOfMemoryError as error:
+            # The text stays first: auto_find_batch_size looks for it.
+            error.args = (
+                f"{error}\nfastoffload: raise activation_memory, or use a smaller batch.",
+            )
+            raise
+
+    def _on_device(self, inputs: Any) -> Any:
+        """`x.to(next(model.parameters()).device)` may have left all of the inputs in RAM."""
+        if scope.in_backward() or self._device in (
+            leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)
+        ):
+            return inputs
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), inputs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self._module()
+        assert module is not None
+        if not (self._in_fp32 and torch.is_autocast_enabled(self._device.type)):
             return module._call_impl(*args, **kwargs)
-    except torch.OutOfMemoryError as error:
-        # The text stays first: auto_find_batch_size looks for it.
-        error.args = (f"{error}\nfastoffload: raise activation_memory, or use a smaller batch.",)
-        raise
+        # Autocast would cast these weights down again, and T5's output would overflow after all.
+        args, kwargs = tree_map_only(
+            Tensor, lambda t: t.float() if t.is_floating_point() else t, (args, kwargs)
+        )
+        with torch.autocast(self._device.type, enabled=False):
+            return module._call_impl(*args, **kwargs)
+
+
+def _overrides(cls: Any, device: torch.device) -> dict[str, object]:
+    """For classes that assume that all their weights are in one place, and stay there."""
+
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return cls.save_pretrained(self, *args, **{"max_shard_size": _SHARD_SIZE, **kwargs})
+
+    overrides: dict[str, object] = {}
+    if isinstance(getattr(cls, "device", None), property):
+        overrides["device"] = property(lambda _: device)
+        if device.type == "cuda" and hasattr(cls, "save_pretrained"):
+            overrides["save_pretrained"] = save_pretrained
+    if issubclass(cls, nn.RNNBase):  # It would move the weights into a buffer of cuDNN's.
+        overrides["flatten_parameters"] = lambda _: None
+    return overrides
 
 
 @cache
-def _with_device(cls: type[nn.Module], device: torch.device) -> type[nn.Module]:
-    """transformers answers `model.device` with its first parameter's, and sends inputs there."""
-
+def _adapted(cls: Any, device: torch.device) -> type[nn.Module]:
     def __reduce_ex__(self: nn.Module, protocol: object) -> tuple[Any, ...]:
         return object.__new__, (cls,), self.__getstate__()
 
-    # It also keys registries by a class's name and module, and finds its source through them.
-    namespace = {
-        "device": property(lambda _: device),
-        "__reduce_ex__": __reduce_ex__,
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        "__doc__": cls.__doc__,
-    }
-    return type(cls.__name__, (cls,), namespace)
+    # transformers keys registries by a class's name and module, and finds its source through them.
+    same = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    overrides = _overrides(cls, device)
+    namespace = {**overrides, **same, "__reduce_ex__": __reduce_ex__}
+    return type(cls.__name__, (cls,), namespace) if overrides else cls
 
 
 def _restore(module: nn.Module, cls: type[nn.Module]) -> None:
@@ -65,22 +113,20 @@ def _restore(module: nn.Module, cls: type[nn.Module]) -> None:
 
 def is_compiled(module: nn.Module) -> bool:
     call = module._compiled_call_impl
-    return hasattr(module, "_orig_mod") or not (
-        call is None or getattr(call, "func", None) is _call
-    )
+    return hasattr(module, "_orig_mod") or not (call is None or isinstance(call, _Caller))
 
 
-def bind_modules(model: nn.Module, device: torch.device) -> Iterator[Callable[[], object]]:
-    """Yields what undoes it."""
+def bind_modules(
+    model: nn.Module, device: torch.device, in_fp32: Collection[nn.Parameter]
+) -> Iterator[Callable[[], object]]:
+    """Yields what undoes it. Modules whose parameters are all `in_fp32` escape autocast."""
     for module in model.modules():
         for name, buffer in module._buffers.items():
             module._buffers[name] = None if buffer is None else buffer.to(device)
         if next(module.parameters(), None) is None:
             continue
         yield partial(_restore, module, type(module))
+        exact = all(param in in_fp32 for param in module.parameters())
+        module._compiled_call_impl = _Caller(module, device, exact)
         module._parameters = _Parameters(module._parameters)
-        # Module.__call__ prefers this, and copies and pickles leave it out. Unlike a pair of hooks,
-        # it also encloses the module's other hooks and survives a KeyboardInterrupt.
-        module._compiled_call_impl = partial(_call, weakref.ref(module))
-        if isinstance(getattr(type(module), "device", None), property):
-            module.__class__ = _with_device(type(module), device)  # type: ignore[arg-type]
+        module.__class__ = _adapted(module.__class__, device)  # type: ignore[arg-type]

@@ -1,7 +1,8 @@
 """The optimizer that `prepare` returns."""
 
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -36,6 +37,9 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self.step_was_skipped = False
         self._adam = adam
         self._maybe_released = engine
+        self._views = optimizer_state.StateViews(engine)
+        self._optimizer_step_pre_hooks.update(adam._optimizer_step_pre_hooks)
+        self._optimizer_step_post_hooks.update(adam._optimizer_step_post_hooks)
         has_fp16 = any(e.dtype == torch.float16 and e.has_state for e in engine.entries)
         self._loss_scale = LossScale(initial_scale) if has_fp16 else None
         self._loss_is_scaled = False
@@ -48,7 +52,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
     def _engine(self) -> Engine:
         if not self._maybe_released.entries:
             raise UnsupportedError(
-                "This optimizer's model has been prepared again. Use the optimizer of that call."
+                "This optimizer's model has been released or prepared again. Use the optimizer "
+                "that prepare() returned last."
             )
         return self._maybe_released
 
@@ -95,29 +100,44 @@ class OffloadOptimizer(torch.optim.Optimizer):
         """Start the update and return. In fp16, a gradient that overflowed skips it."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        gradients = self._engine.gradients
-        decoupled = isinstance(self._adam, torch.optim.AdamW)
-        steps = {
-            entry: adam_step(
-                group, entry.step + 1, gradients.factor(entry) * self._unscale, decoupled
-            )
-            for group in self.param_groups
-            for entry in self._due(group)
-        }
+        due = {entry: group for group in self.param_groups for entry in self._due(group)}
         self._adam._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
-        self.step_was_skipped = False
-        if self._loss_scale and steps:
-            self.step_was_skipped = not math.isfinite(gradients.sum_squares(steps))
-            self._loss_scale.record(overflow=self.step_was_skipped)
-            if self._loss_scale.value < _LEAST_LOSS_SCALE:
-                raise EngineError(
-                    f"fp16 gradients still overflow at a loss scale of {self.loss_scale * 2:g}, so "
-                    "no step can be applied: the forward pass or the loss is not finite. Train in "
-                    "bf16 or fp32, or lower the learning rate."
-                )
-        if not self.step_was_skipped:
-            self._engine.update(steps)
+        unscale = self._unscale
+        self.step_was_skipped = self._overflows(due)
+        if self.step_was_skipped:
+            return loss
+
+        decoupled = isinstance(self._adam, torch.optim.AdamW)
+        steps = {}
+        for entry, group in due.items():
+            state = self.state[entry.param]
+            self._views.adopt(entry, state)
+            grad_scale = self._engine.gradients.factor(entry) * unscale
+            steps[entry] = adam_step(group, int(state["step"]) + 1, grad_scale, decoupled)
+        self._engine.update(steps)
+        for entry in due:
+            self.state[entry.param]["step"] += 1
         return loss
+
+    def _overflows(self, entries: Collection[Entry]) -> bool:
+        """Also moves the loss scale."""
+        if not (self._loss_scale and entries):
+            return False
+        if not self._loss_is_scaled:
+            warnings.warn(
+                "fastoffload: small fp16 gradients are being lost, because the loss is not scaled. "
+                "Call optimizer.scale(loss).backward().",
+                stacklevel=2,
+            )
+        overflow = not math.isfinite(self._engine.gradients.sum_squares(entries))
+        if overflow and self._loss_scale.value <= _LEAST_LOSS_SCALE:
+            raise EngineError(
+                f"fp16 gradients still overflow at a loss scale of {self.loss_scale:g}, so no step "
+                "can be applied: the forward pass or the loss is not finite. Train in bf16 or "
+                "fp32, or lower the learning rate."
+            )
+        self._loss_scale.record(overflow=overflow)
+        return overflow
 
     def _due(self, group: dict[str, Any]) -> list[Entry]:
         """The group's parameters that have a gradient. The others get no decay either."""
@@ -139,7 +159,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for entry in self._entries():
             if set_to_none:
-                self._engine.gradients.clear(entry)
+                entry.param.grad = None
             elif entry.param.grad is not None:
                 entry.param.grad.zero_()
 
@@ -167,23 +187,21 @@ class OffloadOptimizer(torch.optim.Optimizer):
         held = {key: self._engine.plan.total_nbytes(tier) for key, tier in tiers.items()}
         return held | dict(zip(moved, self._engine.pipeline.traffic(), strict=True))
 
-    @property  # type: ignore[override]
-    def state(self) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
-        """AdamW's layout, as live views of the homes."""
-        stepped = (entry for entry in self._engine.entries if entry.step)
-        return {entry.param: optimizer_state.describe(self._engine, entry) for entry in stepped}
-
-    @state.setter
-    def state(self, state: dict[Any, Any]) -> None:
-        if state:
-            raise UnsupportedError("`state` cannot be replaced. Use load_state_dict().")
-
     def state_dict(self) -> dict[str, Any]:
+        """AdamW's layout. As there, the tensors are views that change with the next step."""
         return super().state_dict() | optimizer_state.header(self._loss_scale)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own or a stock Adam's. Load the model's weights first."""
-        optimizer_state.load(self._engine, self.param_groups, self._loss_scale, state_dict)
+        matched = optimizer_state.match(self.param_groups, state_dict)
+        self.state.clear()
+        for entry, state in matched.items():
+            self._views.adopt(entry, state)
+            self.state[entry.param] = state
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+        if self._loss_scale:
+            self._loss_scale = optimizer_state.saved_loss_scale(state_dict) or self._loss_scale
 
     def __getstate__(self) -> NoReturn:
         raise UnsupportedError("An OffloadOptimizer cannot be copied or pickled. Use state_dict().")

@@ -1,6 +1,6 @@
-"""The optimizer's state dict: torch.optim.AdamW's, plus the low halves and the loss scale.
+"""The optimizer's state: torch.optim.AdamW's, plus the low halves and the loss scale.
 
-docs/architecture.md describes the format. Every version must stay readable.
+docs/architecture.md describes the saved format. Every version must stay readable.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,10 @@ import torch
 from fastoffload._engine import masters
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
-from fastoffload._engine.guard import alias, link_of
+from fastoffload._engine.guard import link_of
 from fastoffload._engine.hyperparameters import check_group, step_tensor
 from fastoffload._engine.loss_scale import LossScale
+from fastoffload._engine.parameter import alias
 from fastoffload._planning.layout import Array
 from fastoffload.errors import ConfigError
 
@@ -28,19 +29,42 @@ def _keys(entry: Entry) -> dict[str, Array]:
     return {"exp_avg": Array.EXP_AVG, "exp_avg_sq": Array.EXP_AVG_SQ, **low}
 
 
-def describe(engine: Engine, entry: Entry) -> dict[str, torch.Tensor]:
-    arrays = {key: alias(engine, entry, array) for key, array in _keys(entry).items()}
-    return {"step": step_tensor(entry.step), **arrays}
+class StateViews:
+    """`optimizer.state` is an ordinary dict whose tensors are views of the homes."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._views: dict[tuple[Entry, str], torch.Tensor] = {}
+
+    def adopt(self, entry: Entry, state: dict[str, Any]) -> None:
+        """Make the homes say what `state` says, which a load or the user may have changed."""
+        for key, array in _keys(entry).items():
+            view = self._views.get((entry, key))
+            given = state.get(key)
+            if view is None:  # A new home holds zeros, or the low half that came with the weight.
+                view = self._views[entry, key] = alias(self._engine, entry, array)
+            elif given is None and array is not Array.LOW:
+                view.zero_()
+            if given is not None and given is not view:
+                view.copy_(given)
+            state[key] = view
+        if not isinstance(state.get("step"), torch.Tensor):
+            state["step"] = step_tensor(state.get("step", 0))
 
 
 def header(loss_scale: LossScale | None) -> dict[str, Any]:
     return {_HEADER: {"version": _VERSION, "loss_scale": loss_scale and asdict(loss_scale)}}
 
 
-def _match(
+def saved_loss_scale(state_dict: Mapping[str, Any]) -> LossScale | None:
+    saved = state_dict.get(_HEADER, {}).get("loss_scale")
+    return LossScale(**saved) if saved else None
+
+
+def match(
     groups: Sequence[Mapping[str, Any]], state_dict: Mapping[str, Any]
-) -> dict[Entry, Mapping[str, Any]]:
-    """What was saved for each trained parameter. Raises rather than load a part."""
+) -> dict[Entry, dict[str, Any]]:
+    """The saved state of each trained parameter that has some. Raises rather than give a part."""
     version = state_dict.get(_HEADER, {}).get("version", _VERSION)
     if version > _VERSION:
         raise ConfigError(
@@ -55,36 +79,20 @@ def _match(
     for group, saved_group in zip(groups, saved_groups, strict=True):
         check_group(saved_group)
         for param, saved_id in zip(group["params"], saved_group["params"], strict=True):
-            link = link_of(param)
-            if link and link.entry.has_state:
-                matched[link.entry] = state_dict["state"].get(saved_id, {})
-    for entry, saved in matched.items():
-        if saved and not saved.keys() >= {"step", "exp_avg", "exp_avg_sq"}:
-            raise ConfigError(f"The saved state of {entry.name} has {list(saved)}. {_REMEDY}")
-        for key in _keys(entry).keys() & saved.keys():
-            if saved[key].shape != entry.shape:
-                raise ConfigError(
-                    f"The saved {key} of {entry.name} has shape {list(saved[key].shape)}, not "
-                    f"{list(entry.shape)}. {_REMEDY}"
-                )
+            link, saved = link_of(param), state_dict["state"].get(saved_id)
+            if link and link.entry.has_state and saved:
+                matched[link.entry] = _checked(link.entry, saved)
     return matched
 
 
-def load(
-    engine: Engine,
-    groups: Sequence[dict[str, Any]],
-    loss_scale: LossScale | None,
-    state_dict: Mapping[str, Any],
-) -> None:
-    for entry, saved in _match(groups, state_dict).items():
-        for key, array in _keys(entry).items():
-            if key in saved:
-                alias(engine, entry, array).copy_(saved[key])
-            elif entry.step and array is not Array.LOW:  # The low half came with the weight.
-                alias(engine, entry, array).zero_()
-        entry.step = int(saved.get("step", 0))
-    for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
-        group.update({key: value for key, value in saved_group.items() if key != "params"})
-    saved_scale = state_dict.get(_HEADER, {}).get("loss_scale")
-    if loss_scale and saved_scale:
-        loss_scale.value, loss_scale.clean_steps = saved_scale["value"], saved_scale["clean_steps"]
+def _checked(entry: Entry, saved: Mapping[str, Any]) -> dict[str, Any]:
+    if not saved.keys() >= {"step", "exp_avg", "exp_avg_sq"}:
+        raise ConfigError(f"The saved state of {entry.name} has {list(saved)}. {_REMEDY}")
+    arrays = {key: saved[key] for key in _keys(entry) if key in saved}
+    for key, tensor in arrays.items():
+        if tensor.shape != entry.shape:
+            raise ConfigError(
+                f"The saved {key} of {entry.name} has shape {list(tensor.shape)}, not "
+                f"{list(entry.shape)}. {_REMEDY}"
+            )
+    return {"step": int(saved["step"]), **arrays}

@@ -14,13 +14,14 @@ from fastoffload._engine import refusals, survey
 from fastoffload._engine.budgets import DeviceBudget, GpuCap, HostBudget, device_budget, host_budget
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
-from fastoffload._engine.guard import guard_parameters, link_of
+from fastoffload._engine.guard import link_of
 from fastoffload._engine.homes import Homes
 from fastoffload._engine.machine import isa_code, worker_count
 from fastoffload._engine.masters import DTYPE_CODES
 from fastoffload._engine.modules import bind_modules
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.paging import MappedFiles
+from fastoffload._engine.parameter import guard_parameters
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._planning.layout import Plan, TensorSpec, Tier, home_nbytes
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
@@ -143,7 +144,7 @@ def _start(
     engine = Engine(entries, plan, Pipeline(entries, homes, device, isa))
     _engines.add(engine)
     engine.on_release += guard_parameters(engine)
-    engine.on_release += bind_modules(model, device)
+    engine.on_release += bind_modules(model, device, survey.exempt_from_autocast(model))
     if on_gpu and config.gpu_memory != "auto" and on_device.total:
         torch.cuda.empty_cache()
         lift = weakref.finalize(engine, GpuCap(device, on_device.total).lift)
@@ -213,3 +214,12 @@ def prepare(
     optimized = {param for group in optimizer.param_groups for param in group["params"]}
     engine = _start(model, optimized, config, dtype, chosen)
     return model, OffloadOptimizer(optimizer, engine, config.initial_loss_scale)
+
+
+def release(model: _Model) -> _Model:
+    """Take `model` off the engine and return it, as an ordinary model on the CPU.
+
+    Its gradients, optimizer state and the low halves of its master weights are dropped.
+    """
+    _release_engines(model)
+    return model.cpu()

@@ -7,9 +7,9 @@ from torch import nn
 
 from fastoffload._engine import masters
 from fastoffload._engine.cpu_adam import CPUAdam
-from fastoffload._engine.guard import OffloadedParameter
 from fastoffload._engine.hyperparameters import check_group
 from fastoffload._engine.modules import is_compiled
+from fastoffload._engine.parameter import OffloadedParameter
 from fastoffload.errors import ConfigError, UnsupportedError, _warn_fallbacks
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam)

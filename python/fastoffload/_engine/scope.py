@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
+from fastoffload._engine.stand_in import StandIn
+
 _ORIGIN = "_fastoffload_origin"
 
 
@@ -57,7 +59,7 @@ class _SavedTensor(NamedTuple):
 
 
 def _pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
-    if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+    if type(tensor) in (torch.Tensor, StandIn) and tensor.layout is torch.strided:
         reference, block = getattr(tensor.untyped_storage(), _ORIGIN, (None, 0))
         if source := reference and reference():
             geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())

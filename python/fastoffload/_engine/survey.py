@@ -38,17 +38,19 @@ def find_blocks(
     return [block for block in walk(model, whole=False) if block]
 
 
-def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
-    """What transformers' models ask to keep, and batch norms, whose buffers are fp32."""
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
+    """What transformers' models ask to keep in fp32 when the rest is `dtype`."""
     attributes = ["_keep_in_fp32_modules_strict"]
     if dtype == torch.float16:
         attributes.append("_keep_in_fp32_modules")
     kept: set[nn.Parameter] = set()
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._NormBase):
-            kept.update(module.parameters())
-        names = [name for each in attributes for name in getattr(type(module), each, None) or ()]
-        names += [name for each in attributes for name in vars(module).get(each) or ()]
+        # Not getattr on the module, which a wrapper such as PEFT's would pass on to its child.
+        names = [
+            name
+            for each in attributes
+            for name in vars(module).get(each) or getattr(type(module), each, None) or ()
+        ]
         if names:
             pattern = re.compile(rf"(^|\.)({'|'.join(names).replace('*', '.*')})($|\.)")
             kept.update(p for name, p in module.named_parameters() if pattern.search(name))
@@ -56,12 +58,18 @@ def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
 
 
 def choose_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Parameter, torch.dtype]:
-    kept = _kept_in_fp32(model, dtype) if dtype else set()
-    return {
-        p: p.dtype
-        if not dtype or not p.is_floating_point()
-        else torch.float32
-        if p in kept
-        else dtype
-        for p in model.parameters()
-    }
+    dtypes = {param: param.dtype for param in model.parameters()}
+    if dtype is not None:
+        kept = kept_in_fp32(model, dtype)
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase):  # Its buffers stay fp32.
+                kept.update(module.parameters())
+        for param in filter(torch.is_floating_point, dtypes):
+            dtypes[param] = torch.float32 if param in kept else dtype
+    return dtypes
+
+
+def exempt_from_autocast(model: nn.Module) -> set[nn.Parameter]:
+    """Of a model in its final dtypes: the parameters that were kept in fp32 for their range."""
+    narrow = {param.dtype for param in model.parameters()} & {torch.float16, torch.bfloat16}
+    return {p for dtype in narrow for p in kept_in_fp32(model, dtype) if p.dtype == torch.float32}

@@ -71,6 +71,10 @@ class Weights:
         blocks = {**self._first_use, **self._blocks}
         return [entry for block in blocks for entry in self._blocks[block].entries]
 
+    def assume_edited(self, entry: Entry) -> None:
+        if slot := self._slots.get(entry.block):
+            slot.version = -1
+
     def flush(self, entry: Entry) -> None:
         """Before the home is read: bring home any edit that a forward pass made."""
         slot = self._slots.get(entry.block)
@@ -143,6 +147,6 @@ class Weights:
         self._await(block)
         slot = self._slots.pop(block)
         if slot.memory._version != slot.version:
+            # The low halves stay, as they do when a resident weight is edited in the same way.
             for entry in self._blocks[block].entries:
-                with self._pipeline.edit(entry, Array.WEIGHT) as weight:
-                    weight.copy_(self._view(slot.memory, entry))
+                self._pipeline.claim(entry, Array.WEIGHT).copy_(self._view(slot.memory, entry))

@@ -1,5 +1,6 @@
 """The Accelerator that Trainer talks to: the engine in place of device moves and GradScaler."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,11 +46,19 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         config, dtype = self.offload_config, self.offload_dtype
         return prepare(model, optimizer, config, dtype=dtype, device=self.device)[1]
 
-    def offload_for_inference(self, model: nn.Module) -> None:
-        """The dtype stays, so that training later still finds the checkpoint's full precision."""
+    def offload_for_inference(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        """By default the dtype stays, so that later training finds the checkpoint's precision."""
         engines = engines_of(model)
-        if None in engines and not any(engine and engine.is_training for engine in engines):
-            prepare(model, None, self.offload_config, device=self.device)
+        differs = dtype is not None and all(param.dtype != dtype for param in model.parameters())
+        if not any(engine and engine.is_training for engine in engines):
+            if None in engines or differs:
+                prepare(model, None, self.offload_config, dtype=dtype, device=self.device)
+        elif differs:
+            warnings.warn(
+                f"fastoffload: evaluating in the dtype of training, since a cast to {dtype} would "
+                "discard the optimizer's state. Call fastoffload.release(model) first to cast.",
+                stacklevel=2,
+            )
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

@@ -8,7 +8,7 @@ import transformers
 
 from fastoffload._engine.loading import loading
 from fastoffload._hf.trainer import TrainerMixin, enabled
-from fastoffload.config import _from_keywords
+from fastoffload.config import Config, _from_keywords
 
 _undo = ExitStack()
 
@@ -35,16 +35,16 @@ def _patch_trainer() -> None:
     _undo.callback(setattr, stock, "__init__", original)
 
 
-def enable(**config: Any) -> None:
-    """From here on, model loading and every Trainer use the engine. Takes `Config`'s fields.
+def enable(config: Config | None = None, /, **settings: Any) -> None:
+    """From here on, model loading and every Trainer use the engine.
 
-    Calling it again replaces the settings.
+    Takes `Config`'s fields, a `Config`, or both. Calling it again replaces the settings.
     """
-    settings = _from_keywords(config)
+    config = _from_keywords(config, settings)
     disable()
-    enabled.append(settings)
+    enabled.append(config)
     _undo.callback(enabled.clear)
-    _undo.enter_context(loading(settings))
+    _undo.enter_context(loading(config))
     _patch_trainer()
 
 

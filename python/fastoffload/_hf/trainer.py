@@ -42,6 +42,23 @@ def _check_arguments(args: Any, model: object) -> None:
             raise UnsupportedError(f"{name}={value!r} is not supported by fastoffload. {remedy}.")
 
 
+def _check_accelerator(accelerator: Any) -> None:
+    """What `accelerate launch` and its variables ask for, past the arguments."""
+    kind, compiler = (
+        accelerator.distributed_type.value,
+        accelerator.state.dynamo_plugin.backend.value,
+    )
+    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM") or compiler != "NO":
+        raise UnsupportedError(
+            f"accelerate's distributed_type={kind} with dynamo_backend={compiler} is not supported "
+            "by fastoffload. Set both to NO."
+        )
+
+
+def _dtype(fp16: bool, bf16: bool) -> torch.dtype | None:
+    return torch.float16 if fp16 else torch.bfloat16 if bf16 else None
+
+
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Put this before any Trainer among a class's bases to run it on the engine.
 
@@ -59,8 +76,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             _warn_fallbacks(f"{args.n_gpu} GPUs are visible; training uses {args.device} alone")
             args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
         super().create_accelerator_and_postprocess()
-        dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
-        OffloadAccelerator.take_over(self.accelerator, self._offload, dtype)
+        _check_accelerator(self.accelerator)
+        OffloadAccelerator.take_over(self.accelerator, self._offload, _dtype(args.fp16, args.bf16))
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         with loading(self._offload):
@@ -69,12 +86,17 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """It would not fit. The plan decides what goes there."""
 
-    def _wrap_model(
-        self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not training:  # Trainer prepares a model only once, though it may have changed since.
-            self.accelerator.offload_for_inference(model)
-        return super()._wrap_model(model, training, *args, **kwargs)
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The engine makes the cast for a full 16-bit evaluation, where Trainer would move all."""
+        settings = self.args
+        flags = settings.fp16_full_eval, settings.bf16_full_eval
+        dtype = None if self.is_in_train else _dtype(*flags)
+        self.accelerator.offload_for_inference(self.model, dtype)
+        settings.fp16_full_eval = settings.bf16_full_eval = False
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            settings.fp16_full_eval, settings.bf16_full_eval = flags
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         stock = super().create_optimizer.__func__ is transformers.Trainer.create_optimizer

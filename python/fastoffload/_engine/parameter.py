@@ -1,0 +1,113 @@
+"""Real parameters: the storage of each is its home, so it has its true shape, dtype and values."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+
+from fastoffload._engine.engine import Engine
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
+from fastoffload._planning.layout import Array
+from fastoffload.errors import UnsupportedError
+
+
+def alias(engine: Engine, entry: Entry, array: Array) -> Tensor:
+    """A guarded view of a whole array."""
+    return wrap(entry.homes[array].tensor.data, Link(engine, entry, array))
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+class OffloadedParameter(Guarded, nn.Parameter):
+    """A parameter keeps its identity and changes its class, so ties and optimizers stay valid."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+        return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]  # For type(p)(...).
+
+    def _unguarded(self) -> Tensor:
+        plain = nn.Parameter(super()._unguarded(), self.requires_grad)
+        vars(plain).update(item for item in vars(self).items() if item[0] != LINK)
+        return plain
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch does not dispatch this one by itself."""
+        return self.__torch_function__(Tensor.set_, (), (self, *args), kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return alias(*vars(self)[LINK])
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        engine, entry, _ = link = vars(self)[LINK]
+        if _describe(value) != _describe(self):
+            if engine.is_training:
+                raise UnsupportedError(
+                    f"{entry.name} is being trained as {_describe(self)} and cannot become "
+                    f"{_describe(value)}. Make the change before training, or after it call "
+                    "fastoffload.release(model) first."
+                )
+            engine.release()
+            self.data = value
+            return
+        with DisableTorchFunctionSubclass():
+            if (value.data_ptr(), value.stride()) == (self.data_ptr(), self.stride()):
+                return  # The last part of `p.data += x`.
+        orphan_aliases(link)
+        self.data.copy_(value.detach())
+
+    @property
+    def grad(self) -> Tensor | None:
+        engine, entry, _ = vars(self)[LINK]
+        return alias(engine, entry, Array.GRAD) if engine.gradients.exists(entry) else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        engine, entry, _ = vars(self)[LINK]
+        link = Link(engine, entry, Array.GRAD)
+        if value is not None:
+            if _describe(value) != _describe(self):
+                raise RuntimeError(
+                    f"{entry.name} is {_describe(self)}; its gradient cannot be {_describe(value)}."
+                )
+            if link_of(value) == link and value.is_contiguous():
+                return  # The last part of `p.grad *= x`.
+        orphan_aliases(link)
+        engine.gradients.clear(entry)
+        if value is not None:
+            engine.take_gradient(entry, value.clone())
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+
+def _fold_gradient(param: nn.Parameter) -> None:
+    """Autograd does reach the parameter itself when it was used outside the forward pass."""
+    with DisableTorchFunctionSubclass():
+        grad = Tensor.grad.__get__(param)  # type: ignore[union-attr]
+        Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
+    if grad is not None and (link := link_of(param)):
+        link.engine.take_gradient(link.entry, grad)
+
+
+def _unguard(param: nn.Parameter) -> None:
+    del vars(param)[LINK]
+    param.__class__ = nn.Parameter
+
+
+def guard_parameters(engine: Engine) -> Iterator[Callable[[], object]]:
+    """Yields what undoes it."""
+    for entry in engine.entries:
+        param = entry.param
+        param.grad = None
+        if param.requires_grad:
+            yield param.register_post_accumulate_grad_hook(_fold_gradient).remove
+        vars(param)[LINK] = Link(engine, entry, Array.WEIGHT)
+        param.__class__ = OffloadedParameter
+        yield partial(_unguard, param)

@@ -1,0 +1,58 @@
+"""What a module hands out for a parameter during forward and backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class StandIn(Tensor):
+    """The weight on the device. Operations on it cost nothing extra and give plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    param: nn.Parameter
+    on_escape: Callable[[], None]
+
+    @property
+    def data(self) -> Tensor:
+        self.on_escape()  # An edit through `.data` bumps no version counter, so assume one.
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.data.copy_(value.detach())
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.param.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.param.grad = value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.param.__reduce_ex__(protocol)
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sink: Tensor, weight: tuple[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return weight[0]  # Wrapped, or autograd would return a view that forbids in-place edits.
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+def stand_in(
+    param: nn.Parameter, weight: Tensor, sink: Tensor | None, on_escape: Callable[[], None]
+) -> Tensor:
+    """Takes over `weight`, a tensor of its own. Its gradient goes to `sink`."""
+    if sink is not None:
+        weight = _Graft.apply(sink, (weight,))  # type: ignore[no-untyped-call]
+    weight.__class__ = StandIn
+    vars(weight).update(param=param, on_escape=on_escape)
+    return weight
