@@ -203,9 +203,12 @@ int fo_os_ring_open(struct io_uring *ring, unsigned depth)
     int rc = io_uring_queue_init(depth, ring, 0);
     if (rc < 0)
         return rc;
-    /* Linux 5.1 to 5.5 have rings but neither plain reads and writes nor this probe. */
-    struct io_uring_probe *probe = io_uring_get_probe_ring(ring);
-    bool usable = probe && io_uring_opcode_supported(probe, IORING_OP_WRITE);
+    /* Linux 5.1 to 5.5 have rings but neither plain reads and writes nor this probe. Its memory is
+     * ours, because liburing may have an allocator of its own and old releases cannot free it. */
+    enum { OP_COUNT = IORING_OP_WRITE + 1 };
+    struct io_uring_probe *probe = calloc(1, sizeof *probe + OP_COUNT * sizeof probe->ops[0]);
+    bool usable = probe && io_uring_register_probe(ring, probe, OP_COUNT) == 0 &&
+                  io_uring_opcode_supported(probe, IORING_OP_WRITE);
     free(probe);
     if (usable)
         return 0;
