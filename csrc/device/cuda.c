@@ -25,6 +25,7 @@
     X(cuCtxPopCurrent)                                                                             \
     X(cuStreamCreate)                                                                              \
     X(cuStreamDestroy)                                                                             \
+    X(cuStreamSynchronize)                                                                         \
     X(cuStreamWaitEvent)                                                                           \
     X(cuEventCreate)                                                                               \
     X(cuEventDestroy)                                                                              \
@@ -194,15 +195,19 @@ static int cuda_copy(fo_backend *cuda, fo_direction direction, uint64_t address,
 
 static int cuda_record(fo_backend *cuda, void **event, void *stream, fo_report *report)
 {
+    int rc = 0;
     if (!*event) { /* Waiting must sleep: a spinning thread would take a core from Adam. */
         CUevent made = NULL;
-        int rc = CALL(cuda, report, cuEventCreate, &made,
-                      CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
-        if (rc < 0)
-            return rc;
-        *event = made;
+        rc = CALL(cuda, report, cuEventCreate, &made,
+                  CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+        *event = rc == 0 ? made : NULL;
     }
-    return CALL(cuda, report, cuEventRecord, *event, stream);
+    if (rc == 0)
+        rc = CALL(cuda, report, cuEventRecord, *event, stream);
+    /* With no event to wait for, copies would be reported while they still use their buffers. */
+    if (rc < 0 && (stream == cuda->streams[FO_H2D] || stream == cuda->streams[FO_D2H]))
+        (void)CALL(cuda, NULL, cuStreamSynchronize, stream);
+    return rc;
 }
 
 static int cuda_hold_stream(fo_backend *cuda, void *stream, void *event, fo_report *report)
