@@ -1,0 +1,469 @@
+#include "mock_cuda.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "base/util.h"
+#include "check.h"
+
+#define QUEUE_LENGTH 4096
+
+struct CUevent_st {
+    CUstream stream; /* NULL until recorded. */
+    size_t position;
+};
+
+typedef struct work {
+    struct CUevent_st after;
+    bool stall;
+    void *dst;
+    const void *src;
+    size_t nbytes;
+} work;
+
+struct CUstream_st {
+    size_t queued, done;
+    work queue[QUEUE_LENGTH];
+};
+
+typedef struct ranges {
+    size_t count;
+    struct {
+        uint64_t start, end;
+    } of[4096];
+} ranges;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Guards all below. */
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct CUstream_st compute;
+static ranges allocations, pins;
+static long live, copies, unfinished_copies, stalled_threads;
+static bool stalled;
+static const char *hidden;
+static struct {
+    const char *prefix;
+    unsigned countdown;
+    CUresult result;
+    bool fired;
+} fault;
+
+static _Thread_local long context_depth;
+
+/* ---- Streams and memory -----------------------------------------------------------------------
+ */
+
+static void enqueue(CUstream stream, work item)
+{
+    CHECK(stream->queued - stream->done < QUEUE_LENGTH);
+    stream->queue[stream->queued++ % QUEUE_LENGTH] = item;
+}
+
+static void run_until(CUstream stream, size_t position)
+{
+    while (stream->done < position) {
+        work item = stream->queue[stream->done % QUEUE_LENGTH];
+        if (item.after.stream && item.after.stream->done < item.after.position) {
+            run_until(item.after.stream, item.after.position);
+        } else if (item.stall && stalled) {
+            stalled_threads++;
+            pthread_cond_broadcast(&changed);
+            while (stalled)
+                pthread_cond_wait(&changed, &lock);
+            stalled_threads--;
+        } else {
+            if (item.dst)
+                memcpy(item.dst, item.src, item.nbytes);
+            unfinished_copies -= item.dst && stream != &compute;
+            stream->done++;
+        }
+    }
+}
+
+static void add_range(ranges *set, uint64_t start, size_t nbytes)
+{
+    CHECK(set->count < FO_COUNT_OF(set->of));
+    set->of[set->count].start = start;
+    set->of[set->count++].end = start + nbytes;
+    live++;
+}
+
+static void remove_range(ranges *set, uint64_t start)
+{
+    size_t i = 0;
+    while (i < set->count && set->of[i].start != start)
+        i++;
+    CHECK(i < set->count);
+    set->of[i] = set->of[--set->count];
+    live--;
+}
+
+typedef enum overlap { OUTSIDE, INSIDE_ONE, STRADDLING } overlap;
+
+static overlap locate(const ranges *set, uint64_t start, size_t nbytes)
+{
+    for (size_t i = 0; i < set->count; i++)
+        if (start < set->of[i].end && start + nbytes > set->of[i].start)
+            return start >= set->of[i].start && start + nbytes <= set->of[i].end ? INSIDE_ONE
+                                                                                 : STRADDLING;
+    return OUTSIDE;
+}
+
+/* ---- The driver's entry points ----------------------------------------------------------------
+ */
+
+/* Take the lock, and say whether `call` may go ahead. */
+static CUresult enter(const char *call, bool needs_context)
+{
+    pthread_mutex_lock(&lock);
+    if (needs_context && !context_depth)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    if (!fault.countdown || strncmp(call, fault.prefix, strlen(fault.prefix)) != 0)
+        return CUDA_SUCCESS;
+    if (--fault.countdown)
+        return CUDA_SUCCESS;
+    fault.fired = true;
+    return fault.result;
+}
+
+static CUresult leave(CUresult result)
+{
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+CUresult cuInit(unsigned Flags)
+{
+    CHECK(Flags == 0);
+    return leave(enter(__func__, false));
+}
+
+CUresult cuGetErrorName(CUresult error, const char **pStr)
+{
+    *pStr = error == CUDA_ERROR_OUT_OF_MEMORY   ? "CUDA_ERROR_OUT_OF_MEMORY"
+            : error == CUDA_ERROR_INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE"
+                                                : NULL;
+    return *pStr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    *device = ordinal;
+    return ordinal == 0 ? leave(enter(__func__, false)) : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char *name, int len, CUdevice dev)
+{
+    snprintf(name, (size_t)len, "Mock GPU %d", dev);
+    return leave(enter(__func__, false));
+}
+
+CUresult cuDeviceGetPCIBusId(char *pciBusId, int len, CUdevice dev)
+{
+    snprintf(pciBusId, (size_t)len, "FFFF:FF:1F.%d", dev);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
+{
+    (void)dev;
+    CUresult result = enter(__func__, false);
+    if (result == CUDA_SUCCESS) {
+        *pctx = (CUcontext)(void *)&compute;
+        live++;
+    }
+    return leave(result);
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice dev)
+{
+    (void)dev;
+    pthread_mutex_lock(&lock);
+    live--;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuCtxPushCurrent(CUcontext ctx)
+{
+    CHECK(ctx);
+    context_depth++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *pctx)
+{
+    (void)pctx;
+    CHECK(context_depth > 0);
+    context_depth--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
+{
+    CHECK(Flags == CU_STREAM_NON_BLOCKING);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        *phStream = calloc(1, sizeof **phStream);
+        live++;
+    }
+    return leave(result);
+}
+
+CUresult cuStreamDestroy(CUstream hStream)
+{
+    pthread_mutex_lock(&lock);
+    free(hStream);
+    live--;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)
+{
+    CHECK(Flags == 0);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS)
+        enqueue(hStream, (work){.after = *hEvent});
+    return leave(result);
+}
+
+CUresult cuStreamSynchronize(CUstream hStream)
+{
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS)
+        run_until(hStream, hStream->queued);
+    return leave(result);
+}
+
+CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
+{
+    CHECK(Flags & CU_EVENT_BLOCKING_SYNC);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        *phEvent = calloc(1, sizeof **phEvent);
+        live++;
+    }
+    return leave(result);
+}
+
+CUresult cuEventDestroy(CUevent hEvent)
+{
+    pthread_mutex_lock(&lock);
+    free(hEvent);
+    live--;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
+{
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS)
+        *hEvent = (struct CUevent_st){hStream, hStream->queued};
+    return leave(result);
+}
+
+CUresult cuEventSynchronize(CUevent hEvent)
+{
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS && hEvent->stream)
+        run_until(hEvent->stream, hEvent->position);
+    return leave(result);
+}
+
+CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
+{
+    if (bytesize == 0)
+        return CUDA_ERROR_INVALID_VALUE;
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        *dptr = (uintptr_t)calloc(1, bytesize);
+        add_range(&allocations, *dptr, bytesize);
+    }
+    return leave(result);
+}
+
+CUresult cuMemFree(CUdeviceptr dptr)
+{
+    mock_cuda_disown(fo_pointer(dptr));
+    free(fo_pointer(dptr));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags)
+{
+    (void)Flags;
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS && locate(&pins, (uintptr_t)p, bytesize) != OUTSIDE)
+        result = CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    if (result == CUDA_SUCCESS)
+        add_range(&pins, (uintptr_t)p, bytesize);
+    return leave(result);
+}
+
+CUresult cuMemHostUnregister(void *p)
+{
+    pthread_mutex_lock(&lock);
+    remove_range(&pins, (uintptr_t)p);
+    return leave(CUDA_SUCCESS);
+}
+
+static CUresult copy(const char *call, CUstream stream, uint64_t device, const void *host,
+                     work item)
+{
+    CUresult result = enter(call, true);
+    if (locate(&allocations, device, item.nbytes) != INSIDE_ONE ||
+        locate(&pins, (uintptr_t)host, item.nbytes) == STRADDLING)
+        result = CUDA_ERROR_INVALID_VALUE;
+    if (result == CUDA_SUCCESS) {
+        enqueue(stream, item);
+        copies++;
+        unfinished_copies++;
+    }
+    return leave(result);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
+                           CUstream hStream)
+{
+    return copy(__func__, hStream, dstDevice, srcHost,
+                (work){.dst = fo_pointer(dstDevice), .src = srcHost, .nbytes = ByteCount});
+}
+
+CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount, CUstream hStream)
+{
+    return copy(__func__, hStream, srcDevice, dstHost,
+                (work){.dst = dstHost, .src = fo_pointer(srcDevice), .nbytes = ByteCount});
+}
+
+/* ---- What the tests call ----------------------------------------------------------------------
+ */
+
+void *mock_cuda_library(const char *name)
+{
+    CHECK(strcmp(name, "libcuda.so.1") == 0);
+    return hidden && strcmp(name, hidden) == 0 ? NULL : &compute;
+}
+
+/* Only under the versioned name that cuda.h gives it: the old ones take 32-bit sizes. */
+#define QUOTE(name) #name
+#define EXPORT(name) {QUOTE(name), (void *)(name)}
+
+void *mock_cuda_symbol(const char *name)
+{
+    static const struct {
+        const char *name;
+        void *address;
+    } exports[] = {
+        EXPORT(cuInit),
+        EXPORT(cuGetErrorName),
+        EXPORT(cuDeviceGet),
+        EXPORT(cuDeviceGetName),
+        EXPORT(cuDeviceGetPCIBusId),
+        EXPORT(cuDevicePrimaryCtxRetain),
+        EXPORT(cuDevicePrimaryCtxRelease),
+        EXPORT(cuCtxPushCurrent),
+        EXPORT(cuCtxPopCurrent),
+        EXPORT(cuStreamCreate),
+        EXPORT(cuStreamDestroy),
+        EXPORT(cuStreamWaitEvent),
+        EXPORT(cuStreamSynchronize),
+        EXPORT(cuEventCreate),
+        EXPORT(cuEventDestroy),
+        EXPORT(cuEventRecord),
+        EXPORT(cuEventSynchronize),
+        EXPORT(cuMemAlloc),
+        EXPORT(cuMemFree),
+        EXPORT(cuMemHostRegister),
+        EXPORT(cuMemHostUnregister),
+        EXPORT(cuMemcpyHtoDAsync),
+        EXPORT(cuMemcpyDtoHAsync),
+    };
+    for (size_t i = 0; i < FO_COUNT_OF(exports); i++)
+        if (strcmp(name, exports[i].name) == 0 && !(hidden && strcmp(name, hidden) == 0))
+            return exports[i].address;
+    return NULL;
+}
+
+#define LOCKED(statement)                                                                          \
+    do {                                                                                           \
+        pthread_mutex_lock(&lock);                                                                 \
+        statement;                                                                                 \
+        pthread_mutex_unlock(&lock);                                                               \
+    } while (0)
+
+void mock_cuda_hide(const char *name)
+{
+    hidden = name;
+}
+
+void mock_cuda_fail(const char *prefix, unsigned nth, CUresult result)
+{
+    LOCKED(fault = ((__typeof__(fault)){prefix, nth, result, false}));
+}
+
+bool mock_cuda_fault_fired(void)
+{
+    bool fired = false;
+    LOCKED(fired = fault.fired);
+    return fired;
+}
+
+void *mock_cuda_compute_stream(void)
+{
+    return &compute;
+}
+
+void mock_cuda_launch_copy(void *dst, const void *src, size_t nbytes)
+{
+    LOCKED(enqueue(&compute, (work){.dst = dst, .src = src, .nbytes = nbytes}));
+}
+
+void mock_cuda_forget_kernels(void)
+{
+    LOCKED(compute.done = compute.queued);
+}
+
+void mock_cuda_stall(void)
+{
+    LOCKED(stalled = true; enqueue(&compute, (work){.stall = true}));
+}
+
+void mock_cuda_resume(void)
+{
+    LOCKED(stalled = false; pthread_cond_broadcast(&changed));
+}
+
+void mock_cuda_await_stalled_thread(void)
+{
+    LOCKED(while (!stalled_threads) pthread_cond_wait(&changed, &lock));
+}
+
+void mock_cuda_adopt(void *base, size_t nbytes)
+{
+    LOCKED(add_range(&allocations, (uintptr_t)base, nbytes));
+}
+
+void mock_cuda_disown(void *base)
+{
+    LOCKED(remove_range(&allocations, (uintptr_t)base));
+}
+
+static long read_counter(const long *counter)
+{
+    long value = 0;
+    LOCKED(value = *counter);
+    return value;
+}
+
+long mock_cuda_live_resources(void)
+{
+    return read_counter(&live) + context_depth;
+}
+
+long mock_cuda_copy_count(void)
+{
+    return read_counter(&copies);
+}
+
+long mock_cuda_unfinished_copy_count(void)
+{
+    return read_counter(&unfinished_copies);
+}
