@@ -120,6 +120,13 @@ typedef struct fo_adam {
     bool decoupled;    /* AdamW's decay. Otherwise it is added to the gradient. */
 } fo_adam;
 
+/* 8-bit moments keep a level: the top 11 bits of an fp32 magnitude, so 8 levels an octave. Each
+ * FO_SCALE_COUNT elements share a 32-bit scale, which holds the level that code 0 stands for: the
+ * first moment's in its low half, the second's in its high half. A first moment is a sign and 7
+ * bits, and is 0 at code 0. A second moment is 8 bits, and is raised to code 0 from below, so that
+ * it never vanishes under a first moment that has not. All zeros is the initial state. */
+#define FO_SCALE_COUNT 64
+
 /* `count` elements of each array, at any alignment. A 16-bit `weight` is the high half of an fp32
  * master weight and `low` is the remainder; fp32 needs no `low`. */
 typedef struct fo_adam_span {
@@ -129,6 +136,11 @@ typedef struct fo_adam_span {
     int16_t *low;
     float *exp_avg, *exp_avg_sq;
     const void *grad;
+
+    /* With `scales`, the moments are these two instead. */
+    uint8_t *exp_avg_8bit, *exp_avg_sq_8bit;
+    uint32_t *scales;
+    uint64_t first_index; /* In the whole tensor. With the step, it decides how they round. */
 } fo_adam_span;
 
 /* Update `span` in one pass, on `workers` or, if NULL, on this thread, and wait.
@@ -220,6 +232,7 @@ typedef struct fo_tensor {
     fo_dtype dtype;
     uint64_t count;
     fo_home weight, low, exp_avg, exp_avg_sq, grad;
+    fo_home scales; /* With it, the two moments have 8 bits an element. */
 } fo_tensor;
 
 /* Work is cut into chunks of this many elements. A chunk with an array outside host memory passes

@@ -17,7 +17,7 @@ def models(draw):
         block += draw(st.booleans())
         has_grad, has_state = draw(st.sampled_from([(False, False), (True, False), (True, True)]))
         count, itemsize = draw(st.integers(0, 50_000)), draw(st.sampled_from([2, 4]))
-        specs.append(TensorSpec(count, itemsize, block, has_grad, has_state))
+        specs.append(TensorSpec(count, itemsize, block, has_grad, has_state, draw(st.booleans())))
     return specs
 
 

@@ -233,7 +233,7 @@ def test_training_twice_and_with_a_second_trainer(device, tmp_path):
     ("overrides", "named"),
     [
         ({"optim": "adafactor"}, "optim='adafactor'"),
-        ({"optim": "adamw_bnb_8bit"}, "optim='adamw_bnb_8bit'"),
+        ({"optim": "lion_8bit"}, "optim='lion_8bit'"),
         ({"torch_compile": True}, "torch_compile=True"),
     ],
 )

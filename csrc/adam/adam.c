@@ -24,6 +24,7 @@ int fo_adam_coef_make(fo_adam_coef *out, const fo_adam *adam, fo_report *report)
         .inv_sqrt_bias2 = (float)(1 / sqrt(1 - pow(adam->beta2, step))),
         .eps = (float)adam->eps,
         .step_size = (float)(adam->lr / (1 - pow(adam->beta1, step))),
+        .step = (uint32_t)adam->step,
     };
     return 0;
 }
@@ -35,21 +36,30 @@ typedef struct update {
     size_t piece_count; /* Elements per task. */
 } update;
 
+static void *advanced(const void *array, size_t count, size_t size)
+{
+    return array ? (char *)array + count * size : NULL;
+}
+
 static void update_piece(void *context, size_t index)
 {
     const update *job = context;
     const fo_adam_span *span = &job->span;
     size_t start = index * job->piece_count;
-    size_t offset = start * fo_dtype_size(span->dtype);
-    job->kernels->adam(job->coef, (fo_adam_span){
-                                      .dtype = span->dtype,
-                                      .count = fo_min(job->piece_count, span->count - start),
-                                      .weight = (char *)span->weight + offset,
-                                      .low = span->low ? span->low + start : NULL,
-                                      .exp_avg = span->exp_avg + start,
-                                      .exp_avg_sq = span->exp_avg_sq + start,
-                                      .grad = (const char *)span->grad + offset,
-                                  });
+    fo_adam_span piece = {
+        .dtype = span->dtype,
+        .count = fo_min(job->piece_count, span->count - start),
+        .weight = advanced(span->weight, start, fo_dtype_size(span->dtype)),
+        .low = advanced(span->low, start, sizeof(int16_t)),
+        .exp_avg = advanced(span->exp_avg, start, sizeof(float)),
+        .exp_avg_sq = advanced(span->exp_avg_sq, start, sizeof(float)),
+        .grad = advanced(span->grad, start, fo_dtype_size(span->dtype)),
+        .exp_avg_8bit = advanced(span->exp_avg_8bit, start, 1),
+        .exp_avg_sq_8bit = advanced(span->exp_avg_sq_8bit, start, 1),
+        .scales = advanced(span->scales, start / FO_SCALE_COUNT, sizeof(uint32_t)),
+        .first_index = span->first_index + start,
+    };
+    job->kernels->adam(job->coef, piece);
 }
 
 int fo_adam_update(const fo_adam *adam, const fo_adam_span *span, fo_isa isa, fo_workers *workers,
@@ -62,8 +72,10 @@ int fo_adam_update(const fo_adam *adam, const fo_adam_span *span, fo_isa isa, fo
         rc = fo_adam_coef_make(&job.coef, adam, report);
     if (rc < 0 || span->count == 0)
         return rc;
-    if ((unsigned)span->dtype > FO_BF16 || !span->weight || !span->grad || !span->exp_avg ||
-        !span->exp_avg_sq || (span->dtype != FO_FP32 && !span->low))
+    bool has_moments = span->scales ? span->exp_avg_8bit && span->exp_avg_sq_8bit
+                                    : span->exp_avg && span->exp_avg_sq;
+    if ((unsigned)span->dtype > FO_BF16 || !span->weight || !span->grad || !has_moments ||
+        (span->dtype != FO_FP32 && !span->low))
         return fo_fail(report, -EINVAL,
                        "Adam needs an fp32, fp16 or bf16 weight, its gradient, both moments and, "
                        "for 16 bits, the low half");

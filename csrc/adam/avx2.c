@@ -24,6 +24,31 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
 }
 
+INLINE vi vec_max(vi a, vi b)
+{
+    return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+INLINE int32_t vec_largest(vi x)
+{
+    __m128i half =
+        _mm_max_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(1, 0, 3, 2)));
+    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(2, 3, 0, 1))));
+}
+
+INLINE vu vec_load_u8(const void *at)
+{
+    return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at));
+}
+
+INLINE void vec_store_8(void *at, vu x)
+{
+    __m128i words = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                     _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(at, _mm_packus_epi16(words, words));
+}
+
 INLINE vu vec_load_u16(const void *at)
 {
     return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(at));

@@ -24,6 +24,26 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
 }
 
+INLINE vi vec_max(vi a, vi b)
+{
+    return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+INLINE int32_t vec_largest(vi x)
+{
+    return _mm512_reduce_max_epi32((__m512i)x);
+}
+
+INLINE vu vec_load_u8(const void *at)
+{
+    return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(at));
+}
+
+INLINE void vec_store_8(void *at, vu x)
+{
+    _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)x));
+}
+
 INLINE vu vec_load_u16(const void *at)
 {
     return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at));

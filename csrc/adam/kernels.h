@@ -8,6 +8,7 @@
 typedef struct fo_adam_coef {
     float grad_scale, l2, decay, one_minus_beta1, beta2, one_minus_beta2;
     float inv_sqrt_bias2, eps, step_size;
+    uint32_t step; /* Seeds the rounding of 8-bit moments. */
 } fo_adam_coef;
 
 typedef struct fo_kernels {

@@ -7,6 +7,7 @@
 #define KERNELS fo_kernels_portable
 #include "adam/vector.h"
 
+typedef uint8_t vu8 __attribute__((vector_size(LANES)));
 typedef uint16_t vu16 __attribute__((vector_size(LANES * 2)));
 
 INLINE vu choose(vi condition, vu yes, vu no)
@@ -29,6 +30,30 @@ INLINE void vec_widen(vf x, vd out[2])
 {
     out[0] = (vd){x[0], x[1]};
     out[1] = (vd){x[2], x[3]};
+}
+
+INLINE vi vec_max(vi a, vi b)
+{
+    return (vi)choose(a > b, (vu)a, (vu)b);
+}
+
+INLINE int32_t vec_largest(vi x)
+{
+    x = vec_max(x, (vi){x[2], x[3], x[0], x[1]});
+    return x[0] > x[1] ? x[0] : x[1];
+}
+
+INLINE vu vec_load_u8(const void *at)
+{
+    vu8 narrow;
+    memcpy(&narrow, at, sizeof narrow);
+    return __builtin_convertvector(narrow, vu);
+}
+
+INLINE void vec_store_8(void *at, vu x)
+{
+    vu8 narrow = __builtin_convertvector(x, vu8);
+    memcpy(at, &narrow, sizeof narrow);
 }
 
 INLINE vu vec_load_u16(const void *at)

@@ -46,9 +46,9 @@ static int to_tensor(PyObject *tuple, void *out)
 {
     fo_tensor *t = out;
     int dtype = 0;
-    int parsed = PyArg_Parse(tuple, "(iO&O&O&O&O&O&)", &dtype, to_address, &t->count, to_home,
+    int parsed = PyArg_Parse(tuple, "(iO&O&O&O&O&O&O&)", &dtype, to_address, &t->count, to_home,
                              &t->weight, to_home, &t->low, to_home, &t->exp_avg, to_home,
-                             &t->exp_avg_sq, to_home, &t->grad);
+                             &t->exp_avg_sq, to_home, &t->grad, to_home, &t->scales);
     t->dtype = (fo_dtype)dtype;
     return parsed;
 }

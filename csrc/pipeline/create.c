@@ -22,17 +22,16 @@ static const char *fault_of(const fo_tensor *t, const fo_swap *swap)
 {
     if ((unsigned)t->dtype > FO_BYTES || t->count > MAX_COUNT)
         return "its dtype or count is out of range";
-    uint64_t nbytes = t->count * fo_dtype_size(t->dtype);
-    if (!home_is_valid(t->weight, nbytes, swap) || !home_is_valid(t->grad, nbytes, swap) ||
-        !home_is_valid(t->low, t->count * 2, swap) ||
-        !home_is_valid(t->exp_avg, t->count * 4, swap) ||
-        !home_is_valid(t->exp_avg_sq, t->count * 4, swap))
-        return "a home is null, or is misaligned or out of range in swap";
+    const fo_home homes[] = {t->weight, t->low, t->exp_avg, t->exp_avg_sq, t->grad, t->scales};
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
+        if (!home_is_valid(homes[i], fo_array_nbytes(t, i, t->count), swap))
+            return "a home is null, or is misaligned or out of range in swap";
     bool has_grad = t->grad.tier != FO_TIER_NONE;
     bool has_state = t->exp_avg.tier != FO_TIER_NONE;
     if (t->weight.tier == FO_TIER_NONE || (has_grad && t->dtype == FO_BYTES))
         return "it needs a weight, and a floating-point one if it has a gradient";
-    if ((has_state && !has_grad) || has_state != (t->exp_avg_sq.tier != FO_TIER_NONE) ||
+    if ((has_state ? !has_grad : t->scales.tier != FO_TIER_NONE) ||
+        has_state != (t->exp_avg_sq.tier != FO_TIER_NONE) ||
         (has_state && t->dtype != FO_FP32) != (t->low.tier != FO_TIER_NONE))
         return "optimizer state is a gradient, both moments and, for 16 bits only, the low half";
     return NULL;

@@ -4,9 +4,10 @@
 
 #include "memory/workers.h"
 
-/* A staging buffer has 16 bytes per element. This is where each array starts, in bytes per
- * element: an fp32 weight runs on into the place of the low half that it does not have. */
-static const size_t staging_offsets[FO_ARRAY_COUNT + 1] = {0, 2, 4, 8, 12, 16};
+/* A staging buffer's size, and where each array starts in it, in bytes per element. An fp32 weight
+ * runs on into the place of the low half, and scales use room that an 8-bit moment leaves. */
+#define STAGING_SIZE 16
+static const size_t staging_offsets[FO_ARRAY_COUNT] = {0, 2, 4, 8, 12, 6};
 
 /* Rounded so that every array in a buffer is aligned for I/O. */
 static size_t staged_count(uint64_t count)
@@ -16,7 +17,7 @@ static size_t staged_count(uint64_t count)
 
 size_t fo_staging_nbytes(uint64_t count)
 {
-    return staged_count(count) * staging_offsets[FO_ARRAY_COUNT];
+    return staged_count(count) * STAGING_SIZE;
 }
 
 size_t fo_tensor_chunk_count(const fo_tensor *tensor)
@@ -27,7 +28,7 @@ size_t fo_tensor_chunk_count(const fo_tensor *tensor)
 bool fo_tensor_has_swapped_state(const fo_tensor *tensor)
 {
     return tensor->low.tier == FO_TIER_SWAP || tensor->exp_avg.tier == FO_TIER_SWAP ||
-           tensor->exp_avg_sq.tier == FO_TIER_SWAP;
+           tensor->exp_avg_sq.tier == FO_TIER_SWAP || tensor->scales.tier == FO_TIER_SWAP;
 }
 
 typedef struct route {
@@ -65,7 +66,8 @@ static routes routes_of(const fo_order *order)
     case FO_READ_AHEAD:
         return (routes){{[FO_LOW] = if_swapped(t->low),
                          [FO_EXP_AVG] = if_swapped(t->exp_avg),
-                         [FO_EXP_AVG_SQ] = if_swapped(t->exp_avg_sq)}};
+                         [FO_EXP_AVG_SQ] = if_swapped(t->exp_avg_sq),
+                         [FO_SCALES] = if_swapped(t->scales)}};
     case FO_UPDATE:
         break;
     }
@@ -73,7 +75,8 @@ static routes routes_of(const fo_order *order)
                      round_trip(t->low),
                      round_trip(t->exp_avg),
                      round_trip(t->exp_avg_sq),
-                     {.from = t->grad}}};
+                     {.from = t->grad},
+                     round_trip(t->scales)}};
 }
 
 static bool touches(route path, fo_tier tier)
@@ -115,13 +118,15 @@ size_t fo_order_job_count(const fo_order *order)
     return is_one_copy(order) ? 1 : fo_tensor_chunk_count(order->tensor);
 }
 
-static size_t element_size(const fo_tensor *tensor, size_t array)
+uint64_t fo_array_nbytes(const fo_tensor *tensor, size_t array, uint64_t count)
 {
     if (array == FO_LOW)
-        return sizeof(int16_t);
+        return count * sizeof(int16_t);
     if (array == FO_EXP_AVG || array == FO_EXP_AVG_SQ)
-        return sizeof(float);
-    return fo_dtype_size(tensor->dtype);
+        return tensor->scales.tier == FO_TIER_NONE ? count * sizeof(float) : count;
+    if (array == FO_SCALES)
+        return fo_div_up(count, FO_SCALE_COUNT) * sizeof(uint32_t);
+    return count * fo_dtype_size(tensor->dtype);
 }
 
 static void lay_out(fo_job *job)
@@ -133,13 +138,12 @@ static void lay_out(fo_job *job)
     routes all = routes_of(job->order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
         route path = all.of[i];
-        size_t size = element_size(tensor, i);
-        path.from.address += start * size;
-        path.to.address += start * size;
+        path.from.address += fo_array_nbytes(tensor, i, start);
+        path.to.address += fo_array_nbytes(tensor, i, start);
         fo_operand *operand = &job->operands[i];
         *operand = (fo_operand){.from = path.from,
                                 .to = path.to,
-                                .nbytes = job->count * size,
+                                .nbytes = fo_array_nbytes(tensor, i, job->count),
                                 .staged = is_staged(path)};
         if (operand->staged)
             operand->buffer = job->staging + staged_count(tensor->count) * staging_offsets[i];
@@ -236,7 +240,11 @@ static void compute(fo_job *job)
                                      .low = (void *)arrays[FO_LOW].buffer,
                                      .exp_avg = (void *)arrays[FO_EXP_AVG].buffer,
                                      .exp_avg_sq = (void *)arrays[FO_EXP_AVG_SQ].buffer,
-                                     .grad = arrays[FO_GRAD].buffer});
+                                     .grad = arrays[FO_GRAD].buffer,
+                                     .exp_avg_8bit = (void *)arrays[FO_EXP_AVG].buffer,
+                                     .exp_avg_sq_8bit = (void *)arrays[FO_EXP_AVG_SQ].buffer,
+                                     .scales = (void *)arrays[FO_SCALES].buffer,
+                                     .first_index = job->chunk * FO_CHUNK_COUNT});
         break;
     case FO_FETCH:
     case FO_READ_AHEAD:

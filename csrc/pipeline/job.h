@@ -38,7 +38,16 @@ typedef struct fo_services {
 } fo_services;
 
 /* An incoming gradient takes the weight's place, which no gradient job needs. */
-enum { FO_WEIGHT, FO_LOW, FO_EXP_AVG, FO_EXP_AVG_SQ, FO_GRAD, FO_ARRAY_COUNT, FO_ADDEND = 0 };
+enum {
+    FO_WEIGHT,
+    FO_LOW,
+    FO_EXP_AVG,
+    FO_EXP_AVG_SQ,
+    FO_GRAD,
+    FO_SCALES,
+    FO_ARRAY_COUNT,
+    FO_ADDEND = 0
+};
 
 /* One array of a job. `from` and `to` are FO_TIER_NONE where there is nothing to move. */
 typedef struct fo_operand {
@@ -72,6 +81,7 @@ typedef struct fo_job {
     fo_report failure;
 } fo_job;
 
+uint64_t fo_array_nbytes(const fo_tensor *tensor, size_t array, uint64_t count);
 size_t fo_tensor_chunk_count(const fo_tensor *tensor); /* At least 1. */
 bool fo_tensor_has_swapped_state(const fo_tensor *tensor);
 size_t fo_order_job_count(const fo_order *order);

@@ -42,7 +42,7 @@ def join_master(dtype: int, count: int, master: int, weight: int, low: int, /) -
 def supported_isas() -> list[str]: ...
 def staging_nbytes(count: int, /) -> int: ...
 
-# A tensor is (dtype, count, five homes), and a home is (tier, node, address) or None.
+# A tensor is (dtype, count, six homes), and a home is (tier, node, address) or None.
 def create_pipeline(
     tensors: Sequence[tuple[object, ...]],
     workers: Workers,

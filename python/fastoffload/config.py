@@ -135,7 +135,7 @@ class Config:
     activation_memory: int | str = _setting(
         "auto", _budget, "the part of gpu_memory that is left for activations"
     )
-    moments: str = _setting("fp32", _choice("fp32"), "the precision of Adam's moments")
+    moments: str = _setting("fp32", _choice("fp32", "8bit"), "the precision of Adam's moments")
     initial_loss_scale: float = _setting(65536.0, _loss_scale, "where fp16 loss scaling starts")
     threads: int | str = _setting("auto", _count(2048, auto=True), "threads that run Adam")
     isa: str = _setting("auto", _choice(*_ISAS), "the instruction set for Adam")

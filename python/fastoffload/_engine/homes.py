@@ -14,17 +14,12 @@ from fastoffload._engine import masters
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.machine import worker_count
 from fastoffload._engine.paging import MappedFiles, Trimmer, return_freed_memory
-from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.layout import MOMENTS, STATE, Array, Plan, TensorSpec, Tier, scale_count
 from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
 _ANY_NODE = -1
 _HOST_DEVICE = -1
-_STATE_DTYPES = {
-    Array.LOW: torch.int16,
-    Array.EXP_AVG: torch.float32,
-    Array.EXP_AVG_SQ: torch.float32,
-}
 
 # A pool is the unit of NUMA placement, of pinning (which fails for very large ranges on some
 # systems) and of freeing.
@@ -51,6 +46,14 @@ def _pack(sizes: Sequence[int]) -> Iterator[list[int]]:
         pool.append(nbytes)
         used += nbytes
     yield pool
+
+
+def _form(entry: Entry, spec: TensorSpec, array: Array) -> tuple[torch.dtype, torch.Size]:
+    if array is Array.SCALES:
+        return torch.int32, torch.Size([scale_count(spec.count)])
+    if array in MOMENTS:
+        return torch.uint8 if spec.is_8bit else torch.float32, entry.shape
+    return torch.int16 if array is Array.LOW else entry.dtype, entry.shape
 
 
 def _copy_in(entry: Entry, old_low: torch.Tensor | None) -> None:
@@ -108,7 +111,7 @@ class Homes:
                 return_freed_memory()
         lows.clear()
         del trimmer
-        for arrays in ([Array.GRAD], [Array.EXP_AVG, Array.EXP_AVG_SQ]):
+        for arrays in ([Array.GRAD], MOMENTS):
             list(self._house(entries, *arrays))
 
     def _create_pool(self, nbytes: int, *, pinned: bool) -> tuple[_native.Pool, int]:
@@ -156,17 +159,15 @@ class Homes:
                 if tier := plan.tiers[entry.index].get(array):
                     sizes[tier].append(plan.tensors[entry.index].nbytes(array))
         # State in RAM never crosses the link, and pinning it would only slow the start.
-        pinned = not _STATE_DTYPES.keys() & arrays
+        pinned = arrays[0] not in STATE
         supply = {tier: self._carve(tier, sizes[tier], pinned) for tier in Tier}
         for entry in entries:
             for array in arrays:
                 if tier := plan.tiers[entry.index].get(array):
                     storage, node, address = next(supply[tier])
-                    dtype = _STATE_DTYPES.get(array, entry.dtype)
+                    dtype, shape = _form(entry, plan.tensors[entry.index], array)
                     # Without the padding, which savers would take for a shared buffer.
-                    exact = storage[: entry.shape.numel() * dtype.itemsize]
+                    exact = storage[: shape.numel() * dtype.itemsize]
                     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(exact)
-                    entry.homes[array] = Home(
-                        tensor.view(entry.shape).detach(), tier, node, address
-                    )
+                    entry.homes[array] = Home(tensor.view(shape).detach(), tier, node, address)
             yield entry

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from fastoffload._engine import masters
+from fastoffload._engine import masters, moments
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.hyperparameters import check_group, step_tensor
 from fastoffload._engine.loss_scale import LossScale
 from fastoffload._engine.parameter import alias
-from fastoffload._planning.layout import Array
+from fastoffload._planning.layout import Array, scale_count
 from fastoffload.errors import ConfigError
 
 _HEADER = "fastoffload"
@@ -24,9 +24,8 @@ _VERSION = 1
 _REMEDY = "Load the state of an Adam or AdamW for this model, with the same parameter groups."
 
 
-def _keys(entry: Entry) -> dict[str, Array]:
-    low = {} if entry.low is None else {masters.LOW_KEYS[entry.dtype]: Array.LOW}
-    return {"exp_avg": Array.EXP_AVG, "exp_avg_sq": Array.EXP_AVG_SQ, **low}
+def _low_keys(entry: Entry) -> dict[str, Array]:
+    return {} if entry.low is None else {masters.LOW_KEYS[entry.dtype]: Array.LOW}
 
 
 class StateViews:
@@ -38,7 +37,10 @@ class StateViews:
 
     def adopt(self, entry: Entry, state: dict[str, Any]) -> None:
         """Make the homes say what `state` says, which a load or the user may have changed."""
-        for key, array in _keys(entry).items():
+        own, other, convert = moments.FP32_KEYS, moments.PACKED_KEYS, moments.unpack
+        if Array.SCALES in entry.homes:
+            own, other, convert = other, own, moments.pack
+        for key, array in (own | _low_keys(entry)).items():
             view = self._views.get((entry, key))
             given = state.get(key)
             if view is None:  # A new home holds zeros, or the low half that came with the weight.
@@ -48,6 +50,8 @@ class StateViews:
             if given is not None and given is not view:
                 view.copy_(given)
             state[key] = view
+        if other.keys() <= state.keys():
+            convert({key: state.pop(key) for key in other}, state)
         if not isinstance(state.get("step"), torch.Tensor):
             state["step"] = step_tensor(state.get("step", 0))
 
@@ -86,13 +90,15 @@ def match(
 
 
 def _checked(entry: Entry, saved: Mapping[str, Any]) -> dict[str, Any]:
-    if not saved.keys() >= {"step", "exp_avg", "exp_avg_sq"}:
+    keys = moments.PACKED_KEYS if moments.PACKED_KEYS.keys() & saved.keys() else moments.FP32_KEYS
+    if not saved.keys() >= {"step", *keys}:
         raise ConfigError(f"The saved state of {entry.name} has {list(saved)}. {_REMEDY}")
-    arrays = {key: saved[key] for key in _keys(entry) if key in saved}
-    for key, tensor in arrays.items():
-        if tensor.shape != entry.shape:
+    arrays = {key: array for key, array in (keys | _low_keys(entry)).items() if key in saved}
+    for key, array in arrays.items():
+        shape = [scale_count(entry.shape.numel())] if array is Array.SCALES else list(entry.shape)
+        if list(saved[key].shape) != shape:
             raise ConfigError(
-                f"The saved {key} of {entry.name} has shape {list(tensor.shape)}, not "
-                f"{list(entry.shape)}. {_REMEDY}"
+                f"The saved {key} of {entry.name} has shape {list(saved[key].shape)}, not "
+                f"{shape}. {_REMEDY}"
             )
-    return {"step": int(saved["step"]), **arrays}
+    return {"step": int(saved["step"])} | {key: saved[key] for key in arrays}

@@ -76,7 +76,14 @@ def _plan(
         has_grad = optimized is not None and entry.param.requires_grad
         has_state = has_grad and entry.param in (optimized or ())
         specs.append(
-            TensorSpec(entry.shape.numel(), entry.dtype.itemsize, entry.block, has_grad, has_state)
+            TensorSpec(
+                entry.shape.numel(),
+                entry.dtype.itemsize,
+                entry.block,
+                has_grad,
+                has_state,
+                config.moments == "8bit",
+            )
         )
     # The core counts a dtype that it does not know in bytes.
     largest = max(

@@ -1,12 +1,14 @@
 """Trainer on the engine. Its training loop runs unchanged."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch import nn
 from torch.utils.serialization import config as serialization_config
+from transformers.training_args import OptimizerNames
 
 from fastoffload._engine import scope
 from fastoffload._engine.loading import loading
@@ -20,6 +22,7 @@ else:
     _Base = object
 
 _ADAMS = ("adamw_torch", "adamw_torch_fused")
+_ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 
 # The config of enable(), for Trainers that are given none.
 enabled: list[Config] = []
@@ -99,15 +102,24 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             settings.fp16_full_eval, settings.bf16_full_eval = flags
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super().create_optimizer.__func__ is transformers.Trainer.create_optimizer
-        name = getattr(self.args.optim, "value", self.args.optim)
-        # Asked here, or a missing third-party package would hide the real obstacle.
-        if stock and not (self.optimizer or self.optimizer_cls_and_kwargs or name in _ADAMS):
+        """Names that need bitsandbytes or torchao get torch's AdamW, to be run in 8 bits."""
+        asked = self.args.optim
+        name = getattr(asked, "value", asked)
+        if self.optimizer or self.optimizer_cls_and_kwargs or name in _ADAMS:
+            return super().create_optimizer(*args, **kwargs)
+        if name in _ADAMS_8BIT:
+            self.accelerator.offload_config = replace(self._offload, moments="8bit")
+            self.args.optim = OptimizerNames.ADAMW_TORCH
+        elif super().create_optimizer.__func__ is transformers.Trainer.create_optimizer:
+            # Asked here, or a missing third-party package would hide the real obstacle.
             raise UnsupportedError(
                 f"optim={name!r} is not supported: the engine computes Adam and AdamW. Use "
-                "optim='adamw_torch'."
+                "optim='adamw_torch' or 'adamw_8bit'."
             )
-        return super().create_optimizer(*args, **kwargs)
+        try:
+            return super().create_optimizer(*args, **kwargs)
+        finally:
+            self.args.optim = asked
 
     def compute_loss_context_manager(self) -> ExitStack:
         """A loss may read weights itself, as fused cross-entropy kernels read the head's."""

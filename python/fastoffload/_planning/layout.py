@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 ALIGNMENT = 4096  # Of every home. Direct I/O needs it, and one rule keeps the accounts exact.
+SCALE_COUNT = 64  # The elements of 8-bit moments that share a scale.
 SLOT_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
 
 
@@ -24,13 +25,19 @@ class Array(IntEnum):
     EXP_AVG = 2
     EXP_AVG_SQ = 3
     GRAD = 4
+    SCALES = 5
 
 
-STATE = (Array.LOW, Array.EXP_AVG, Array.EXP_AVG_SQ)
+MOMENTS = (Array.EXP_AVG, Array.EXP_AVG_SQ, Array.SCALES)
+STATE = (Array.LOW, *MOMENTS)
 
 
 def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
+
+
+def scale_count(count: int) -> int:
+    return -(-count // SCALE_COUNT)
 
 
 def home_nbytes(count: int, itemsize: int) -> int:
@@ -46,14 +53,22 @@ class TensorSpec:
     block: int
     has_grad: bool
     has_state: bool
+    wants_8bit: bool = False
+
+    @property
+    def is_8bit(self) -> bool:
+        """Small tensors keep fp32 moments: there is next to nothing to save."""
+        return self.wants_8bit and self.has_state and self.count > ALIGNMENT
 
     def nbytes(self, array: Array) -> int:
         """The size of its home, padding included. 0 if it has no such array."""
+        if array is Array.SCALES:
+            return home_nbytes(scale_count(self.count), 4 * self.is_8bit)
         itemsize = {
             Array.WEIGHT: self.itemsize,
             Array.GRAD: self.itemsize * self.has_grad,
             Array.LOW: 2 * (self.has_state and self.itemsize == 2),
-        }.get(array, 4 * self.has_state)
+        }.get(array, 1 if self.is_8bit else 4 * self.has_state)
         return home_nbytes(self.count, itemsize)
 
 
