@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fastoffload
-from fastoffload import cli
+from fastoffload import _cli as cli
 
 COMMAND = [sys.executable, "-m", "fastoffload"]
 
@@ -38,7 +38,7 @@ def test_help_and_version_do_not_import_torch(args, expected, monkeypatch):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert expected in result.stdout
-    assert "fastoffload.cli" in imported
+    assert "fastoffload._cli" in imported
     assert not imported & {"torch", "transformers", "numpy"}
 
 

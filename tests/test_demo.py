@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from fastoffload import ConfigError, cli
-from fastoffload.cli import _corpus, _finetune, demo
+from fastoffload._cli import _corpus, _finetune, demo
 
 SHORT = ["--steps", "4", "--sequence-length", "16"]
 
@@ -166,7 +166,7 @@ def test_a_bad_number_is_named(flag, value, capsys):
 
 def test_without_transformers_the_demo_says_what_to_install(tmp_path):
     program = (
-        "import sys; sys.modules['transformers'] = None; from fastoffload.cli import main; "
+        "import sys; sys.modules['transformers'] = None; from fastoffload._cli import main; "
         f"sys.exit(main(['demo', '--swap-dir', {str(tmp_path)!r}]))"
     )
     command = [sys.executable, "-c", program]

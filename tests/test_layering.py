@@ -92,7 +92,7 @@ def test_benchmarks_and_the_public_header_use_no_private_header(folder):
 
 @pytest.mark.parametrize("module", ["transformers", "accelerate"])
 def test_only_the_glue_and_the_demo_import_hugging_face(module):
-    demo = {"cli/demo.py", "cli/_finetune.py"}
+    demo = {"_cli/demo.py", "_cli/_finetune.py"}
     importers = importers_of(module)
     assert importers
     assert {name for name in importers if not name.startswith("_hf/")} <= demo

@@ -2,7 +2,7 @@
 
 import sys
 
-from fastoffload.cli import main
+from fastoffload._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastoffload.cli import _corpus
+from fastoffload._cli import _corpus
 from fastoffload.config import Config, _add_flags, _from_flags
 from fastoffload.errors import ConfigError, UnsupportedError
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
         text = _corpus.read_text(args.data, max(FEWEST_CHARACTERS, CHARACTERS_PER_TOKEN * tokens))
 
     try:
-        from fastoffload.cli import _finetune
+        from fastoffload._cli import _finetune
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "transformers", "accelerate"):
             raise

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from fastoffload import __version__
-from fastoffload.cli import bench, demo
+from fastoffload._cli import bench, demo
 from fastoffload.errors import FastOffloadError
 
 COMMANDS = {"bench": bench, "demo": demo}
