@@ -10,7 +10,8 @@ import tokenizers
 import torch
 import transformers
 
-from fastoffload import ConfigError, cli
+from fastoffload import ConfigError
+from fastoffload import _cli as cli
 from fastoffload._cli import _corpus, _finetune, demo
 
 SHORT = ["--steps", "4", "--sequence-length", "16"]
