@@ -166,7 +166,7 @@ typedef struct fo_swap_options {
     unsigned dir_count;
     uint64_t nbytes;
     size_t block_nbytes;   /* The largest single request, FO_IO_ALIGN-aligned. Default: 1 MiB. */
-    unsigned queue_depth;  /* Requests in flight per directory. Default: 32. */
+    unsigned queue_depth;  /* Requests in flight, per directory on average. Default: 32. */
     fo_io_backend backend; /* FO_IO_AUTO falls back to threads; FO_IO_URING fails instead. */
     fo_pool *buffers;      /* Optional: where most transfers start or end, to be registered. */
 } fo_swap_options;

@@ -68,6 +68,23 @@ def test_sixteen_bit_weights_follow_an_fp32_master_through_a_reload(dtype):
     assert not torch.equal(params[-2], parameters(dtype)[-2])
 
 
+def test_flushing_subnormals_in_torch_changes_no_bit():
+    def second_moment():
+        param = nn.Parameter(torch.zeros(8))
+        param.grad = torch.full((8,), 1e-19)
+        optimizer = CPUAdam([param])
+        optimizer.step()
+        return optimizer.state[param]["exp_avg_sq"].view(torch.int32)
+
+    expected = second_moment()
+    torch.set_flush_denormal(True)
+    try:
+        assert_same_bits(second_moment(), expected)
+    finally:
+        torch.set_flush_denormal(False)
+    assert 0 < expected[0] < 1 << 23
+
+
 def test_a_refusal_changes_nothing():
     with pytest.raises(UnsupportedError, match="amsgrad"):
         CPUAdam(parameters(), amsgrad=True)

@@ -20,6 +20,7 @@ from support import (
 )
 
 MAX_GRAD_NORM = 0.5
+slow = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 def pretrained(auto_class, name):
@@ -47,8 +48,23 @@ def distance(a, b):
     return sum((a[name].double() - b[name].double()).square().sum() for name in a).sqrt().item()
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_every_placement_follows_stock_and_gives_the_same_bits(job, device, tmp_path):
+SWAPPED = [
+    (where, {"io_backend": io}) for where in ("part-swap", "all-swap") for io in ("auto", "threads")
+]
+ON_DEVICE = [("device", {"threads": 3, "isa": "portable"}), ("device-state", {})]
+
+
+@pytest.mark.parametrize(
+    ("job", "others"),
+    [
+        pytest.param("tiny-gpt2", SWAPPED + ON_DEVICE, id="tiny-gpt2"),
+        pytest.param("tiny-t5", SWAPPED + ON_DEVICE, id="tiny-t5"),
+        pytest.param("pretrained-t5-small", SWAPPED[3:], id="pretrained-t5-small"),
+        pytest.param("pretrained-t5-small", SWAPPED, id="pretrained-t5-small-all", marks=slow),
+        pytest.param("pretrained-gpt2", SWAPPED, id="pretrained-gpt2-all", marks=slow),
+    ],
+)
+def test_every_placement_follows_stock_and_gives_the_same_bits(job, others, device, tmp_path):
     start, data = JOBS[job]()
 
     def run(placement=None, **settings):
@@ -85,9 +101,5 @@ def test_every_placement_follows_stock_and_gives_the_same_bits(job, device, tmp_
     assert drift <= 1e-3
     assert norms == pytest.approx(stock_norms, rel=2e-3)  # Stock sums its squares in fp32.
 
-    for placement in ("part-swap", "all-swap"):
-        for backend in ("auto", "threads"):
-            assert_same_bits(run(placement, io_backend=backend), in_ram)
-    if job.startswith("tiny"):
-        assert_same_bits(run("device", threads=3, isa="portable"), in_ram)
-        assert_same_bits(run("device-state"), in_ram)
+    for placement, settings in others:
+        assert_same_bits(run(placement, **settings), in_ram)

@@ -25,10 +25,11 @@ CPU = torch.device("cpu")
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_a_version_1_checkpoint_opens_whole(tmp_path):
+@pytest.mark.parametrize("moments", ["fp32", "8bit"])
+def test_a_version_1_checkpoint_opens_whole(moments, tmp_path):
     """Two fp16 steps of a one-layer GPT-2, beside the masters and moments that it had then."""
-    checkpoint = FIXTURES / "checkpoint-v1"
-    expected = load_file(FIXTURES / "checkpoint-v1.expected.safetensors")
+    checkpoint = FIXTURES / f"checkpoint-v1-{moments}"
+    expected = load_file(checkpoint / "expected.safetensors")
     seen = {}
 
     class Look(transformers.TrainerCallback):
@@ -40,6 +41,7 @@ def test_a_version_1_checkpoint_opens_whole(tmp_path):
                 for key in ("exp_avg", "exp_avg_sq"):
                     seen[f"{key}.{name}"] = optimizer.state[param][key].clone()
 
+    # Resumed with fp32 moments, so that the fixture pins down what 8-bit codes mean.
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.from_pretrained(checkpoint)
     )

@@ -80,7 +80,7 @@ int fo_adam_update(const fo_adam *adam, const fo_adam_span *span, fo_isa isa, fo
                        "Adam needs an fp32, fp16 or bf16 weight, its gradient, both moments and, "
                        "for 16 bits, the low half");
     if (!workers || span->count <= LEAST_PIECE_COUNT) {
-        job.kernels->adam(job.coef, *span);
+        FO_IN_DEFAULT_FENV(job.kernels->adam(job.coef, *span));
         return 0;
     }
     size_t share = fo_div_up(span->count, fo_workers_count(workers));

@@ -62,11 +62,11 @@ int fo_kernels_select(const fo_kernels **out, fo_isa isa, fo_report *report)
 
 void fo_master_split(fo_dtype dtype, const float *master, void *weight, int16_t *low, size_t count)
 {
-    kernels_of(fo_isa_best())->split(dtype, master, weight, low, count);
+    FO_IN_DEFAULT_FENV(kernels_of(fo_isa_best())->split(dtype, master, weight, low, count));
 }
 
 void fo_master_join(fo_dtype dtype, const void *weight, const int16_t *low, float *master,
                     size_t count)
 {
-    kernels_of(fo_isa_best())->join(dtype, weight, low, master, count);
+    FO_IN_DEFAULT_FENV(kernels_of(fo_isa_best())->join(dtype, weight, low, master, count));
 }

@@ -2,6 +2,8 @@
 #ifndef FO_ADAM_KERNELS_H
 #define FO_ADAM_KERNELS_H
 
+#include <fenv.h>
+
 #include "fastoffload.h"
 
 /* An fo_adam, worked out in double precision and rounded once, as PyTorch does. */
@@ -25,6 +27,16 @@ extern const fo_kernels fo_kernels_portable, fo_kernels_avx2, fo_kernels_avx512;
 
 int fo_kernels_select(const fo_kernels **out, fo_isa isa, fo_report *report);
 int fo_adam_coef_make(fo_adam_coef *out, const fo_adam *adam, fo_report *report);
+
+/* Run a kernel on a caller's thread, which unlike a worker may flush subnormals to zero. */
+#define FO_IN_DEFAULT_FENV(call)                                                                   \
+    do {                                                                                           \
+        fenv_t callers;                                                                            \
+        fegetenv(&callers);                                                                        \
+        fesetenv(FE_DFL_ENV);                                                                      \
+        call;                                                                                      \
+        fesetenv(&callers);                                                                        \
+    } while (0)
 
 static inline size_t fo_dtype_size(fo_dtype dtype)
 {

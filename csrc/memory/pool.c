@@ -61,6 +61,8 @@ int fo_pool_create(fo_pool **out, size_t nbytes, int node, fo_workers *workers, 
 {
     if (nbytes == 0 || nbytes > SIZE_MAX / 2)
         return fo_fail(report, -EINVAL, "a pool cannot have %zu bytes", nbytes);
+    if (!workers)
+        return fo_fail(report, -EINVAL, "a pool needs workers to fault its pages in");
     fo_pool *pool = fo_os_calloc(1, sizeof *pool);
     if (!pool)
         return fail(report, -ENOMEM, nbytes);

@@ -54,8 +54,13 @@ static int submit_locked(fo_pipeline *pipeline, fo_action action, const size_t *
 {
     fo_order order = {.action = action};
     int rc = admit(pipeline, action, tensors, count, report);
-    for (size_t i = 0; rc == 0 && adams && i < count; i++)
-        rc = fo_adam_coef_make(&order.coef, &adams[i], report);
+    for (size_t i = 0; rc == 0 && action != FO_MEASURE_GRAD && i < count; i++) {
+        if (action == FO_UPDATE && adams)
+            rc = fo_adam_coef_make(&order.coef, &adams[i], report);
+        else if (!addresses || (!addresses[i] && pipeline->tracks[tensors[i]].tensor.count))
+            rc = fo_fail(report, -EINVAL, "tensor %zu was given a null address or Adam step",
+                         tensors[i]);
+    }
     if (rc < 0 || count == 0)
         return rc;
 

@@ -143,6 +143,7 @@ static int open_backend(fo_swap *swap, const fo_swap_options *options, unsigned 
         if (options->backend == FO_IO_URING)
             return fo_fail(report, rc, "%s; use the 'auto' or 'threads' I/O back end", why);
         fo_report_fallback(report, "swap uses threads, because %s", why);
+        fo_report_error(report, "%s", "");
     }
     swap->ops = &fo_io_threads_ops;
     return swap->ops->open(&swap->io, depth, options->buffers, report);

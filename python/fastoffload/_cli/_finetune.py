@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._sizes import GIB, format_size
 from fastoffload._cli import _corpus
+from fastoffload._sizes import GIB, format_size
 from fastoffload.errors import ConfigError
 
 STATE_BYTES_PER_PARAMETER = 16  # In fp32: the weight, its gradient and two moments.
