@@ -40,7 +40,7 @@ typedef struct fo_latch {
 } fo_latch;
 
 void fo_latch_init(fo_latch *latch, size_t pending, fo_report *report);
-void fo_latch_done(void *latch, int rc, const char *error);
+void fo_latch_done(void *context, int rc, const char *error);
 int fo_latch_wait(fo_latch *latch); /* Returns the first failure. */
 
 /* For race hunts: make every copy, transfer and task in the process sleep a random time of up to
