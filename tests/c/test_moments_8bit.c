@@ -93,7 +93,8 @@ static void test_codes_mean_what_the_header_says(void)
     for (size_t i = 0; i < COUNT; i++) {
         uint32_t scale = span.scales[i / FO_SCALE_COUNT];
         uint32_t code = span.exp_avg_8bit[i];
-        double m = float_from_bits(((scale & 0xFFFF) + (code & 127)) << 20) * (code > 127 ? -1 : 1);
+        double m =
+            float_from_bits(((scale & 0xFFFF) + (code & 127)) << 20) * (code > 127 ? -1. : 1.);
         double v = float_from_bits(((scale >> 16) + span.exp_avg_sq_8bit[i]) << 20);
         double g = grad[i] * 0.37;
         CHECK(fabs(m / (0.1 * g) - 1) <= 0.125);
