@@ -190,5 +190,5 @@ def test_a_cpu_build_is_preferred_to_a_newer_cuda_build(install_torch, capsys):
     assert script.choose_pip_arguments("cpu") == ["torch==2.13.0+cpu", index]
     assert capsys.readouterr().out == ""
 
-    assert install_torch({}).choose_pip_arguments("cpu") == ["torch>=2.6"]
+    assert install_torch({}).choose_pip_arguments("cpu") == ["torch>=2.7"]
     assert "Found no +cpu build" in capsys.readouterr().out
