@@ -51,6 +51,18 @@ def test_a_swap_directory_that_is_gone_is_named(tmp_path):
     assert_untouched(model)
 
 
+def test_a_disk_too_small_for_the_swap_is_refused_with_both_sizes(tmp_path, monkeypatch):
+    open_swap = _native.open_swap
+    monkeypatch.setattr(
+        _native, "open_swap", lambda dirs, _, *rest: open_swap(dirs, 1 << 55, *rest)
+    )
+    model = Net()
+    config = Config(swap_dir=tmp_path, host_memory="300KiB")
+    with pytest.raises(BudgetError, match=rf"{1 << 35} MiB in swap_dir .* \d+ MiB free"):
+        fastoffload.prepare(model, adamw(model), config, device=CPU)
+    assert_untouched(model)
+
+
 def test_auto_and_percentages_respect_the_cgroup(tmp_path, monkeypatch):
     files = {
         "proc/meminfo": f"MemTotal: {256 << 20} kB\nMemAvailable: {200 << 20} kB\n",

@@ -215,6 +215,15 @@ def test_autograd_holds_no_streamed_weights(device, tmp_path, monkeypatch):
     loss.backward()
 
 
+def test_an_old_optimizer_does_not_keep_its_memory(device, tmp_path):
+    model, old = offload(Net(), device, tmp_path, "ram")
+    train(model, old, batches(1, device))
+    moment = weakref.ref(old.state[model.embed.weight]["exp_avg"].untyped_storage())
+    assert moment() is not None
+    fastoffload.prepare(model, adamw(model), device=device)
+    assert moment() is None
+
+
 def test_dropping_the_model_frees_threads_and_swap(device, tmp_path):
     def resources():
         gc.collect()

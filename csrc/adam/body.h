@@ -4,12 +4,8 @@
 #include "adam/moments_8bit.h"
 
 #define LINE_COUNT 32 /* Elements in a cache line of a 16-bit array: the unit of most loops. */
-#ifndef PREFETCH_COUNT
 #define PREFETCH_COUNT 512
-#endif
-#ifndef PREFETCH_HINT
-#define PREFETCH_HINT 2
-#endif
+#define INTO_L2 2 /* It can have more misses in flight than L1. */
 
 /* Call `fn` with its dtype as a constant, so that each gets a loop of its own. */
 #define SPECIALISE(dtype, fn, ...)                                                                 \
@@ -21,7 +17,7 @@
 INLINE void prefetch(const void *array, size_t start, size_t count, size_t size)
 {
     for (size_t offset = 0; offset < count * size; offset += 64)
-        __builtin_prefetch((char *)element(array, start, size) + offset, 0, PREFETCH_HINT);
+        __builtin_prefetch((char *)element(array, start, size) + offset, 0, INTO_L2);
 }
 
 INLINE void adam_lanes(const fo_adam_coef *c, vf g, vf *p, vf *m, vf *v)
@@ -99,7 +95,7 @@ INLINE void adam_typed(fo_dtype dtype, bool in_8_bits, const fo_adam_coef *coef,
     size_t i = 0;
     for (; i + unit <= s->count; i += unit) {
         size_t ahead = i + PREFETCH_COUNT;
-        if (PREFETCH_COUNT && ahead + unit <= s->count) {
+        if (ahead + unit <= s->count) {
             prefetch(s->weight, ahead, unit, fo_dtype_size(dtype));
             prefetch(s->grad, ahead, unit, fo_dtype_size(dtype));
             if (dtype != FO_FP32)

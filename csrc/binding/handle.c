@@ -1,6 +1,7 @@
 /* Capsules, errors and lists. */
 #include "binding/binding.h"
 
+#include <errno.h>
 #include <unistd.h>
 
 typedef struct handle {
@@ -20,14 +21,25 @@ static void destroy_capsule(PyObject *capsule)
     PyMem_Free(self);
 }
 
+static bool tell_python(const char *function, const char *text)
+{
+    PyObject *errors = PyImport_ImportModule("fastoffload.errors");
+    PyObject *result =
+        errors ? PyObject_CallMethod(errors, function, "N", PyUnicode_DecodeFSDefault(text)) : NULL;
+    Py_XDECREF(errors);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
 PyObject *fo_py_wrap(int rc, const fo_report *report, const fo_py_kind *kind, void *object,
                      PyObject *borrowed)
 {
     if (rc < 0) {
-        fo_py_check(rc, report);
+        bool too_large = rc == -ENOSPC || rc == -ENOMEM;
+        tell_python(too_large ? "_raise_budget_error" : "_raise_engine_error", report->error);
         return NULL;
     }
-    handle *self = fo_py_check(rc, report) ? PyMem_Malloc(sizeof *self) : NULL;
+    handle *self = fo_py_check(0, report) ? PyMem_Malloc(sizeof *self) : NULL;
     PyObject *capsule = self ? PyCapsule_New(object, kind->name, destroy_capsule) : NULL;
     if (!capsule) {
         PyMem_Free(self);
@@ -37,16 +49,6 @@ PyObject *fo_py_wrap(int rc, const fo_report *report, const fo_py_kind *kind, vo
     *self = (handle){.kind = kind, .borrowed = Py_XNewRef(borrowed), .owner = getpid()};
     PyCapsule_SetContext(capsule, self);
     return capsule;
-}
-
-static bool tell_python(const char *function, const char *text)
-{
-    PyObject *errors = PyImport_ImportModule("fastoffload.errors");
-    PyObject *result =
-        errors ? PyObject_CallMethod(errors, function, "N", PyUnicode_DecodeFSDefault(text)) : NULL;
-    Py_XDECREF(errors);
-    Py_XDECREF(result);
-    return result != NULL;
 }
 
 bool fo_py_check(int rc, const fo_report *report)

@@ -39,5 +39,9 @@ def _warn_fallbacks(lines: str) -> None:
             warnings.warn(f"fastoffload: {line}", FallbackWarning, stacklevel=2)
 
 
+def _raise_budget_error(message: str) -> NoReturn:
+    raise BudgetError(message)
+
+
 def _raise_engine_error(message: str) -> NoReturn:
     raise EngineError(message)

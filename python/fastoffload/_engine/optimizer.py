@@ -46,7 +46,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         if adam.state:
             self.load_state_dict(adam.state_dict())
             adam.state.clear()
-        engine.on_release.append(adam.register_step_pre_hook(_refuse_step).remove)
+        # An old Trainer may keep this object alive, and must not keep the homes with it.
+        engine.on_release += [self.state.clear, adam.register_step_pre_hook(_refuse_step).remove]
 
     @property
     def _engine(self) -> Engine:

@@ -34,6 +34,7 @@ class StateViews:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._views: dict[tuple[Entry, str], torch.Tensor] = {}
+        engine.on_release.append(self._views.clear)
 
     def adopt(self, entry: Entry, state: dict[str, Any]) -> None:
         """Make the homes say what `state` says, which a load or the user may have changed."""
