@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-OLDEST_TORCH = (2, 6)
+OLDEST_TORCH = (2, 7)
 PYTORCH_INDEXES = "https://download.pytorch.org/whl"
 CUDA_12_DRIVER = (525,)
 CUDA_13_DRIVER = (580,)
