@@ -1,5 +1,6 @@
 """The training benchmark: its floor, its budget, its limits, and a tiny run of the whole."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -14,12 +15,13 @@ from bench.training import budget, ceilings, cli  # noqa: E402
 from bench.training.clock import MAX_SKIPPED_STEPS, StepClock  # noqa: E402
 from bench.training.floor import Rates, step_floor  # noqa: E402
 from bench.training.job import Budget, Job  # noqa: E402
+from bench.training.progress import Result  # noqa: E402
 from bench.training.shapes import SHAPES  # noqa: E402
 from bench.training.sizes import GIB, MIB  # noqa: E402
-from bench.training.supervisor import Result, supervise  # noqa: E402
+from bench.training.supervisor import supervise  # noqa: E402
 
 GB = 10**9
-RATES = Rates(ram=100, h2d=50, d2h=50, both=80, swap=2)
+RATES = Rates(ram=100, h2d=50, d2h=50, both=80, swap=2, reduction=4)
 JOB = Job(
     model="opt-13b",
     dtype="fp16",
@@ -35,7 +37,7 @@ JOB = Job(
 )
 
 
-def floor_of_a_billion(ram_room, gpu_room, rates=RATES):
+def floor_of_a_billion(ram_room, gpu_room, rates=RATES, **job):
     return step_floor(
         parameters=GB,
         ram_room=ram_room,
@@ -43,6 +45,7 @@ def floor_of_a_billion(ram_room, gpu_room, rates=RATES):
         compute_seconds=0.15,
         backward_seconds=0.1,
         rates=rates,
+        **job,
     )
 
 
@@ -82,6 +85,23 @@ def test_link_bytes_fall_with_room_on_the_gpu(gpu_room, h2d, d2h):
     assert (floor.h2d_bytes, floor.d2h_bytes) == (h2d * GB, d2h * GB)
 
 
+def test_floor_of_two_ranks_has_room_on_both_gpus_and_a_term_for_the_reduction():
+    floor = floor_of_a_billion(ram_room=9 * GB, gpu_room=GB, ranks=2, passes=3)
+    assert floor.swap_bytes == 6 * GB  # 14 - 9 - 2 x 1, read and written.
+    assert floor.h2d_bytes == 8 * GB  # To each: 2 of new weights, and twice the 1 it cannot keep.
+    assert floor.terms["link"] == pytest.approx(8 / 50)
+    assert floor.terms["reduction"] == pytest.approx(2 / 4)
+    own_links = floor_of_a_billion(ram_room=9 * GB, gpu_room=GB, ranks=2, passes=3, links=2)
+    assert own_links.terms["link"] == pytest.approx(4 / 50)
+
+
+def test_floor_with_8_bit_moments_swaps_nothing_and_can_be_the_reduction():
+    floor = floor_of_a_billion(ram_room=5 * GB, gpu_room=2 * GB, ranks=2, moments="8bit")
+    assert floor.swap_bytes == 0
+    assert floor.terms["backward_and_update"] == pytest.approx(0.1 + 0.14125)
+    assert floor.seconds == floor.terms["reduction"]
+
+
 def test_a_term_without_its_ceiling_is_missing_rather_than_zero():
     floor = floor_of_a_billion(GB, GB, ceilings.rates([]))
     assert floor.terms == {"compute": 0.15, "link": None, "swap": None, "backward_and_update": None}
@@ -113,6 +133,29 @@ def test_budget_comes_from_the_earlier_runs_unless_it_is_given():
     assert budget.derive(given, 116 * GIB, compute, zero2) == given
     with pytest.raises(ValueError, match="--host-memory"):
         budget.derive(Budget(), 116 * GIB, None, None)
+    assert budget.derive(Budget(), 56 * GIB, compute, None, 4 * GIB).host_memory == 52 * GIB
+
+
+def test_a_later_row_reuses_the_ceilings_and_the_compute_run_of_its_job(monkeypatch, tmp_path):
+    ran = []
+
+    def run_system(system, job, given, **limits):
+        ran.append(system)
+        return succeeded(reduction_gb_per_s={"reduce": 2.0, "reduce_scatter": 3.0})
+
+    def run_ceiling(arguments):
+        ran.append(arguments[0])
+        return [{"benchmark": "link", "direction": "h2d", "gb_per_s": 50}]
+
+    monkeypatch.setattr(cli, "run_system", run_system)
+    monkeypatch.setattr(ceilings, "_run", run_ceiling)
+    path = tmp_path / "out.json"
+    flags = ["--systems=compute", f"--ceilings={tmp_path / 'kept.json'}", f"--json={path}"]
+    for row in (["b"], ["a", f"--swap-dir={tmp_path}"], ["c", f"--swap-dir={tmp_path}"]):
+        assert cli.main(row + flags) == 0
+    assert ran == ["ram", "link", "adam", "compute", "swap", "compute"]
+    reduction = json.loads(path.read_text())["floors"]["net"]["terms"]["reduction"]
+    assert reduction == pytest.approx(2 * JOB.shape.parameters / (3 * GB))
 
 
 def test_running_out_of_gpu_memory_is_retried_once_and_both_floors_are_saved(monkeypatch, tmp_path):
@@ -156,8 +199,20 @@ def test_clock_gives_up_on_endless_overflow():
             clock.end_update(applied=False)
 
 
-def run_script(script, *, ram_cap=None, timeout=60):
-    return supervise("test", [sys.executable, "-c", script], ram_cap=ram_cap, timeout=timeout)
+def run_script(script, *, ram_cap=None, timeout=60, **options):
+    command = [sys.executable, "-c", script]
+    return supervise("test", command, ram_cap=ram_cap, timeout=timeout, **options)
+
+
+RANK_SCRIPT = """
+import faulthandler, json, os, signal, sys, time
+faulthandler.register(signal.SIGUSR1)
+rank = int(os.environ.get("RANK", 0))
+def emit(event, **facts):
+    os.write(int(sys.argv[1]), json.dumps([event, facts]).encode() + b"\\n")
+def wait_for_ever():
+    time.sleep(60)
+"""
 
 
 @pytest.fixture
@@ -188,6 +243,65 @@ def test_ram_cap_also_holds_memory_that_pss_does_not_show(monkeypatch):
     assert result.peak_available_fall_bytes == 2 * GIB
 
 
+def test_memory_that_is_mapped_twice_during_the_steps_counts_once(quiet_machine, monkeypatch):
+    monkeypatch.setattr("bench.training.memory.meminfo", lambda: {"Mapped": 0})
+    script = """
+import mmap
+shared = mmap.mmap(-1, 150 << 20)
+if os.fork():
+    emit("ready")
+time.sleep(1)
+for page in range(0, len(shared), 4096):
+    shared[page] = 1
+wait_for_ever()
+"""
+    result = run_script(RANK_SCRIPT + script, timeout=3)
+    assert 150 * MIB < result.peak_pss_bytes < 200 * MIB
+
+
+def test_ram_cap_counts_all_ranks_and_names_the_phase(quiet_machine):
+    script = "emit('phase', phase='save'); time.sleep(1); held = b'x' * (150 << 20); time.sleep(60)"
+    result = run_script(RANK_SCRIPT + script, ram_cap=250 * MIB, ranks=2)
+    assert "passed the RAM cap in phase save" in result.error
+    assert result.peak_phase == "save"
+
+
+def test_ranks_steps_are_merged_and_handed_over_as_they_come():
+    script = """
+emit("step", kind="measured", seconds=1 + rank, loss=3 + rank, reduced_bytes=5)
+emit("note", stats={"rank": rank})
+time.sleep(1)
+emit("done")
+"""
+    seen = []
+    result = run_script(RANK_SCRIPT + script, ranks=2, on_news=lambda r: seen.append(r.error))
+    assert result.error is None
+    assert result.steps == [{"kind": "measured", "seconds": 2, "loss": 3.5, "reduced_bytes": 10}]
+    assert result.ranks == [{"stats": {"rank": 0}}, {"stats": {"rank": 1}}]
+    assert set(seen) == {"unfinished"}
+
+
+def test_a_failed_rank_ends_the_job_and_the_others_say_where_they_were():
+    script = "time.sleep(1); sys.exit('no such device') if rank else wait_for_ever()"
+    result = run_script(RANK_SCRIPT + script, ranks=2)
+    assert result.error == "rank 1 exited with status 1"
+    assert "1: no such device" in result.error_tail
+    assert any(line.startswith("0:") and "wait_for_ever" in line for line in result.error_tail)
+
+
+def test_a_job_that_hangs_is_ended_with_its_stack(monkeypatch):
+    monkeypatch.setattr("bench.training.activity._traffic", dict)
+    result = run_script(RANK_SCRIPT + "wait_for_ever()", idle_timeout=1)
+    assert "no sign of work" in result.error
+    assert any("wait_for_ever" in line for line in result.error_tail)
+
+
+def test_a_job_that_only_keeps_the_disk_busy_is_left_running(monkeypatch):
+    totals = itertools.count(step=GIB)
+    monkeypatch.setattr("bench.training.activity._traffic", lambda: {"read": next(totals)})
+    assert run_script(RANK_SCRIPT + "time.sleep(1); emit('done')", idle_timeout=0.3).error is None
+
+
 def test_a_failed_job_is_reported_with_the_end_of_its_output():
     result = run_script("raise SystemExit('no such device')")
     assert (result.error, result.error_tail) == ("exited with status 1", ["no such device"])
@@ -197,6 +311,10 @@ def test_a_failed_job_is_reported_with_the_end_of_its_output():
     ("arguments", "remedy"),
     [
         (["13b"], "--swap-dir"),
+        (["c"], "--swap-dir"),
+        (["reference", "--ranks=2"], "--systems"),
+        (["reference", "--save"], "--loop trainer"),
+        (["b", "--compare=/no/such.json"], "--json file"),
         (["reference", "--dtype=fp16"], "--dtype bf16"),
         (["reference", "--steps=0"], "--steps"),
         (["reference", "--ram-cap=lots"], "--ram-cap"),
@@ -230,4 +348,5 @@ def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(loop, 
     assert losses[0] == pytest.approx(compute["facts"]["first_loss"], abs=2e-3)
     assert losses == sorted(set(losses), reverse=True)
     if loop == "manual":
-        assert all(summary["ceilings"]["gb_per_s"].values()), summary["notes"]
+        missing = [name for name, rate in summary["ceilings"]["gb_per_s"].items() if not rate]
+        assert missing == ["reduction"], summary["notes"]

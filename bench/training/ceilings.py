@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .floor import Rates
+from .saved import Saved
 
 Row = dict[str, Any]
 
@@ -17,7 +18,7 @@ _SWAP_SECONDS_FACTOR = 4
 
 
 def measure(
-    seconds: float, dtype: str, swap_dir: str | None, swap_nbytes: int
+    seconds: float, dtype: str, swap_dir: str | None, swap_nbytes: int, saved: Saved
 ) -> tuple[list[Row], list[str]]:
     """Return every benchmark's rows, and a message for each benchmark that failed."""
     commands = [["ram"], ["link"], ["adam", "--isa", "auto", "--dtype", dtype]]
@@ -30,13 +31,16 @@ def measure(
     for arguments in commands:
         start = time.monotonic()
         try:
-            new_rows = _run(arguments)
+            key = " ".join(arguments)
+            new_rows = saved.get(key) or _run(arguments)
+            saved.put(key, new_rows)
             rows += new_rows
             outcome = f"up to {_best(new_rows) or 0:.3g} GB/s"
         except (RuntimeError, ValueError, subprocess.TimeoutExpired) as error:
             errors.append(f"{arguments[0]}: {error}")
             outcome = f"failed: {error}"
-        print(f"[{arguments[0]} {time.monotonic() - start:5.1f} s] {outcome}", flush=True)
+        seconds = time.monotonic() - start
+        print(f"{time.strftime('%T')} [{arguments[0]} {seconds:5.1f} s] {outcome}", flush=True)
     return rows, errors
 
 

@@ -1,4 +1,4 @@
-"""The process that trains one system, and reports events to its parent as lines of JSON."""
+"""One rank of one system. It reports events to its parent as lines of JSON."""
 
 import ctypes
 import faulthandler
@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from . import ranks
 from .clock import StepClock
 from .job import Budget, Job
-from .systems import SYSTEMS
+from .systems import CHECKPOINT_WRITER, SYSTEMS
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,16 +29,21 @@ def _train(request: dict[str, Any], events_fd: int) -> None:
     clock = StepClock(job, emit)
     clock.note(torch=torch.__version__)
     if torch.cuda.is_available():
-        torch.cuda.set_device(0)
-        card = torch.cuda.get_device_properties(0)
+        torch.cuda.set_device(ranks.DEVICE)
+        card = torch.cuda.get_device_properties(ranks.DEVICE)
         clock.note(gpu=card.name, gpu_total_bytes=card.total_memory)
-    system = SYSTEMS[request["system"]]
+        clock.note(cards=min(torch.cuda.device_count(), job.ranks))
+    system = CHECKPOINT_WRITER if request["system"] == "checkpoint" else SYSTEMS[request["system"]]
+    if job.ranks > 1 and system is not CHECKPOINT_WRITER:
+        ranks.join(job.ranks)
     if system.module != "zero":
         # Accelerate imports DeepSpeed wherever it is installed, at a cost in RAM and seconds.
         sys.modules["deepspeed"] = None  # type: ignore[assignment]
     module = importlib.import_module(f".systems.{system.module}", __package__)
     try:
         getattr(module, system.function)(job, Budget(**request["budget"]), clock)
+        if job.ranks > 1:
+            ranks.leave()
     except torch.OutOfMemoryError:
         clock.note(gpu_out_of_memory=True)
         raise

@@ -22,13 +22,14 @@ class StepClock:
 
     def __init__(self, job: Job, emit: Emit) -> None:
         self.warmup = job.warmup
-        self.counters: Callable[[], dict[str, int]] = dict  # Running totals, to report per step.
+        self.counters: Callable[[], dict[str, float]] = dict  # Totals, to report per step.
+        self.state: Callable[[], dict[str, Any]] = dict  # Facts to renew after every pass.
         self._steps = job.steps
         self._emit = emit
         self._applied_count = 0
         self._skipped_count = 0
         self._was_applied = True
-        self._previous: tuple[float, dict[str, int]] | None = None
+        self._previous: tuple[float, dict[str, float]] | None = None
 
     def start(self) -> None:
         """End the start-up. Some systems pass the whole model through the GPU during it."""
@@ -37,7 +38,12 @@ class StepClock:
             peak_nbytes = torch.cuda.max_memory_allocated()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        self._emit("ready", {"startup_gpu_allocated_bytes": peak_nbytes})
+        self._emit("ready", {"startup_gpu_allocated_bytes": peak_nbytes, **self.state()})
+        self.phase("step")
+
+    def phase(self, name: str) -> None:
+        """Say what the job does from now on, so that a peak in RAM can be put down to it."""
+        self._emit("phase", {"phase": name})
 
     def end_backward(self, loss: torch.Tensor) -> bool:
         """Close the step that is open, and return whether another is wanted."""
@@ -47,13 +53,17 @@ class StepClock:
             self._emit("first_pass", {"first_loss": value})
         else:
             then, earlier = self._previous
-            moved = {name: total - earlier[name] for name, total in totals.items()}
+            moved = {name: total - earlier.get(name, 0) for name, total in totals.items()}
             self._emit("step", {"seconds": now - then, "loss": value, **self._count(), **moved})
         self._previous = now, totals
+        self.note(**self.state())
         if self._applied_count < self.warmup + self._steps:
             return True
-        self._emit("done", _gpu_peaks())
+        self.finish()
         return False
+
+    def finish(self) -> None:
+        self._emit("done", _gpu_peaks())
 
     def end_update(self, *, applied: bool) -> None:
         self._was_applied = applied

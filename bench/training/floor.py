@@ -5,11 +5,12 @@ Nothing here comes from fastoffload's planner or from the bytes that the engine 
 
 from dataclasses import dataclass
 
-# Bytes per parameter, training in 16 bits with fp32 moments.
+# Bytes per parameter, training in 16 bits.
 WEIGHT = 2
 GRADIENT = 2
-STATE = 14  # Weight, low half of the master weight, two moments and gradient.
-UPDATE_TRAFFIC = 26  # All of the state is read, and all but the gradient is written.
+# Weight, low half of the master weight, two moments and gradient. In 8 bits, 64 pairs of moments
+# share 4 bytes of scales.
+STATE = {"fp32": 14, "8bit": 8 + 4 / 64}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -21,6 +22,7 @@ class Rates:
     d2h: float | None
     both: float | None
     swap: float | None
+    reduction: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,6 +36,7 @@ class Floor:
     h2d_bytes: int
     d2h_bytes: int
     swap_bytes: int
+    reduced_bytes: int
 
 
 def step_floor(
@@ -44,19 +47,31 @@ def step_floor(
     compute_seconds: float,
     backward_seconds: float,
     rates: Rates,
+    moments: str = "fp32",
+    ranks: int = 1,
+    links: int = 1,
+    passes: int = 2,
 ) -> Floor:
-    """`ram_room` and `gpu_room` are the bytes in which training state may live."""
+    """`ram_room` and `gpu_room` are the bytes in which training state may live.
+
+    `gpu_room` is each rank's. The ranks share `links` links to the host, and a step makes `passes`
+    passes over the weights: forward, backward and any evaluation.
+    """
+    state = STATE[moments]
     ram_room, gpu_room = max(0, ram_room), max(0, gpu_room)
-    h2d_bytes, d2h_bytes = _link_bytes(parameters, gpu_room)
+    h2d_bytes, d2h_bytes = _link_bytes(parameters, gpu_room, state, ranks, passes)
     # What fits nowhere else is read once and written once.
-    swap_bytes = 2 * max(0, STATE * parameters - ram_room - gpu_room)
+    swap_bytes = 2 * max(0, int(state * parameters) - ram_room - ranks * gpu_room)
+    # Each rank but its owner sends every gradient once.
+    reduced_bytes = (ranks - 1) * GRADIENT * parameters
 
     link = [
-        _seconds(h2d_bytes, rates.h2d),
-        _seconds(d2h_bytes, rates.d2h),
-        _seconds(h2d_bytes + d2h_bytes, rates.both),
+        _seconds(h2d_bytes / links, rates.h2d),
+        _seconds(d2h_bytes / links, rates.d2h),
+        _seconds((h2d_bytes + d2h_bytes) / links, rates.both),
     ]
-    update = _seconds(UPDATE_TRAFFIC * parameters, rates.ram)
+    # All of the state is read, and all but the gradient is written.
+    update = _seconds((2 * state - GRADIENT) * parameters, rates.ram)
     terms = {
         "compute": compute_seconds,
         "link": max((seconds for seconds in link if seconds is not None), default=None),
@@ -64,6 +79,8 @@ def step_floor(
         # Clipping needs the whole gradient, so no update can start before backward has ended.
         "backward_and_update": None if update is None else backward_seconds + update,
     }
+    if ranks > 1:
+        terms["reduction"] = _seconds(reduced_bytes, rates.reduction)
     return Floor(
         seconds=max(seconds for seconds in terms.values() if seconds is not None),
         terms=terms,
@@ -72,22 +89,25 @@ def step_floor(
         h2d_bytes=h2d_bytes,
         d2h_bytes=d2h_bytes,
         swap_bytes=swap_bytes,
+        reduced_bytes=reduced_bytes,
     )
 
 
-def _link_bytes(parameters: int, gpu_room: int) -> tuple[int, int]:
-    """The fewest bytes to and from the GPU.
+def _link_bytes(
+    parameters: int, gpu_room: int, state: float, ranks: int, passes: int
+) -> tuple[int, int]:
+    """The fewest bytes to and from all GPUs together.
 
     A parameter updated on the host sends its gradient down and its new weight up, and its weight
-    up again for backward unless the GPU kept it. Keeping a weight saves a byte per byte of room,
+    up again for each pass unless the GPU kept it. Keeping a weight saves a byte per byte of room,
     so weights come first. Room left over keeps whole parameters, which then move nothing.
     """
     spare = gpu_room - WEIGHT * parameters
-    on_host = max(0, parameters - max(0, spare) // (STATE - WEIGHT))
-    return WEIGHT * on_host + max(0, -spare), GRADIENT * on_host
+    on_host = max(0, parameters - int(ranks * max(0, spare) // (state - WEIGHT)))
+    return ranks * (WEIGHT * on_host + (passes - 1) * max(0, -spare)), GRADIENT * on_host
 
 
-def _seconds(nbytes: int, gb_per_s: float | None) -> float | None:
+def _seconds(nbytes: float, gb_per_s: float | None) -> float | None:
     if nbytes == 0:
         return 0.0
     return nbytes / (gb_per_s * 1e9) if gb_per_s else None

@@ -1,6 +1,7 @@
 """What is trained, and within which budget: the plain data that a child process is given."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from .shapes import SHAPES, Shape
 
@@ -12,13 +13,17 @@ WEIGHT_DECAY = 0.0
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Job:
-    """AdamW with gradient checkpointing and clipping, on one repeated batch of random tokens.
+    """AdamW with clipping, on one repeated batch of random tokens.
 
     Attributes:
         loop: What drives fastoffload: ``"manual"`` or ``"trainer"``. Peers are driven manually.
         warmup: Applied steps that the median leaves out.
         steps: Applied steps measured after those.
         loss_scale: The first fp16 loss scale.
+        batch: Sequences on each rank.
+        evaluate: Whether an evaluation, of one batch on each rank, follows every step.
+        checkpoint: Where the seeded weights are loaded from. Without one, rank 0 draws them.
+        save: Whether the job ends with ``save_model``.
     """
 
     model: str
@@ -32,6 +37,12 @@ class Job:
     clip: float
     loss_scale: float
     seed: int
+    ranks: int = 1
+    moments: str = "fp32"
+    checkpointing: bool = True
+    evaluate: bool = False
+    checkpoint: str | None = None
+    save: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -39,7 +50,7 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        return self.batch * self.sequence
+        return self.ranks * self.batch * self.sequence
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,4 +60,4 @@ class Budget:
     swap_dir: str | None = None
     host_memory: int | None = None
     gpu_memory: int | None = None
-    activation_memory: int | None = None
+    activation_memory: int | Literal["auto"] | None = None

@@ -2,11 +2,12 @@
 
 import os
 import time
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from .sizes import MIB
 
-_PAGE_NBYTES = os.sysconf("SC_PAGE_SIZE")
 _EXACT_READING_SHARE = 0.02
 
 
@@ -26,22 +27,28 @@ def settled_used_bytes() -> int:
 
 
 class MemoryMonitor:
-    """Tracks the summed PSS of a process group, and the fall in MemAvailable.
+    """Tracks the summed PSS of some process groups, and the fall in MemAvailable.
 
     Reading PSS walks a process's page tables under its mmap lock, which takes up to a second at
-    100 GiB. RSS is a counter. So each sample is RSS less the part that other processes were
-    sharing at the last exact reading. Exact readings are taken during start-up, when a process
-    joins or leaves the group, and before a job is ended for passing the cap.
+    100 GiB. So a sample is put together from counters:
+
+    - Anonymous memory is each process's own, less what it shared at the last exact reading.
+    - Mapped files and shared memory are the rise in the machine's ``Mapped``, which counts a page
+      once, kept between what the largest process maps and what all of them do.
+
+    Exact readings are taken during start-up, when a process joins or leaves the job, and before a
+    job is ended for passing the cap.
     """
 
-    def __init__(self, group: int, baseline_bytes: int, cap_bytes: int | None) -> None:
-        self.peak_pss_bytes = 0
-        self.peak_fall_bytes = 0
-        self._group = group
+    def __init__(self, groups: Collection[int], baseline_bytes: int, cap_bytes: int | None) -> None:
+        self.pss_bytes = self.peak_pss_bytes = 0
+        self.fall_bytes = self.peak_fall_bytes = 0
+        self._groups = groups
         self._baseline_bytes = baseline_bytes
         self._cap_bytes = cap_bytes
-        self._seen = {group}
-        self._shared_bytes: dict[int, int] = {}
+        self._seen = set(groups)
+        self._mapped_by_others_bytes = meminfo()["Mapped"]
+        self._shared_anonymous_bytes: dict[int, int] = {}
         self._next_exact_reading = 0.0
 
     @property
@@ -54,27 +61,48 @@ class MemoryMonitor:
 
     def sample(self, *, timed: bool) -> None:
         # Between vfork and exec a process shows all of its parent's memory: wait to see it twice.
-        present = _members(self._group)
+        present = _members(self._groups)
         members, self._seen = present & self._seen, present
+        self.pss_bytes = self._estimate()
         if (
-            members != self._shared_bytes.keys()
+            members != self._shared_anonymous_bytes.keys()
             or (not timed and time.monotonic() >= self._next_exact_reading)
-            or self._exceeds_cap(self._pss_bytes())
+            or self._exceeds_cap(self.pss_bytes)
         ):
-            self._read_exactly(members)
-        self.peak_pss_bytes = max(self.peak_pss_bytes, self._pss_bytes())
-        self.peak_fall_bytes = max(self.peak_fall_bytes, _used_bytes() - self._baseline_bytes)
+            self.pss_bytes = self._read_exactly(members)
+        self.fall_bytes = _used_bytes() - self._baseline_bytes
+        self.peak_pss_bytes = max(self.peak_pss_bytes, self.pss_bytes)
+        self.peak_fall_bytes = max(self.peak_fall_bytes, self.fall_bytes)
 
     def _exceeds_cap(self, nbytes: int) -> bool:
         return self._cap_bytes is not None and nbytes > self._cap_bytes
 
-    def _pss_bytes(self) -> int:
-        return sum(max(0, _rss_bytes(pid) - shared) for pid, shared in self._shared_bytes.items())
+    def _estimate(self) -> int:
+        anonymous, mapped = 0, [0]
+        for pid, shared in self._shared_anonymous_bytes.items():
+            status = _process_fields(pid, "status")
+            anonymous += max(0, status["RssAnon"] - shared)
+            mapped.append(status["RssFile"] + status["RssShmem"])
+        rise = meminfo()["Mapped"] - self._mapped_by_others_bytes
+        return anonymous + min(max(rise, *mapped), sum(mapped))
 
-    def _read_exactly(self, members: set[int]) -> None:
+    def _read_exactly(self, members: set[int]) -> int:
         start = time.monotonic()
-        self._shared_bytes = {pid: _shared_bytes(pid) for pid in members}
+        rollups = {pid: _process_fields(pid, "smaps_rollup") for pid in members}
         self._next_exact_reading = start + (time.monotonic() - start) / _EXACT_READING_SHARE
+        self._shared_anonymous_bytes = {
+            pid: fields["Anonymous"] - fields.get("Pss_Anon", fields["Anonymous"])
+            for pid, fields in rollups.items()
+        }
+        # Some kernels have no such file.
+        return sum(fields["Pss"] for fields in rollups.values()) or self._estimate()
+
+
+def _process_fields(pid: int, file: str) -> Counter[str]:
+    try:
+        return Counter(_read_kib_fields(Path(f"/proc/{pid}/{file}")))
+    except OSError:  # It has just ended.
+        return Counter()
 
 
 def _read_kib_fields(path: Path) -> dict[str, int]:
@@ -88,26 +116,11 @@ def _used_bytes() -> int:
     return fields["MemTotal"] - fields["MemAvailable"]
 
 
-def _members(group: int) -> set[int]:
+def _members(groups: Collection[int]) -> set[int]:
     def is_member(pid: int) -> bool:
         try:
-            return os.getpgid(pid) == group
+            return os.getpgid(pid) in groups
         except OSError:
             return False
 
     return set(filter(is_member, (int(name) for name in os.listdir("/proc") if name.isdigit())))
-
-
-def _rss_bytes(pid: int) -> int:
-    try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * _PAGE_NBYTES
-    except OSError:  # It has just ended.
-        return 0
-
-
-def _shared_bytes(pid: int) -> int:
-    try:
-        fields = _read_kib_fields(Path(f"/proc/{pid}/smaps_rollup"))
-    except OSError:  # It has ended, or the kernel has no such file. RSS can only overstate.
-        return 0
-    return fields.get("Rss", 0) - fields.get("Pss", 0)

@@ -12,11 +12,12 @@ _TERMS = {
     "link": "link",
     "swap": "swap",
     "backward_and_update": "backward + update",
+    "reduction": "reduction",
 }
 
 
 def render(summary: Summary) -> str:
-    sections = [_heading(summary), _systems(summary), _floors(summary), _remarks(summary)]
+    sections = [part(summary) for part in (_heading, _systems, _floors, _ours, _remarks)]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
@@ -31,8 +32,12 @@ def _heading(summary: Summary) -> list[str]:
     return [
         ", ".join(hardware + versions),
         f"The shape of {job['model']} ({job['parameters']:,} parameters) with seeded random "
-        f"weights, {job['dtype']}, {job['batch']} x {job['sequence']} tokens",
-        f"Gradient checkpointing, clipping at {job['clip']:g}, one repeated batch"
+        f"weights, {job['dtype']}, {job['batch']} x {job['sequence']} tokens"
+        + (f" on each of {job['ranks']} ranks" if job["ranks"] > 1 else "")
+        + (", which share a GPU" if 0 < (machine["cards"] or 0) < job["ranks"] else ""),
+        ("Gradient checkpointing" if job["checkpointing"] else "No gradient checkpointing")
+        + f", {job['moments']} moments, clipping at {job['clip']:g}, one repeated batch"
+        + (", evaluation after every step" if job["evaluate"] else "")
         + (", fastoffload under Trainer" if job["loop"] == "trainer" else "")
         + (f", RAM cap {gib(cap)}" if cap else ""),
         f"Median of {job['steps']} applied steps after {job['warmup']} to warm up. Memory in GiB.",
@@ -78,14 +83,15 @@ def _floors(summary: Summary) -> list[str]:
     rows = [["Floor under fastoffload's caps", "net of compute's memory", "strict: whole caps"]]
     for key, title in [
         ("ram_room_bytes", "room in RAM"),
-        ("gpu_room_bytes", "room on the GPU"),
+        ("gpu_room_bytes", "room on each GPU"),
         ("h2d_bytes", "fewest bytes to the GPU"),
         ("d2h_bytes", "fewest bytes from the GPU"),
         ("swap_bytes", "fewest swap bytes"),
     ]:
         rows.append([title, *(gib(floor[key]) for floor in floors)])
-    for key, title in _TERMS.items():
-        rows.append([title, *(_cell(f["terms"][key], "{:.3f} s", "not measured") for f in floors)])
+    for key in floors[0]["terms"]:
+        cells = (_cell(floor["terms"][key], "{:.3f} s", "not measured") for floor in floors)
+        rows.append([_TERMS[key], *cells])
     rows.append(["floor", *(f"{floor['seconds']:.3f} s" for floor in floors)])
     if ratios := summary["systems"].get("fastoffload", {}).get("steps_over_floor"):
         spans = (f"{min(each):.2f}x to {max(each):.2f}x" for each in ratios.values())
@@ -93,6 +99,33 @@ def _floors(summary: Summary) -> list[str]:
     rates = summary["ceilings"]["gb_per_s"].items()
     measured = ", ".join(f"{name} {rate:.3g}" for name, rate in rates if rate)
     return [*_table(rows), f"Ceilings in GB/s: {measured or 'none measured'}"]
+
+
+def _ours(summary: Summary) -> list[str]:
+    entry = summary["systems"].get("fastoffload")
+    if not entry or not entry["ram_by_phase"]:
+        return []
+    rows = [["fastoffload's phases", "s", "PSS", "fall"]]
+    for phase, peaks in entry["ram_by_phase"].items():
+        seconds = entry["seconds_by_phase"].get(phase, 0)
+        rows.append([phase, f"{seconds:.1f}", *(f"{n / GIB:.2f}" for n in peaks.values())])
+    lines = [*_table(rows), f"Peak RAM: {gib(entry['peak_ram_bytes'])}, in {entry['peak_phase']}"]
+    if homes := entry.get("homes"):
+        lines.append(
+            f"The engine holds {gib(homes['gpu_bytes'])} on GPUs, {gib(homes['host_bytes'])} in "
+            f"RAM and {gib(homes['swap_bytes'])} in swap. The rest of the peak is "
+            f"{gib(entry['process_memory_bytes'])}."
+        )
+    if entry["losses"]:
+        lines.append("Loss: " + ", ".join(f"{loss:.5f}" for loss in entry["losses"]))
+    if gaps := entry.get("loss_gaps"):
+        lines.append("Gap to the compared run's: " + ", ".join(f"{gap:.1e}" for gap in gaps))
+    if reduced := entry.get("reduced_bytes_per_step"):
+        waited = entry["reduction_wait_seconds_per_step"]
+        lines.append(f"A step reduces {gib(reduced)} and waits {waited:.2f} s for that.")
+    if saved := entry["facts"].get("saved_bytes"):
+        lines.append(f"save_model wrote {gib(saved)}.")
+    return lines
 
 
 def _remarks(summary: Summary) -> list[str]:

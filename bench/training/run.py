@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from . import ceilings
-from .floor import Floor, step_floor
+from .floor import Floor, Rates, step_floor
 from .job import Budget, Job
 from .memory import meminfo
-from .supervisor import Result
+from .progress import Result
+
+_MACHINE_FACTS = ("gpu", "cards", "gpu_total_bytes", "torch", "deepspeed")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -24,6 +26,7 @@ class Run:
     ceiling_rows: list[ceilings.Row] = field(default_factory=list)
     results: dict[str, Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    other_losses: list[float] = field(default_factory=list)  # Of the run to compare with.
 
     def succeeded(self, system: str) -> Result | None:
         result = self.results.get(system)
@@ -39,7 +42,7 @@ class Run:
             "ram_cap_bytes": self.ram_cap,
             "budget": dataclasses.asdict(self.budget),
             "ceilings": {
-                "gb_per_s": dataclasses.asdict(ceilings.rates(self.ceiling_rows)),
+                "gb_per_s": dataclasses.asdict(self._rates()),
                 "rows": self.ceiling_rows,
             },
             "floors": {name: dataclasses.asdict(floor) for name, floor in floors.items()},
@@ -55,8 +58,14 @@ class Run:
             "cpu": next(names, platform.machine()),
             "cores": len(os.sched_getaffinity(0)),
             "ram_bytes": meminfo()["MemTotal"],
-            **{key: reported.get(key) for key in ("gpu", "gpu_total_bytes", "torch", "deepspeed")},
+            **{key: reported.get(key) for key in _MACHINE_FACTS},
         }
+
+    def _rates(self) -> Rates:
+        compute = self.succeeded("compute")
+        ways = compute.facts.get("reduction_gb_per_s", {}) if compute else {}
+        fastest = max(ways.values(), default=None)
+        return dataclasses.replace(ceilings.rates(self.ceiling_rows), reduction=fastest)
 
     def _floors(self) -> dict[str, Floor]:
         """Under fastoffload's caps: net of what compute alone needs, and with nothing taken off."""
@@ -78,14 +87,25 @@ class Run:
                 gpu_room=gpu_room,
                 compute_seconds=compute.step_seconds,
                 backward_seconds=compute.facts["backward_seconds"],
-                rates=ceilings.rates(self.ceiling_rows),
+                rates=self._rates(),
+                moments=self.job.moments,
+                ranks=self.job.ranks,
+                links=compute.facts.get("cards", 1),
+                passes=2 + self.job.evaluate,
             )
             for name, (ram_room, gpu_room) in rooms.items()
         }
 
     def _system(self, name: str, floors: dict[str, Floor]) -> dict[str, Any]:
         result = self.results[name]
-        entry = dataclasses.asdict(result) | {"peak_ram_bytes": result.peak_ram_bytes}
+        entry: dict[str, Any] = dataclasses.asdict(result) | {
+            "peak_ram_bytes": result.peak_ram_bytes,
+            "peak_phase": result.peak_phase,
+            "losses": result.losses,
+        }
+        if homes := [own["homes"] for own in result.ranks if "homes" in own]:
+            entry["homes"] = {tier: sum(own[tier] for own in homes) for tier in homes[0]}
+            entry["process_memory_bytes"] = result.peak_ram_bytes - entry["homes"]["host_bytes"]
         if result.error is not None:
             return entry
         steps, seconds = result.measured_steps, result.step_seconds
@@ -97,6 +117,10 @@ class Run:
             ),
         }
         if name == "fastoffload":
+            for key in ("reduction_wait_seconds", "reduced_bytes"):
+                entry[f"{key}_per_step"] = statistics.median(step.get(key, 0) for step in steps)
+            if pairs := list(zip(result.losses, self.other_losses, strict=False)):
+                entry["loss_gaps"] = [abs(ours - theirs) for ours, theirs in pairs]
             entry["steps_over_floor"] = {
                 label: [step["seconds"] / floor.seconds for step in steps]
                 for label, floor in floors.items()

@@ -16,4 +16,6 @@ SYSTEMS = {
     "fastoffload": System("fastoffload", "offload", "run"),
     "zero3": System("DeepSpeed ZeRO-3 offload", "zero", "run_stage3"),
     "fsdp2": System("PyTorch FSDP2 offload", "fsdp2", "run"),
+    "stock": System("Stock Trainer", "stock", "run"),
 }
+CHECKPOINT_WRITER = System("The checkpoint", "checkpoint", "run")

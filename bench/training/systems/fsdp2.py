@@ -10,7 +10,8 @@ from transformers.models.opt.modeling_opt import OPTDecoderLayer
 
 from ..clock import StepClock
 from ..job import BETAS, EPSILON, WEIGHT_DECAY, Budget, Job
-from ..model import DEVICE, DTYPES, build_device_batch, build_model
+from ..model import DTYPES, build_device_batch, build_model
+from ..ranks import DEVICE
 from .single_rank import init_process_group
 
 

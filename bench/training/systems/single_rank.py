@@ -5,7 +5,7 @@ import tempfile
 
 import torch.distributed
 
-from ..model import DEVICE
+from ..ranks import DEVICE
 
 
 def init_process_group(cuda_backend: str) -> None:

@@ -7,7 +7,8 @@ import deepspeed
 
 from ..clock import StepClock
 from ..job import BETAS, EPSILON, WEIGHT_DECAY, Budget, Job
-from ..model import DEVICE, build_device_batch, build_model
+from ..model import build_device_batch, build_model
+from ..ranks import DEVICE
 from .single_rank import init_process_group
 
 _IN_RAM = {"device": "cpu", "pin_memory": DEVICE.type == "cuda"}

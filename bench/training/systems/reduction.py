@@ -1,0 +1,47 @@
+"""The rate at which gradients can reach their owners."""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from ..job import Job
+from ..model import DTYPES
+from ..ranks import DEVICE
+
+_ROUNDS = 3
+
+
+def measure(job: Job) -> dict[str, float]:
+    """GB/s of each collective, counting the fewest bytes that all ranks together must send."""
+    count = job.shape.layer_parameters // job.ranks
+    gradient = torch.zeros(job.ranks, count, dtype=DTYPES[job.dtype], device=DEVICE)
+    share = torch.empty_like(gradient[0])
+
+    def reduce() -> None:
+        for owner, part in enumerate(gradient):
+            dist.reduce(part, owner)
+
+    def reduce_scatter() -> None:
+        dist.reduce_scatter(share, list(gradient))
+
+    sent_nbytes = (job.ranks - 1) * gradient.nbytes
+    return {
+        way.__name__: sent_nbytes / min(_time(way) for _ in range(_ROUNDS)) / 1e9
+        for way in (reduce, reduce_scatter)
+    }
+
+
+def _time(collective: Callable[[], None]) -> float:
+    _meet()
+    start = time.perf_counter()
+    collective()
+    _meet()
+    return time.perf_counter() - start
+
+
+def _meet() -> None:
+    token = torch.zeros(1, device=DEVICE)
+    dist.all_reduce(token)
+    token.item()
