@@ -22,8 +22,8 @@ class _Block(nn.Module):
         q, k, v = heads.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        fed: torch.Tensor = self.down(functional.gelu(self.up(self.feed_norm(x))))
-        return x + fed
+        fed: torch.Tensor = x + self.down(functional.gelu(self.up(self.feed_norm(x))))
+        return fed
 
 
 class SmallGPT(nn.Module):
