@@ -1,12 +1,15 @@
 """What this process really holds: freed memory and the pages of mapped files count as well."""
 
 import ctypes
+import mmap
+import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fastoffload._sizes import MIB
@@ -15,6 +18,11 @@ _MADV_PAGEOUT = 21  # Linux 5.4. Unlike MADV_DONTNEED it never discards data, so
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
 _SLACK_NBYTES = 64 * MIB
 _POLL_SECONDS = 0.02
+_SCAN_PAGES = 1 << 16
+_FAULT_NBYTES = 2 * MIB  # One fault may map this much around the page that was touched.
+# The top three bits of a /proc/self/pagemap entry: present, swapped, and a file's own page.
+_PAGE_KIND_SHIFT = 61
+_PAGE_IS_FILE = 1
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -40,6 +48,75 @@ def _file_mappings() -> Iterator[tuple[range, str]]:
         if inode != "0":
             start, end = addresses.split("-")
             yield range(int(start, 16), int(end, 16)), "".join(path)
+
+
+def _is_checkpoint(path: str) -> bool:
+    # The hub's cache keeps checkpoints under their hashes, in a folder named blobs.
+    return path.removesuffix(" (deleted)").endswith(_CHECKPOINT_SUFFIXES) or "/blobs/" in path
+
+
+def _private_pages(pages: range) -> list[int]:
+    """Those that exist in no file: a checkpoint is mapped copy-on-write, and may be edited."""
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        entries = os.pread(pagemap.fileno(), 8 * len(pages), 8 * pages.start)
+    if len(entries) != 8 * len(pages):
+        raise OSError("the page map is cut short")
+    kinds = np.frombuffer(entries, np.uint64) >> _PAGE_KIND_SHIFT
+    private = np.flatnonzero((kinds != 0) & (kinds & _PAGE_IS_FILE == 0))
+    return list((private + pages.start).tolist())
+
+
+def _unmap_file_pages(addresses: range) -> None:
+    """They stay in the page cache, where the other ranks of the machine find them."""
+    size = mmap.PAGESIZE
+    end = -(-addresses.stop // size)
+    for first in range(addresses.start // size, end, _SCAN_PAGES):
+        pages = range(first, min(first + _SCAN_PAGES, end))
+        try:
+            kept = _private_pages(pages)
+        except OSError:  # Slower, and it skips the pages that another process maps.
+            _libc.madvise(first * size, len(pages) * size, _MADV_PAGEOUT)
+            continue
+        start = first
+        for stop in (*kept, pages.stop):
+            if start < stop:
+                _libc.madvise(start * size, (stop - start) * size, mmap.MADV_DONTNEED)
+            start = stop + 1
+
+
+_mapping_of: weakref.WeakKeyDictionary[torch.UntypedStorage, range] = weakref.WeakKeyDictionary()
+
+
+def drop_file_pages(tensor: torch.Tensor) -> None:
+    """If `tensor` maps a file, stop holding its pages. No other thread may be writing near it."""
+    if not tensor.is_cpu or not tensor.numel() or tensor.untyped_storage().resizable():
+        return
+    storage, start = tensor.untyped_storage(), tensor.data_ptr()
+    if storage not in _mapping_of:
+        found = (addresses for addresses, _ in _file_mappings() if start in addresses)
+        _mapping_of[storage] = next(found, range(0))
+    if mapping := _mapping_of[storage]:
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        stop = start + (last + 1) * tensor.itemsize + _FAULT_NBYTES
+        start -= _FAULT_NBYTES
+        _unmap_file_pages(range(max(start, mapping.start), min(stop, mapping.stop)))
+
+
+class CheckpointPages:
+    """Drops the pages of mapped checkpoints whenever more than a few have been read."""
+
+    def __init__(self) -> None:
+        self._floor = resident_nbytes("RssFile")
+
+    def trim(self) -> None:
+        resident = resident_nbytes("RssFile")
+        if resident <= self._floor + _SLACK_NBYTES // 4:
+            self._floor = min(self._floor, resident)
+            return
+        for addresses, path in _file_mappings():
+            if _is_checkpoint(path):
+                _unmap_file_pages(addresses)
+        self._floor = resident_nbytes("RssFile")
 
 
 class MappedFiles:
@@ -84,8 +161,7 @@ def _trim_while_alive(owner: weakref.ref[Trimmer], swap_prefixes: tuple[str, ...
             continue
         for addresses, path in _file_mappings():
             is_swap = path.startswith(swap_prefixes) and path.endswith("(deleted)")
-            # The hub's cache keeps checkpoints under their hashes, in a folder named blobs.
-            if is_swap or path.endswith(_CHECKPOINT_SUFFIXES) or "/blobs/" in path:
+            if is_swap or _is_checkpoint(path):
                 _libc.madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
         # What was touched meanwhile is not the new floor, or the floor would creep upwards.
         floor = min(floor + MIB, resident_nbytes("RssFile"))
