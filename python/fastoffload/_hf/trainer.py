@@ -1,5 +1,6 @@
 """Trainer on the engine. Its training loop runs unchanged."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,6 @@ def _check_arguments(args: Any, model: object) -> None:
         ),
         "fsdp": (args.fsdp, "Remove it: the engine takes its place"),
         "torch_compile": (args.torch_compile, "Turn it off: it cannot follow weights that move"),
-        "world_size": (args.world_size > 1 and args.world_size, "Start one process"),
         "device_map": (getattr(model, "hf_device_map", None), "Load the model without it"),
         "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
     }
@@ -58,6 +58,10 @@ def _check_accelerator(accelerator: Any) -> None:
         )
 
 
+def _script() -> str:
+    return sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "script.py"
+
+
 def _dtype(fp16: bool, bf16: bool) -> torch.dtype | None:
     return torch.float16 if fp16 else torch.bfloat16 if bf16 else None
 
@@ -76,7 +80,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         args = self.args
         _check_arguments(args, getattr(self, "model", None))
         if args.n_gpu > 1:
-            _warn_fallbacks(f"{args.n_gpu} GPUs are visible; training uses {args.device} alone")
+            _warn_fallbacks(
+                f"{args.n_gpu} GPUs are visible; training uses {args.device} alone. To use all, "
+                f"start it with: torchrun --nproc-per-node {args.n_gpu} {_script()}"
+            )
             args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
         super().create_accelerator_and_postprocess()
         _check_accelerator(self.accelerator)
