@@ -92,6 +92,11 @@ typedef struct fo_pool fo_pool;
  * and huge pages, and fault them in on `workers`. A forked child does not inherit the memory. */
 FO_MUST_CHECK int fo_pool_create(fo_pool **out, size_t nbytes, int node, fo_workers *workers,
                                  fo_report *report);
+/* The same over the first `nbytes` of `fd`, a memfd that other processes map too. It may be closed
+ * afterwards. Only the process that is first to touch the pool passes `workers`; others pass NULL.
+ */
+FO_MUST_CHECK int fo_pool_share(fo_pool **out, int fd, size_t nbytes, int node, fo_workers *workers,
+                                fo_report *report);
 void fo_pool_destroy(fo_pool *pool); /* Unpin it first. */
 void *fo_pool_base(const fo_pool *pool);
 size_t fo_pool_nbytes(const fo_pool *pool);
@@ -169,6 +174,8 @@ typedef struct fo_swap_options {
     unsigned queue_depth;  /* Requests in flight, per directory on average. Default: 32. */
     fo_io_backend backend; /* FO_IO_AUTO falls back to threads; FO_IO_URING fails instead. */
     fo_pool *buffers;      /* Optional: where most transfers start or end, to be registered. */
+    const int *fds;        /* Optional: a file in each directory, borrowed in place of a new one.
+                            * Processes that pass the same files, one after another, share a swap. */
 } fo_swap_options;
 
 /* Reserve `nbytes` of zeros in files that have no name, so that no other user can open them and
@@ -225,6 +232,7 @@ typedef struct fo_home {
     fo_tier tier;
     int node;         /* Of host memory: its workers do the arithmetic. */
     uint64_t address; /* A host pointer, a device pointer or a swap offset. */
+    fo_swap *swap;    /* Which swap that is in. Default: the pipeline's. */
 } fo_home;
 
 /* A parameter. Each array has its own home, in any tier; a frozen one has only `weight`. */
@@ -242,6 +250,10 @@ typedef struct fo_tensor {
 /* The size of one staging buffer, when the largest tensor has `count` elements. */
 size_t fo_staging_nbytes(uint64_t count);
 
+/* The least size of a commons pool. What it has beyond this caches swapped weights, so that members
+ * who keep within that many bytes of each other read each chunk once between them. */
+size_t fo_commons_nbytes(size_t tensor_count, unsigned member_count);
+
 typedef struct fo_pipeline fo_pipeline;
 
 typedef struct fo_pipeline_options {
@@ -252,13 +264,18 @@ typedef struct fo_pipeline_options {
     fo_swap *swap;    /* Needed only for homes in swap. */
     fo_pool *staging; /* Room for one staging buffer at least; several per worker to overlap. */
     fo_isa isa;
+
+    /* For processes that keep one copy of the weights between them, in shared pools or a shared
+     * swap. All list the same tensors, and each has the other arrays of those that it updates. */
+    fo_pool *commons;              /* A shared pool of zeros; see fo_commons_nbytes(). */
+    unsigned member, member_count; /* This process, counting from 0, and how many there are. */
 } fo_pipeline_options;
 
 FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options,
                                      fo_report *report);
 void fo_pipeline_destroy(fo_pipeline *pipeline); /* Finishes what was submitted. */
 
-/* The next five calls submit work and return at once.
+/* The next eight calls submit work and return at once.
  * Order:     work on one tensor runs in the order submitted, and no other order holds. Device
  *            memory is touched only after all that is now queued on `stream`, a CUstream.
  * Ownership: device memory named in a call is borrowed until fo_pipeline_wait() covers its tensor.
@@ -270,6 +287,11 @@ void fo_pipeline_destroy(fo_pipeline *pipeline); /* Finishes what was submitted.
 FO_MUST_CHECK int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors,
                                     const uint64_t *addresses, size_t count, void *stream,
                                     fo_report *report);
+
+/* Replace each tensor's weight with the one at its device address. */
+FO_MUST_CHECK int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors,
+                                         const uint64_t *addresses, size_t count, void *stream,
+                                         fo_report *report);
 
 /* Send the gradient at a device address to its home, replacing or adding to what is there, and
  * take the result's sum of squares on the way. */
@@ -290,6 +312,20 @@ FO_MUST_CHECK int fo_pipeline_read_ahead(fo_pipeline *pipeline, const size_t *te
  * in the list its tensors stand. */
 FO_MUST_CHECK int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors,
                                      const fo_adam *adams, size_t count, void *stream,
+                                     fo_report *report);
+
+/* Every change to a shared weight is made by one member while no other reads it. That member then
+ * publishes, and each of the others follows: its later work on tensors[i] waits for writers[i].
+ * A writer that fails or dies first fails its followers with -EPIPE. */
+FO_MUST_CHECK int fo_pipeline_publish(fo_pipeline *pipeline, const size_t *tensors, size_t count,
+                                      fo_report *report);
+FO_MUST_CHECK int fo_pipeline_follow(fo_pipeline *pipeline, const size_t *tensors,
+                                     const uint64_t *writers, size_t count, fo_report *report);
+
+/* Give `tensor` other homes, which the caller has filled. What was read ahead is dropped.
+ * Errors: -EBUSY while it has work; -EINVAL for another dtype or count, or a shared weight that
+ * would move. */
+FO_MUST_CHECK int fo_pipeline_rehome(fo_pipeline *pipeline, size_t tensor, const fo_tensor *homes,
                                      fo_report *report);
 
 /* Wait until all work on `tensors` (NULL: on every tensor) is done, copies included.

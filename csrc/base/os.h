@@ -33,6 +33,10 @@ int fo_os_populate(void *base, size_t nbytes);
 /* Write out a file mapping's dirty pages and let go of all of them. */
 int fo_os_flush_mapping(void *base, size_t nbytes);
 
+/* Sleep until `word`, which processes may share, is woken or is not `seen`. May return early. */
+void fo_os_wait_word(_Atomic uint32_t *word, uint32_t seen, int timeout_ms);
+void fo_os_wake_word(_Atomic uint32_t *word);
+
 /* A file in `dir` with no name and mode 0600. Returns its descriptor. */
 int fo_os_open_scratch(const char *dir);
 int fo_os_allocate(int fd, uint64_t nbytes);

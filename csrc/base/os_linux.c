@@ -3,11 +3,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/futex.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 #ifdef FO_HAVE_LIBNUMA
 #include <numaif.h>
@@ -143,6 +145,17 @@ int fo_os_flush_mapping(void *base, size_t nbytes)
 {
     int rc = checked(msync(base, nbytes, MS_SYNC));
     return rc < 0 ? rc : checked(madvise(base, nbytes, MADV_DONTNEED));
+}
+
+void fo_os_wait_word(_Atomic uint32_t *word, uint32_t seen, int timeout_ms)
+{
+    struct timespec timeout = {timeout_ms / 1000, timeout_ms % 1000 * 1000000L};
+    syscall(SYS_futex, word, FUTEX_WAIT, seen, &timeout, NULL, 0);
+}
+
+void fo_os_wake_word(_Atomic uint32_t *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 int fo_os_open_scratch(const char *dir)

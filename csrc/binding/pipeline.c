@@ -32,12 +32,18 @@ static int to_address(PyObject *number, void *out)
     return !PyErr_Occurred();
 }
 
+static int to_swap(PyObject *capsule, void *out)
+{
+    *(fo_swap **)out = capsule == Py_None ? NULL : fo_py_unwrap(capsule, &fo_py_swap);
+    return !PyErr_Occurred();
+}
+
 static int to_home(PyObject *tuple, void *out)
 {
     fo_home *home = out;
     int tier = FO_TIER_NONE;
-    int parsed = tuple == Py_None ||
-                 PyArg_Parse(tuple, "(iiO&)", &tier, &home->node, to_address, &home->address);
+    int parsed = tuple == Py_None || PyArg_Parse(tuple, "(iiO&O&)", &tier, &home->node, to_address,
+                                                 &home->address, to_swap, &home->swap);
     home->tier = (fo_tier)tier;
     return parsed;
 }
@@ -58,19 +64,17 @@ static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *tensors = NULL;
     PyObject *workers = NULL;
     PyObject *device = NULL;
-    PyObject *swap = NULL;
     PyObject *memory = NULL; /* Only kept alive, as part of `args`. */
     int isa = 0;
     fo_pipeline_options options = {0};
-    if (!PyArg_ParseTuple(args, "OOOOO&iO", &tensors, &workers, &device, &swap, fo_py_to_pool,
-                          &options.staging, &isa, &memory))
+    if (!PyArg_ParseTuple(args, "OOOO&iO|(O&II)", &tensors, &workers, &device, fo_py_to_pool,
+                          &options.staging, &isa, &memory, fo_py_to_pool, &options.commons,
+                          &options.member, &options.member_count))
         return NULL;
     options.isa = (fo_isa)isa;
     options.workers = fo_py_unwrap(workers, &fo_py_workers);
     if (options.workers)
         options.device = fo_py_unwrap(device, &fo_py_device);
-    if (options.device && swap != Py_None)
-        options.swap = fo_py_unwrap(swap, &fo_py_swap);
     if (PyErr_Occurred())
         return NULL;
     fo_tensor *table = fo_py_to_array(tensors, sizeof *table, to_tensor, &options.tensor_count);
@@ -110,7 +114,7 @@ static PyObject *submit(PyObject *args, size_t value_size, int (*to_value)(PyObj
     PyObject *tensors = NULL;
     PyObject *values = NULL;
     uint64_t stream = 0;
-    if (!(to_value ? PyArg_ParseTuple(args, "O&OOO&", to_pipeline, &c.pipeline, &tensors, &values,
+    if (!(to_value ? PyArg_ParseTuple(args, "O&OO|O&", to_pipeline, &c.pipeline, &tensors, &values,
                                       to_address, &stream)
                    : PyArg_ParseTuple(args, "O&O|O&", to_pipeline, &c.pipeline, &tensors,
                                       to_address, &stream)))
@@ -143,6 +147,36 @@ static int enqueue_fetch(const call *c, fo_report *report)
 static PyObject *fetch(PyObject *Py_UNUSED(module), PyObject *args)
 {
     return submit(args, sizeof(uint64_t), to_address, enqueue_fetch);
+}
+
+static int enqueue_put_weight(const call *c, fo_report *report)
+{
+    return fo_pipeline_put_weight(c->pipeline, c->tensors, c->values, c->count, c->stream, report);
+}
+
+static PyObject *put_weight(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return submit(args, sizeof(uint64_t), to_address, enqueue_put_weight);
+}
+
+static int enqueue_publish(const call *c, fo_report *report)
+{
+    return fo_pipeline_publish(c->pipeline, c->tensors, c->count, report);
+}
+
+static PyObject *publish(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return submit(args, 0, NULL, enqueue_publish);
+}
+
+static int enqueue_follow(const call *c, fo_report *report)
+{
+    return fo_pipeline_follow(c->pipeline, c->tensors, c->values, c->count, report);
+}
+
+static PyObject *follow(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return submit(args, sizeof(uint64_t), to_address, enqueue_follow);
 }
 
 static int enqueue_update(const call *c, fo_report *report)
@@ -186,6 +220,19 @@ static PyObject *send_grad(PyObject *Py_UNUSED(module), PyObject *args)
         if (!wait_for(pipeline, &tensor, 1))
             return NULL;
     }
+}
+
+static PyObject *rehome(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    fo_pipeline *pipeline = NULL;
+    size_t tensor = 0;
+    fo_tensor homes = {0};
+    if (!PyArg_ParseTuple(args, "O&O&O&", to_pipeline, &pipeline, to_index, &tensor, to_tensor,
+                          &homes))
+        return NULL;
+    fo_report report = {0};
+    int rc = fo_pipeline_rehome(pipeline, tensor, &homes, &report);
+    return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *wait_tensors(PyObject *Py_UNUSED(module), PyObject *args)
@@ -237,9 +284,22 @@ static PyObject *staging_nbytes(PyObject *Py_UNUSED(module), PyObject *number)
     return to_address(number, &count) ? PyLong_FromSize_t(fo_staging_nbytes(count)) : NULL;
 }
 
+static PyObject *commons_nbytes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    size_t tensor_count = 0;
+    unsigned member_count = 0;
+    if (!PyArg_ParseTuple(args, "O&I", to_index, &tensor_count, &member_count))
+        return NULL;
+    return PyLong_FromSize_t(fo_commons_nbytes(tensor_count, member_count));
+}
+
 PyMethodDef fo_py_pipeline_methods[] = {
     {"create_pipeline", create_pipeline, METH_VARARGS, NULL},
     {"fetch", fetch, METH_VARARGS, NULL},
+    {"put_weight", put_weight, METH_VARARGS, NULL},
+    {"publish", publish, METH_VARARGS, NULL},
+    {"follow", follow, METH_VARARGS, NULL},
+    {"rehome", rehome, METH_VARARGS, NULL},
     {"update", update, METH_VARARGS, NULL},
     {"read_ahead", read_ahead, METH_VARARGS, NULL},
     {"send_grad", send_grad, METH_VARARGS, NULL},
@@ -248,5 +308,6 @@ PyMethodDef fo_py_pipeline_methods[] = {
     {"grad_sum_squares", grad_sum_squares, METH_VARARGS, NULL},
     {"traffic", traffic, METH_O, NULL},
     {"staging_nbytes", staging_nbytes, METH_O, NULL},
+    {"commons_nbytes", commons_nbytes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

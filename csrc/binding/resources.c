@@ -1,11 +1,15 @@
 /* The machine, workers, devices, pools and swap. */
 #include "binding/binding.h"
 
+#include <linux/memfd.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 typedef struct pinned_pool {
     fo_pool *pool;
-    fo_device *pinned_by;
+    fo_device *device;
+    bool pinned;
 } pinned_pool;
 
 static void destroy_workers(void *workers)
@@ -21,8 +25,8 @@ static void destroy_device(void *device)
 static void destroy_pool(void *object)
 {
     pinned_pool *self = object;
-    if (self->pinned_by)
-        fo_device_unpin(self->pinned_by, self->pool);
+    if (self->pinned)
+        fo_device_unpin(self->device, self->pool);
     fo_pool_destroy(self->pool);
     free(self);
 }
@@ -129,26 +133,46 @@ static PyObject *create_pool(PyObject *Py_UNUSED(module), PyObject *args)
     int node = 0;
     PyObject *workers_capsule = NULL;
     PyObject *device_capsule = NULL;
-    if (!PyArg_ParseTuple(args, "niOO", &nbytes, &node, &workers_capsule, &device_capsule))
+    int fd = -1;
+    if (!PyArg_ParseTuple(args, "niOO|i", &nbytes, &node, &workers_capsule, &device_capsule, &fd))
         return NULL;
-    fo_workers *workers = fo_py_unwrap(workers_capsule, &fo_py_workers);
-    bool pin = workers && device_capsule != Py_None;
-    fo_device *device = pin ? fo_py_unwrap(device_capsule, &fo_py_device) : NULL;
-    if (!workers || (pin && !device))
+    fo_workers *workers =
+        workers_capsule == Py_None ? NULL : fo_py_unwrap(workers_capsule, &fo_py_workers);
+    fo_device *device = PyErr_Occurred() ? NULL : fo_py_unwrap(device_capsule, &fo_py_device);
+    if (!device)
         return NULL;
     pinned_pool *self = calloc(1, sizeof *self);
     if (!self)
         return PyErr_NoMemory();
     fo_report report = {0};
     int rc = 0;
-    WITHOUT_GIL(rc = fo_pool_create(&self->pool, (size_t)nbytes, node, workers, &report));
+    self->device = device;
+    WITHOUT_GIL(rc = fd < 0
+                         ? fo_pool_create(&self->pool, (size_t)nbytes, node, workers, &report)
+                         : fo_pool_share(&self->pool, fd, (size_t)nbytes, node, workers, &report));
     if (rc < 0) {
         free(self);
         self = NULL;
-    } else if (pin) {
-        WITHOUT_GIL(self->pinned_by = fo_device_pin(device, self->pool, &report) ? device : NULL);
     }
     return fo_py_wrap(rc, &report, &fo_py_pool, self, device_capsule);
+}
+
+/* Pythons built against an old C library, as conda's are, lack os.memfd_create. */
+static PyObject *create_memfd(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    long fd = syscall(SYS_memfd_create, "fastoffload", MFD_CLOEXEC);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
+static PyObject *pin_pool(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    pinned_pool *self = fo_py_unwrap(capsule, &fo_py_pool);
+    if (!self)
+        return NULL;
+    fo_report report = {0};
+    if (!self->pinned)
+        WITHOUT_GIL(self->pinned = fo_device_pin(self->device, self->pool, &report));
+    return fo_py_check(0, &report) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *pool_base(PyObject *Py_UNUSED(module), PyObject *capsule)
@@ -162,21 +186,37 @@ static int to_path(PyObject *bytes, void *out)
     return PyBytes_AsStringAndSize(bytes, out, NULL) == 0;
 }
 
+static int to_descriptor(PyObject *file, void *out)
+{
+    *(int *)out = PyObject_AsFileDescriptor(file);
+    return *(int *)out >= 0;
+}
+
 static PyObject *open_swap(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *dirs = NULL;
+    PyObject *files = NULL;
     unsigned long long nbytes = 0;
     Py_ssize_t block_nbytes = 0;
     int backend = 0;
     fo_swap_options options = {0};
     /* A tuple, so that the paths cannot be freed while the GIL is released. */
-    if (!PyArg_ParseTuple(args, "O!KnIiO&", &PyTuple_Type, &dirs, &nbytes, &block_nbytes,
-                          &options.queue_depth, &backend, fo_py_to_pool, &options.buffers))
+    if (!PyArg_ParseTuple(args, "O!KnIiO&O!", &PyTuple_Type, &dirs, &nbytes, &block_nbytes,
+                          &options.queue_depth, &backend, fo_py_to_pool, &options.buffers,
+                          &PyTuple_Type, &files))
         return NULL;
     size_t count = 0;
+    size_t file_count = 0;
     void *paths = fo_py_to_array(dirs, sizeof(char *), to_path, &count);
-    if (!paths)
+    int *fds = paths ? fo_py_to_array(files, sizeof(int), to_descriptor, &file_count) : NULL;
+    if (fds && file_count && file_count != count)
+        PyErr_Format(PyExc_ValueError, "%zu files for %zu directories", file_count, count);
+    if (PyErr_Occurred()) {
+        PyMem_Free(fds);
+        PyMem_Free(paths);
         return NULL;
+    }
+    options.fds = file_count ? fds : NULL;
     options.dirs = (const char *const *)paths;
     options.dir_count = (unsigned)count;
     options.nbytes = nbytes;
@@ -186,6 +226,7 @@ static PyObject *open_swap(PyObject *Py_UNUSED(module), PyObject *args)
     fo_report report = {0};
     int rc = 0;
     WITHOUT_GIL(rc = fo_swap_open(&swap, &options, &report));
+    PyMem_Free(fds);
     PyMem_Free(paths);
     return fo_py_wrap(rc, &report, &fo_py_swap, swap, args);
 }
@@ -222,6 +263,8 @@ PyMethodDef fo_py_resource_methods[] = {
     {"open_device", open_device, METH_VARARGS, NULL},
     {"device_node", device_node, METH_O, NULL},
     {"create_pool", create_pool, METH_VARARGS, NULL},
+    {"create_memfd", create_memfd, METH_NOARGS, NULL},
+    {"pin_pool", pin_pool, METH_O, NULL},
     {"pool_base", pool_base, METH_O, NULL},
     {"open_swap", open_swap, METH_VARARGS, NULL},
     {"swap_view", swap_view, METH_O, NULL},

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/os.h"
 #include "base/report.h"
@@ -40,9 +41,10 @@ static bool huge_pages_are_off(void)
 }
 
 /* Policies only steer later faults, so they come before the pages are touched. */
-static void set_policies(const fo_pool *pool, fo_report *report)
+static void set_policies(const fo_pool *pool, bool shared, fo_report *report)
 {
-    if (fo_os_use_huge_pages(pool->base, pool->nbytes) < 0 || huge_pages_are_off())
+    /* Few systems give shared memory huge pages, so going without is no fallback there. */
+    if ((fo_os_use_huge_pages(pool->base, pool->nbytes) < 0 || huge_pages_are_off()) && !shared)
         fo_report_fallback(report, "host pools use small pages: transparent huge pages are off");
     int rc =
         pool->node == FO_ANY_NODE ? 0 : fo_os_prefer_node(pool->base, pool->nbytes, pool->node);
@@ -57,27 +59,41 @@ static int fail(fo_report *report, int rc, size_t nbytes)
                    nbytes / FO_MIB, strerror(-rc));
 }
 
-int fo_pool_create(fo_pool **out, size_t nbytes, int node, fo_workers *workers, fo_report *report)
+static int map(void **base, size_t nbytes, int fd)
+{
+    if (fd < 0)
+        return fo_os_map(base, nbytes);
+    int rc = fo_os_reserve(base, nbytes);
+    if (rc < 0)
+        return rc;
+    rc = fo_os_map_file(*base, nbytes, fd, 0);
+    if (rc < 0)
+        fo_os_unmap(*base, nbytes);
+    return rc;
+}
+
+/* Private memory, unless `fd` is a file. */
+static int create(fo_pool **out, int fd, size_t nbytes, int node, fo_workers *workers,
+                  fo_report *report)
 {
     if (nbytes == 0 || nbytes > SIZE_MAX / 2)
         return fo_fail(report, -EINVAL, "a pool cannot have %zu bytes", nbytes);
-    if (!workers)
-        return fo_fail(report, -EINVAL, "a pool needs workers to fault its pages in");
     fo_pool *pool = fo_os_calloc(1, sizeof *pool);
     if (!pool)
         return fail(report, -ENOMEM, nbytes);
     nbytes = fo_round_up(nbytes, fo_os_page_size());
     void *base = NULL;
-    int rc = fo_os_map(&base, nbytes);
+    int rc = map(&base, nbytes, fd);
     if (rc < 0) {
         fo_os_free(pool);
         return fail(report, rc, nbytes);
     }
     *pool = (fo_pool){.base = base, .nbytes = nbytes, .node = node};
-    set_policies(pool, report);
+    set_policies(pool, fd >= 0, report);
 
     population job = {.pool = pool};
-    fo_workers_run(workers, node, populate_piece, &job, fo_div_up(nbytes, POPULATE_NBYTES));
+    if (workers)
+        fo_workers_run(workers, node, populate_piece, &job, fo_div_up(nbytes, POPULATE_NBYTES));
     rc = atomic_load(&job.rc);
     if (rc < 0) {
         fo_pool_destroy(pool);
@@ -85,6 +101,23 @@ int fo_pool_create(fo_pool **out, size_t nbytes, int node, fo_workers *workers, 
     }
     *out = pool;
     return 0;
+}
+
+int fo_pool_create(fo_pool **out, size_t nbytes, int node, fo_workers *workers, fo_report *report)
+{
+    if (!workers)
+        return fo_fail(report, -EINVAL, "a pool needs workers to fault its pages in");
+    return create(out, -1, nbytes, node, workers, report);
+}
+
+int fo_pool_share(fo_pool **out, int fd, size_t nbytes, int node, fo_workers *workers,
+                  fo_report *report)
+{
+    struct stat file;
+    if (fstat(fd, &file) < 0 || (uint64_t)file.st_size < nbytes) /* Or a touch would be a SIGBUS. */
+        return fo_fail(report, -EINVAL, "descriptor %d is not a file of %zu bytes or more", fd,
+                       nbytes);
+    return create(out, fd, nbytes, node, workers, report);
 }
 
 void fo_pool_destroy(fo_pool *pool)

@@ -23,7 +23,8 @@ static bool has_homes_for(const fo_tensor *tensor, fo_action action)
 {
     if (action == FO_UPDATE)
         return tensor->exp_avg.tier != FO_TIER_NONE;
-    return action == FO_FETCH || action == FO_READ_AHEAD || tensor->grad.tier != FO_TIER_NONE;
+    bool needs_grad = action == FO_PUT_GRAD || action == FO_ADD_GRAD || action == FO_MEASURE_GRAD;
+    return !needs_grad || tensor->grad.tier != FO_TIER_NONE;
 }
 
 static int admit(fo_pipeline *pipeline, fo_action action, const size_t *tensors, size_t count,
@@ -97,6 +98,12 @@ int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors, const uint64
     return submit(pipeline, FO_FETCH, tensors, addresses, NULL, count, stream, report);
 }
 
+int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
+                           size_t count, void *stream, fo_report *report)
+{
+    return submit(pipeline, FO_PUT_WEIGHT, tensors, addresses, NULL, count, stream, report);
+}
+
 int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address, bool accumulate,
                          void *stream, fo_report *report)
 {
@@ -134,6 +141,45 @@ int fo_pipeline_read_ahead(fo_pipeline *pipeline, const size_t *tensors, size_t 
     }
     pthread_mutex_unlock(&pipeline->lock);
     return rc;
+}
+
+static int check_writers(const fo_pipeline *pipeline, const uint64_t *writers, size_t count,
+                         fo_report *report)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!writers || writers[i] >= pipeline->member_count || writers[i] == pipeline->member)
+            return fo_fail(report, -EINVAL, "writer %zu is not another of the %u members", i,
+                           pipeline->member_count);
+    return 0;
+}
+
+static int submit_versions(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
+                           const uint64_t *writers, size_t count, fo_report *report)
+{
+    if (!pipeline->services.commons)
+        return fo_fail(report, -EINVAL, "the pipeline has no commons, so its weights are its own");
+    int rc = action == FO_FOLLOW ? check_writers(pipeline, writers, count, report) : 0;
+    if (rc < 0)
+        return rc;
+    pthread_mutex_lock(&pipeline->lock);
+    rc = admit(pipeline, action, tensors, count, report);
+    for (size_t i = 0; rc == 0 && i < count; i++)
+        fo_schedule(pipeline, &pipeline->tracks[tensors[i]],
+                    (fo_order){.action = action, .address = writers ? writers[i] : 0}, NULL, 0);
+    pthread_mutex_unlock(&pipeline->lock);
+    return rc;
+}
+
+int fo_pipeline_publish(fo_pipeline *pipeline, const size_t *tensors, size_t count,
+                        fo_report *report)
+{
+    return submit_versions(pipeline, FO_PUBLISH, tensors, NULL, count, report);
+}
+
+int fo_pipeline_follow(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *writers,
+                       size_t count, fo_report *report)
+{
+    return submit_versions(pipeline, FO_FOLLOW, tensors, writers, count, report);
 }
 
 static bool is_busy(const fo_pipeline *pipeline, const size_t *tensors, size_t count)

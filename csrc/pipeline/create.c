@@ -1,5 +1,5 @@
-/* Checking a pipeline's options and allocating all it will need, so that a step allocates nothing.
- */
+/* Checking a pipeline's options and homes, and allocating all it will need, so that a step
+ * allocates nothing. */
 #include <errno.h>
 #include <time.h>
 
@@ -14,6 +14,7 @@ static bool home_is_valid(fo_home home, uint64_t nbytes, const fo_swap *swap)
     if (home.tier != FO_TIER_SWAP)
         return (unsigned)home.tier < FO_TIER_SWAP &&
                (home.tier == FO_TIER_NONE || home.address || !nbytes);
+    swap = home.swap ? home.swap : swap;
     return swap && home.address % FO_IO_ALIGN == 0 && home.address <= fo_swap_nbytes(swap) &&
            nbytes <= fo_swap_nbytes(swap) - home.address;
 }
@@ -87,9 +88,16 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
         return false;
 
     fo_chunk *chunks = pipeline->chunks;
+    uint64_t swapped_chunk_count = 0;
     for (size_t i = 0; i < pipeline->track_count; i++) {
-        pipeline->tracks[i] = (fo_track){.tensor = options->tensors[i], .chunks = chunks};
-        chunks += fo_tensor_chunk_count(&options->tensors[i]);
+        const fo_tensor *tensor = &options->tensors[i];
+        pipeline->tracks[i] = (fo_track){.tensor = *tensor,
+                                         .chunks = chunks,
+                                         .first_chunk = swapped_chunk_count,
+                                         .pipeline = pipeline};
+        chunks += fo_tensor_chunk_count(tensor);
+        if (tensor->weight.tier == FO_TIER_SWAP)
+            swapped_chunk_count += fo_tensor_chunk_count(tensor);
     }
     for (size_t i = 0; i < pipeline->buffer_count; i++) {
         pipeline->buffers[i].memory = (char *)fo_pool_base(options->staging) + i * buffer_nbytes;
@@ -100,6 +108,18 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
     for (size_t i = 0; i < FO_LANE_COUNT * runs_per_lane; i++)
         fo_queue_push(&pipeline->lanes[i % FO_LANE_COUNT].idle_runs, &pipeline->runs[i].link);
     return true;
+}
+
+static size_t largest_swapped_chunk(const fo_pipeline_options *options)
+{
+    size_t nbytes = 0;
+    for (size_t i = 0; i < options->tensor_count; i++) {
+        const fo_tensor *t = &options->tensors[i];
+        if (t->weight.tier == FO_TIER_SWAP)
+            nbytes =
+                fo_max(nbytes, fo_array_nbytes(t, FO_WEIGHT, fo_min(t->count, FO_CHUNK_COUNT)));
+    }
+    return fo_round_up(nbytes, FO_IO_ALIGN);
 }
 
 int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo_report *report)
@@ -117,6 +137,15 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
         return fo_fail(report, -ENOMEM, "out of memory for a pipeline of %zu tensors",
                        options->tensor_count);
     }
+    if (options->commons)
+        rc = fo_commons_join(&pipeline->services.commons, options, largest_swapped_chunk(options),
+                             report);
+    if (rc < 0) {
+        release(pipeline);
+        return rc;
+    }
+    pipeline->member = options->member;
+    pipeline->member_count = options->member_count;
     pipeline->services.workers = options->workers;
     pipeline->services.device = options->device;
     pipeline->services.swap = options->swap;
@@ -132,6 +161,41 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
     return 0;
 }
 
+static const char *fault_of_move(const fo_pipeline *pipeline, const fo_tensor *from,
+                                 const fo_tensor *to)
+{
+    if (to->dtype != from->dtype || to->count != from->count)
+        return "its dtype and count must stay";
+    if (pipeline->services.commons &&
+        (to->weight.tier != from->weight.tier || to->weight.address != from->weight.address ||
+         to->weight.swap != from->weight.swap))
+        return "its weight is shared";
+    return fault_of(to, pipeline->services.swap);
+}
+
+int fo_pipeline_rehome(fo_pipeline *pipeline, size_t tensor, const fo_tensor *homes,
+                       fo_report *report)
+{
+    if (tensor >= pipeline->track_count)
+        return fo_fail(report, -EINVAL, "there is no tensor %zu: the pipeline has %zu", tensor,
+                       pipeline->track_count);
+    fo_track *track = &pipeline->tracks[tensor];
+    int rc = 0;
+    pthread_mutex_lock(&pipeline->lock);
+    const char *fault = fault_of_move(pipeline, &track->tensor, homes);
+    if (fault) {
+        rc = fo_fail(report, -EINVAL, "tensor %zu cannot move: %s", tensor, fault);
+    } else if (track->retired != track->submitted) {
+        rc = fo_fail(report, -EBUSY, "tensor %zu has work in flight; wait for it", tensor);
+    } else {
+        track->tensor = *homes;
+        fo_drop_read_ahead(pipeline);
+        fo_dispatch(pipeline);
+    }
+    pthread_mutex_unlock(&pipeline->lock);
+    return rc;
+}
+
 void fo_pipeline_destroy(fo_pipeline *pipeline)
 {
     if (!pipeline)
@@ -140,6 +204,7 @@ void fo_pipeline_destroy(fo_pipeline *pipeline)
     while (pipeline->open_ops)
         pthread_cond_wait(&pipeline->retired, &pipeline->lock);
     pthread_mutex_unlock(&pipeline->lock);
+    fo_commons_leave(pipeline->services.commons);
     for (size_t i = 0; i < pipeline->fence_count; i++)
         fo_fence_destroy(pipeline->services.device, &pipeline->fences[i].fence);
     pthread_cond_destroy(&pipeline->retired);

@@ -57,6 +57,8 @@ static routes routes_of(const fo_order *order)
     switch (order->action) {
     case FO_FETCH:
         return (routes){{[FO_WEIGHT] = {t->weight, device}}};
+    case FO_PUT_WEIGHT:
+        return (routes){{[FO_WEIGHT] = {device, t->weight}}};
     case FO_PUT_GRAD:
         return (routes){{[FO_GRAD] = {device, t->grad}}};
     case FO_ADD_GRAD:
@@ -68,6 +70,9 @@ static routes routes_of(const fo_order *order)
                          [FO_EXP_AVG] = if_swapped(t->exp_avg),
                          [FO_EXP_AVG_SQ] = if_swapped(t->exp_avg_sq),
                          [FO_SCALES] = if_swapped(t->scales)}};
+    case FO_PUBLISH:
+    case FO_FOLLOW:
+        return (routes){0};
     case FO_UPDATE:
         break;
     }
@@ -107,10 +112,15 @@ bool fo_order_uses_swap(const fo_order *order)
     return false;
 }
 
-/* A fetch from host memory is one copy: it has neither arithmetic nor a buffer to fit. */
+static bool only_moves_weight(const fo_order *order)
+{
+    return order->action == FO_FETCH || order->action == FO_PUT_WEIGHT;
+}
+
+/* A weight in host memory moves in one copy: there is neither arithmetic nor a buffer to fit. */
 static bool is_one_copy(const fo_order *order)
 {
-    return order->action == FO_FETCH && order->tensor->weight.tier == FO_TIER_HOST;
+    return only_moves_weight(order) && order->tensor->weight.tier == FO_TIER_HOST;
 }
 
 size_t fo_order_job_count(const fo_order *order)
@@ -167,7 +177,7 @@ static void submit_transfer(fo_services *services, const fo_order *order, fo_ope
                                           .nbytes = fo_round_up(operand->nbytes, FO_IO_ALIGN),
                                           .offset = home.address};
         services->swapped_nbytes[store] += operand->swap.nbytes;
-        fo_swap_submit(services->swap, &operand->swap);
+        fo_swap_submit(home.swap ? home.swap : services->swap, &operand->swap);
         return;
     }
     fo_direction direction = store ? FO_H2D : FO_D2H;
@@ -211,6 +221,8 @@ static bool transfer_ended(fo_job *job, int rc, const char *error)
 
 static void finish(fo_job *job)
 {
+    if (job->loan.memory)
+        fo_commons_return(&job->loan);
     job->finished.done(job->finished.context, job->rc, job->rc ? job->failure.error : NULL);
 }
 
@@ -246,8 +258,7 @@ static void compute(fo_job *job)
                                      .scales = (void *)arrays[FO_SCALES].buffer,
                                      .first_index = job->chunk * FO_CHUNK_COUNT});
         break;
-    case FO_FETCH:
-    case FO_READ_AHEAD:
+    default:
         break;
     }
 }
@@ -272,8 +283,10 @@ static int node_of(const fo_job *job)
 
 static void after_loading(fo_job *job)
 {
+    if (job->loan.must_fill && job->rc == 0)
+        fo_commons_filled(job->services->commons, &job->loan);
     /* A fetch must not queue behind Adam for a worker that it has no use for. */
-    if (job->order->action == FO_FETCH && start_transfers(job, true, stored))
+    if (only_moves_weight(job->order) && start_transfers(job, true, stored))
         return;
     job->task = (fo_request){.done = compute_and_store, .context = job};
     fo_workers_submit(job->services->workers, node_of(job), &job->task);
@@ -285,10 +298,33 @@ static void loaded(void *job, int rc, const char *error)
         after_loading(job);
 }
 
+/* A swapped weight that others fetch too goes through their common cache, where it has a place. */
+static void borrow_place(fo_job *job)
+{
+    const fo_order *order = job->order;
+    fo_operand *weight = &job->operands[FO_WEIGHT];
+    if (!job->services->commons || order->action != FO_FETCH || job->rc < 0 || !job->count ||
+        weight->from.tier != FO_TIER_SWAP)
+        return;
+    job->loan =
+        fo_commons_borrow(job->services->commons, order->first_chunk + job->chunk, order->version);
+    if (!job->loan.memory)
+        return;
+    weight->buffer = job->loan.memory;
+    if (!job->loan.must_fill)
+        weight->from.tier = FO_TIER_NONE;
+}
+
 void fo_job_start(fo_job *job)
 {
     atomic_flag_clear(&job->failed);
     lay_out(job);
-    if (!start_transfers(job, false, loaded))
+    borrow_place(job);
+    if (job->loan.must_wait) {
+        atomic_store(&job->pending, 1);
+        job->loan.watch.request = (fo_request){.done = loaded, .context = job};
+        fo_commons_submit(job->services->commons, &job->loan.watch);
+    } else if (!start_transfers(job, false, loaded)) {
         after_loading(job);
+    }
 }

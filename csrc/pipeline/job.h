@@ -7,22 +7,28 @@
 
 #include "adam/kernels.h"
 #include "device/device.h"
+#include "pipeline/commons.h"
 #include "swap/swap.h"
 
 typedef enum fo_action {
     FO_FETCH,
+    FO_PUT_WEIGHT,
     FO_PUT_GRAD,
     FO_ADD_GRAD,
     FO_MEASURE_GRAD,
     FO_READ_AHEAD,
     FO_UPDATE,
+    FO_PUBLISH, /* These two move nothing, and have no jobs. */
+    FO_FOLLOW,
 } fo_action;
 
 /* What to do to one tensor. */
 typedef struct fo_order {
     fo_action action;
     const fo_tensor *tensor;
-    uint64_t address;      /* On the device: where a fetch goes, or a gradient comes from. */
+    uint64_t address;      /* On the device: what is fetched to or put from. Or whom to follow. */
+    uint64_t version;      /* Of a shared weight, once this is done. */
+    uint64_t first_chunk;  /* Of a swapped weight, as the commons number them. */
     fo_adam_coef coef;     /* For an update. */
     const fo_fence *fence; /* Before which device memory must not be touched. */
 } fo_order;
@@ -32,6 +38,7 @@ typedef struct fo_services {
     fo_workers *workers;
     fo_device *device;
     fo_swap *swap;
+    fo_commons *commons; /* NULL unless weights are shared. */
     const fo_kernels *kernels;
     _Atomic uint64_t copied_nbytes[2];  /* By fo_direction. */
     _Atomic uint64_t swapped_nbytes[2]; /* Read, written. */
@@ -75,6 +82,7 @@ typedef struct fo_job {
 
     size_t count;
     fo_operand operands[FO_ARRAY_COUNT];
+    fo_loan loan;
     fo_request task;
     atomic_uint pending;
     atomic_flag failed;

@@ -2,20 +2,67 @@
 
 #include "base/report.h"
 
-static void make_ready(fo_pipeline *pipeline, fo_op *op)
+static void retire(fo_pipeline *pipeline, fo_op *op);
+
+static void note_failure(fo_pipeline *pipeline, int rc, const char *error)
 {
-    size_t lane = FO_LANE_GRAD;
-    if (op->order.action == FO_FETCH)
-        lane = FO_LANE_FETCH;
-    else if (op->order.action == FO_UPDATE || op->order.action == FO_READ_AHEAD)
-        lane = fo_order_uses_swap(&op->order) ? FO_LANE_DISK_UPDATE : FO_LANE_UPDATE;
-    fo_queue_push(&pipeline->lanes[lane].ready, &op->link);
+    if (rc == 0 || pipeline->rc < 0)
+        return;
+    pipeline->rc = fo_fail(&pipeline->failure, rc, "%s", error);
+    if (pipeline->services.commons)
+        fo_commons_give_up(pipeline->services.commons);
+}
+
+static void followed(void *context, int rc, const char *error)
+{
+    fo_op *op = context;
+    fo_pipeline *pipeline = op->track->pipeline;
+    pthread_mutex_lock(&pipeline->lock);
+    note_failure(pipeline, rc, error);
+    retire(pipeline, op);
+    fo_dispatch(pipeline);
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
+static size_t lane_of(const fo_order *order)
+{
+    if (order->action == FO_FETCH || order->action == FO_PUT_WEIGHT)
+        return FO_LANE_FETCH;
+    if (order->action == FO_UPDATE || order->action == FO_READ_AHEAD)
+        return fo_order_uses_swap(order) ? FO_LANE_DISK_UPDATE : FO_LANE_UPDATE;
+    return FO_LANE_GRAD;
+}
+
+/* Versions stay out of the lanes: two members whose lanes were full of waits for each other would
+ * never publish. The recursion is as deep as one track's queue. */
+static void make_ready(fo_pipeline *pipeline, fo_op *op) // NOLINT(misc-no-recursion)
+{
+    fo_commons *commons = pipeline->services.commons;
+    fo_track *track = op->track;
+    size_t index = (size_t)(track - pipeline->tracks);
+    const fo_order *order = &op->order;
+    if (order->action != FO_PUBLISH && order->action != FO_FOLLOW) {
+        fo_queue_push(&pipeline->lanes[lane_of(order)].ready, &op->link);
+    } else if (pipeline->rc < 0) {
+        retire(pipeline, op);
+    } else if (order->action == FO_PUBLISH) {
+        fo_commons_publish(commons, index, order->version);
+        retire(pipeline, op);
+    } else {
+        track->watch =
+            fo_commons_version_watch(commons, index, order->version, (unsigned)order->address);
+        track->watch.request = (fo_request){.done = followed, .context = op};
+        fo_commons_submit(commons, &track->watch);
+    }
 }
 
 void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shared_fence *fence,
                  size_t job_limit)
 {
+    track->version += order.action == FO_PUBLISH || order.action == FO_FOLLOW;
     order.tensor = &track->tensor;
+    order.version = track->version;
+    order.first_chunk = track->first_chunk;
     if (fence) {
         order.fence = &fence->fence;
         fence->users++;
@@ -32,7 +79,7 @@ void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shar
         make_ready(pipeline, op);
 }
 
-static void retire(fo_pipeline *pipeline, fo_op *op)
+static void retire(fo_pipeline *pipeline, fo_op *op) // NOLINT(misc-no-recursion)
 {
     if (op->fence && --op->fence->users == 0)
         fo_queue_push_front(&pipeline->idle_fences, &op->fence->link);
@@ -65,8 +112,7 @@ static void job_finished(void *context, int rc, const char *error)
     fo_run *run = context;
     fo_pipeline *pipeline = run->pipeline;
     pthread_mutex_lock(&pipeline->lock);
-    if (rc < 0 && pipeline->rc == 0)
-        pipeline->rc = fo_fail(&pipeline->failure, rc, "%s", error);
+    note_failure(pipeline, rc, error);
 
     fo_op *op = run->op;
     fo_chunk *chunk = &op->track->chunks[run->job.chunk];

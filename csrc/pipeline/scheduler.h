@@ -43,6 +43,9 @@ typedef struct fo_track {
     fo_op ops[FO_OPS_PER_TENSOR];
     size_t submitted, retired;
     uint64_t named_in_call;
+    uint64_t version, first_chunk; /* As in fo_order, for the next one. */
+    fo_watch watch;                /* For the operation at the head, if that follows. */
+    fo_pipeline *pipeline;
 } fo_track;
 
 /* Lanes keep slow work from holding up fast work. The earlier wins a tie for a buffer. */
@@ -74,6 +77,7 @@ struct fo_pipeline {
     fo_report failure;
 
     size_t track_count, buffer_count, fence_count;
+    unsigned member, member_count;
     fo_track *tracks;
     fo_buffer *buffers;
     fo_shared_fence *fences;

@@ -4,6 +4,7 @@
 #include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include "base/os.h"
@@ -23,6 +24,9 @@ static int reserve_disk(const fo_swap_file *file, uint64_t nbytes, fo_report *re
                            "swap_dir '%s' is a tmpfs, so swap takes RAM beyond host_memory; choose "
                            "a directory on a local SSD",
                            file->dir);
+    struct stat status = {0};
+    if (fstat(file->fd, &status) == 0 && (uint64_t)status.st_size >= nbytes)
+        return 0; /* Another process has reserved it. */
     /* Asked first, because a failing fallocate() fills the disk for everyone before it fails. */
     int rc = known && nbytes > free_nbytes ? -ENOSPC : fo_os_allocate(file->fd, nbytes);
     if (rc == -EOPNOTSUPP) {
@@ -41,9 +45,11 @@ static int reserve_disk(const fo_swap_file *file, uint64_t nbytes, fo_report *re
     return 0;
 }
 
-static int add_file(fo_space *space, const char *dir, uint64_t nbytes, fo_report *report)
+static int add_file(fo_space *space, const fo_swap_options *options, uint64_t nbytes,
+                    fo_report *report)
 {
-    int fd = fo_os_open_scratch(dir);
+    const char *dir = options->dirs[space->file_count];
+    int fd = options->fds ? options->fds[space->file_count] : fo_os_open_scratch(dir);
     if (fd < 0)
         return fo_fail(report, fd,
                        "cannot create a file in swap_dir '%s' (%s); choose a writable directory "
@@ -87,6 +93,7 @@ int fo_space_open(fo_space *space, const fo_swap_options *options, fo_report *re
 {
     space->nbytes = fo_round_up(options->nbytes, FO_IO_ALIGN);
     space->stripe_nbytes = space->nbytes;
+    space->borrows_files = options->fds != NULL;
     if (options->dir_count > 1)
         space->stripe_nbytes = fo_round_up(fo_div_up(space->nbytes, MAX_STRIPES), FO_MIB);
     space->files = fo_os_calloc(options->dir_count, sizeof *space->files);
@@ -94,7 +101,7 @@ int fo_space_open(fo_space *space, const fo_swap_options *options, fo_report *re
         return fo_fail(report, -ENOMEM, "out of memory for the swap files");
     uint64_t rows = fo_div_up(space->nbytes, space->stripe_nbytes * options->dir_count);
     for (unsigned i = 0; i < options->dir_count; i++) {
-        int rc = add_file(space, options->dirs[i], rows * space->stripe_nbytes, report);
+        int rc = add_file(space, options, rows * space->stripe_nbytes, report);
         if (rc < 0)
             return rc;
     }
@@ -105,7 +112,7 @@ void fo_space_close(fo_space *space)
 {
     if (space->view)
         fo_os_unmap(space->view, view_nbytes(space));
-    for (unsigned i = 0; i < space->file_count; i++) {
+    for (unsigned i = 0; i < space->file_count && !space->borrows_files; i++) {
         /* A forked child may hold the descriptor, and must not hold the disk space with it. */
         fo_os_truncate(space->files[i].fd, 0);
         fo_os_close(space->files[i].fd);

@@ -12,6 +12,7 @@ typedef struct fo_swap_file {
 typedef struct fo_space {
     uint64_t nbytes, stripe_nbytes;
     unsigned file_count;
+    bool borrows_files;
     fo_swap_file *files;
     char *view;
 } fo_space;

@@ -31,11 +31,15 @@ class HostBudget:
         )
 
 
-def host_budget(config: Config, held: int) -> HostBudget:
-    """`held` is RAM that is in use now and will become the engine's."""
+def touched_part(held: int) -> int:
+    """Memory that was allocated but never touched still counts as available."""
+    return min(held, resident_nbytes("RssAnon") + resident_nbytes("RssShmem"))
+
+
+def host_budget(config: Config, held: int, held_by_neighbours: int = 0) -> HostBudget:
+    """For the machine. `held` is RAM that is in use now and will become the engine's."""
     total, available, _ = _native.read_limits()
-    # Memory that was allocated but never touched is still part of `available`.
-    free = available + min(held, resident_nbytes("RssAnon"))
+    free = available + touched_part(held) + held_by_neighbours
     asked = resolve_size("host_memory", config.host_memory, total)
     if asked is None:
         # For the rest of the job: libraries loaded later, the data set and its workers.
@@ -56,6 +60,7 @@ class DeviceBudget:
     total: int | None  # None: there is no GPU, and no limit was set.
     activations: int = 0
     taken: int = 0  # By tensors that are not this model's parameters.
+    from_evidence: bool = False  # `activations` is a first guess, to be measured.
 
     @property
     def nbytes(self) -> int | None:
@@ -89,7 +94,34 @@ def device_budget(config: Config, device: torch.device, held: int) -> DeviceBudg
     total = ceiling if asked is None else min(asked, ceiling)
     activations = resolve_size("activation_memory", config.activation_memory, total)
     taken = max(torch.cuda.memory_allocated(device) - held, 0)
-    return DeviceBudget(total, total // 2 if activations is None else activations, taken)
+    if activations is None:
+        return DeviceBudget(total, total // 2, taken, from_evidence=True)
+    return DeviceBudget(total, activations, taken)
+
+
+class Gauge:
+    """The bytes that torch's allocator has handed out on a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def _read(self, which: str) -> int:
+        # Many times faster than memory_allocated(), which flattens and sorts every statistic.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        return int(stats["allocated_bytes"]["all"][which])
+
+    def allocated(self) -> int:
+        return self._read("current")
+
+    def peak(self) -> int:
+        return self._read("peak")
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._device)
+
+
+def gauge_for(device: torch.device) -> Gauge | None:
+    return Gauge(device) if device.type == "cuda" else None
 
 
 class GpuCap:

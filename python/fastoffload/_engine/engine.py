@@ -2,18 +2,26 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
+from fastoffload._engine import device_update
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
+from fastoffload._engine.headroom import Headroom
+from fastoffload._engine.homes import Homes
 from fastoffload._engine.pipeline import AdamStep, Pipeline
+from fastoffload._engine.ranks import Ranks
+from fastoffload._engine.relocation import relocate
+from fastoffload._engine.sharing import Sharing
 from fastoffload._engine.stand_in import stand_in
 from fastoffload._engine.weights import Weights
+from fastoffload._engine.wire import Wire
 from fastoffload._planning.layout import Array, Plan
+from fastoffload._planning.planner import block_sizes
 
 
 def _sink_filled(engine: "weakref.ref[Engine]", index: int, sink: torch.Tensor) -> None:
@@ -23,20 +31,28 @@ def _sink_filled(engine: "weakref.ref[Engine]", index: int, sink: torch.Tensor) 
 
 
 class Engine:
-    def __init__(self, entries: Sequence[Entry], plan: Plan, pipeline: Pipeline) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], plan: Plan, homes: Homes, pipeline: Pipeline, ranks: Ranks
+    ) -> None:
         self.entries = entries
         self.plan = plan
         self.pipeline = pipeline
         self.device = pipeline.device
-        self.weights = Weights(entries, pipeline, plan.slot_nbytes)
-        self.gradients = Gradients(entries, pipeline, plan.outbox_nbytes)
+        self.homes = homes
+        self.ranks = ranks
+        self.wire = Wire(self.device) if ranks.size > 1 else None
+        self.weights = Weights(entries, pipeline, plan)
+        self.gradients = Gradients(entries, pipeline, plan.outbox_nbytes, ranks, self.wire)
+        self.headroom: Headroom | None = None
+        largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
+        self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.on_release: list[Callable[[], object]] = []
         self._sinks: dict[Entry, torch.Tensor] = {}
         self._reading_ahead = False
 
     @property
     def is_training(self) -> bool:
-        return any(entry.has_state for entry in self.entries)
+        return any(entry.is_trained for entry in self.entries)
 
     def sink(self, entry: Entry) -> torch.Tensor:
         """The leaf that takes the parameter's gradient: its shape, in one element of memory.
@@ -55,17 +71,19 @@ class Engine:
 
     def for_compute(self, entry: Entry) -> torch.Tensor:
         """What stands for the parameter in forward and backward."""
+        if self.headroom and self.headroom.watching:
+            self.headroom.visit(entry)
         weight = self.weights.on_device(entry)
         with DisableTorchFunctionSubclass():
             tracked = torch.is_grad_enabled() and entry.param.requires_grad
         sink = self.sink(entry) if tracked else None
         return stand_in(entry.param, weight, sink, partial(self.weights.assume_edited, entry))
 
-    def take_gradient(self, entry: Entry, grad: torch.Tensor) -> None:
+    def take_gradient(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
         if not self._reading_ahead:
             self._reading_ahead = True
             self.pipeline.read_ahead(self.weights.forward_order())
-        self.gradients.add(entry, grad)
+        self.gradients.add(entry, grad, assigned=assigned)
 
     def _take_from_sink(self, entry: Entry, grad: torch.Tensor) -> None:
         """The parameter's own hooks are run here, since autograd never reaches it."""
@@ -79,12 +97,50 @@ class Engine:
         for hook in after:
             hook(entry.param)
 
-    def update(self, steps: Mapping[Entry, AdamStep]) -> None:
-        """Start the update and return. Whatever needs a weight waits for that weight."""
+    def require_state(self) -> None:
+        """Give the moments their homes now, if those were waiting for the first step."""
+        if self.headroom:
+            self.headroom.require_state()
+
+    def replan(self, plan: Plan) -> None:
+        """Move what `plan` has elsewhere. Other ranks are not concerned."""
+        self.weights.forget_all()
+        self.gradients.flush()
+        self.pipeline.wait()
+        self._empty_cache()
+        try:
+            relocate(self.entries, plan, self.homes, self.pipeline, self.gradients.exists)
+            self.plan = plan
+        finally:
+            self.weights.follow(self.plan)
+            self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        """A home cut from a cached segment would pin all of it."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _changing(self, purpose: str, entries: Sequence[Entry]) -> AbstractContextManager[None]:
+        return self._sharing.change(purpose, entries) if self._sharing else nullcontext()
+
+    def update(self, steps: Mapping[Entry, AdamStep | None]) -> None:
+        """Start the update and return. Whatever needs a weight waits for that weight.
+
+        None stands for the step of a tensor that another rank owns.
+        """
         self.gradients.flush()
         self.weights.forget_all()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
-        self.pipeline.update(order, [steps[entry] for entry in order])
+        mine = {entry: step for entry in order if (step := steps[entry])}
+        on_device = {e: mine[e] for e in mine if device_update.is_for_device(e, self.device)}
+        on_cpu = [entry for entry in mine if entry not in on_device]
+        plan = self.plan
+        scratch = plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
+        with self._changing("taking a step", order):
+            self.pipeline.update(on_cpu, [mine[entry] for entry in on_cpu])
+            device_update.update(
+                self.pipeline, on_device, plan.slot_nbytes + plan.exchange_nbytes, scratch
+            )
         self._reading_ahead = False
         with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before it.
             torch.autograd.graph.increment_version([t for e in order for t in (e.param, e.weight)])
@@ -100,23 +156,47 @@ class Engine:
 
     @contextmanager
     def edit(self, entry: Entry, array: Array) -> Iterator[None]:
-        """Write to the home's tensor within this block."""
+        """Write to the home's tensor within this block, if this rank `writes` it.
+
+        For a weight, every rank must enter.
+        """
         if array is Array.WEIGHT:
+            with self.overwrite([entry], f"editing {entry.name}"), self.pipeline.edit(entry, array):
+                yield
+        else:
+            with (
+                self.gradients.edit(entry)
+                if array is Array.GRAD
+                else self.pipeline.edit(entry, array)
+            ):
+                yield
+
+    @contextmanager
+    def overwrite(self, entries: Sequence[Entry], purpose: str) -> Iterator[None]:
+        """On every rank. In this block each writes the weights that it owns, and their low halves."""
+        for entry in entries:
             self.weights.forget(entry)
-        with (
-            self.gradients.edit(entry) if array is Array.GRAD else self.pipeline.edit(entry, array)
-        ):
+        with self._changing(purpose, entries):
             yield
 
-    def release(self) -> None:
-        """Leave the model with plain parameters, wherever their homes are, and free all else."""
+    def writes(self, entry: Entry) -> bool:
+        return entry.owner == self.ranks.rank
+
+    def release(self, *, unshare: bool = True) -> None:
+        """Leave the model with plain parameters, wherever their homes are, and free all else.
+
+        Shared weights are copied if `unshare`, or each rank's edits would show in the others.
+        """
         self.weights.forget_all()
         self.pipeline.wait()
         for undo in self.on_release:
             undo()
         for entry in self.entries:
+            if self._sharing and unshare:
+                entry.param.data = entry.weight.clone()
             entry.homes.clear()
         self.entries = ()
-        del self.pipeline, self.weights, self.gradients
+        self.headroom = self._sharing = None
+        del self.homes, self.pipeline, self.weights, self.gradients
         self.on_release.clear()
         self._sinks.clear()

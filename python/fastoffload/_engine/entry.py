@@ -1,5 +1,7 @@
 """The engine's record of one parameter."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -7,6 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from fastoffload import _native
 from fastoffload._planning.layout import Array, Tier
 
 
@@ -18,6 +21,7 @@ class Home:
     tier: Tier
     node: int
     address: int
+    swap: _native.Swap | None = None  # The one that `address` is an offset in.
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +32,10 @@ class Entry:
     dtype: torch.dtype
     shape: torch.Size
     block: int
+    owner: int = 0  # The rank that holds its gradient and state, and writes its weight.
+    has_grad: bool = False  # On its owner.
+    is_trained: bool = False  # Its owner has optimizer state for it.
+    has_state: bool = False  # This rank has, or will by the first step: see Engine.require_state.
     homes: dict[Array, Home] = field(default_factory=dict)
     # The guarded views that user code holds, by id.
     aliases: defaultdict[Array, WeakValueDictionary[int, torch.Tensor]] = field(
@@ -41,7 +49,3 @@ class Entry:
     @property
     def low(self) -> torch.Tensor | None:
         return self.homes[Array.LOW].tensor if Array.LOW in self.homes else None
-
-    @property
-    def has_state(self) -> bool:
-        return Array.EXP_AVG in self.homes

@@ -4,13 +4,16 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.pipeline import Pipeline
+from fastoffload._engine.ranks import Ranks
+from fastoffload._engine.reduction import Reducer
+from fastoffload._engine.wire import Wire
 from fastoffload._planning.layout import Array, Tier
 from fastoffload.errors import UnsupportedError
 
@@ -24,8 +27,22 @@ class _Gradient:
 
 
 class Gradients:
-    def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, outbox_nbytes: int) -> None:
+    """Every rank knows which gradients exist and how they were clipped. The owner has the values."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        pipeline: Pipeline,
+        outbox_nbytes: int,
+        ranks: Ranks,
+        wire: Wire | None,
+    ) -> None:
         self._pipeline = pipeline
+        self._ranks = ranks
+        # A bucket of one layer's size has as much going out as coming in, wherever it starts.
+        self._reducer = wire and Reducer(
+            entries, ranks, wire, pipeline.stalls, outbox_nbytes, self._arrive
+        )
         self._of = {entry: _Gradient() for entry in entries}
         self._outbox: deque[tuple[int, torch.Tensor]] = deque()  # Being read by the core.
         self._outbox_room = outbox_nbytes
@@ -39,38 +56,55 @@ class Gradients:
         return self._of[entry].factor
 
     def clear(self, entry: Entry) -> None:
+        if self._reducer:
+            self._reducer.drop(entry)
         if self.exists(entry):
             self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
 
-    def add(self, entry: Entry, grad: torch.Tensor) -> None:
-        """Sums are rounded to the gradient's dtype wherever they are made, as `.grad += ` does."""
-        if Array.GRAD not in entry.homes:
+    def add(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
+        """Autograd's gradients are averaged over the ranks. Of `assigned` ones the owner's counts."""
+        if not entry.has_grad:
             raise UnsupportedError(
                 f"{entry.name} has a gradient, but was not being trained when the model was "
                 "prepared. Set requires_grad first, then prepare the model with its optimizer."
             )
         grad = grad.detach().to_dense().to(self._pipeline.device).contiguous()
         with self._lock:
-            state = self._of[entry]
-            self.apply_factor(entry)
-            if entry.homes[Array.GRAD].tier is Tier.DEVICE:
-                self._add_in_place(entry, state, grad)
+            if self._reducer and not assigned:
+                self._reducer.add(entry, grad)
             else:
-                self._drain(grad.nbytes)
-                self._outbox.append((entry.index, grad))
-                self._outbox_room -= grad.nbytes
-                self._pipeline.put_grad(entry, grad, accumulate=state.arrivals > 0)
-                state.measured = True
-            state.arrivals += 1
+                self._arrive(entry, grad if Array.GRAD in entry.homes else None)
+
+    def _arrive(self, entry: Entry, grad: torch.Tensor | None) -> None:
+        """Sums are rounded to the gradient's dtype wherever they are made, as `.grad += ` does."""
+        state = self._of[entry]
+        self.apply_factor(entry)
+        if grad is not None and entry.homes[Array.GRAD].tier is Tier.DEVICE:
+            self._add_in_place(entry, state, grad)
+        elif grad is not None:
+            self._drain(grad.nbytes)
+            self._outbox.append((entry.index, grad))
+            self._outbox_room -= grad.nbytes
+            self._pipeline.put_grad(entry, grad, accumulate=state.arrivals > 0)
+            state.measured = True
+        state.arrivals += 1
+
+    def settle(self) -> None:
+        """On every rank: wait for those that have more backward passes to run."""
+        if self._reducer:
+            self._reducer.settle()
 
     def sum_squares(self, entries: Iterable[Entry]) -> float:
         """Of the gradients as clipped so far. Not finite if any element is not."""
-        present = [entry for entry in entries if self.exists(entry)]
+        self.settle()
+        present = [entry for entry in entries if self.exists(entry) and Array.GRAD in entry.homes]
         for entry in present:
             self._measure(entry)
-        terms = [self._pipeline.grad_sum_squares(e) * self.factor(e) ** 2 for e in present]
+        with self._pipeline.stalls.on("gradients"):
+            terms = [self._pipeline.grad_sum_squares(e) * self.factor(e) ** 2 for e in present]
         self.flush()
-        return math.fsum(terms)
+        with self._pipeline.stalls.on("reduction") if self._reducer else nullcontext():
+            return math.fsum(term for each in self._ranks.gather(terms) for term in each)
 
     def scale(self, entries: Iterable[Entry], factor: float) -> None:
         for entry in entries:
@@ -109,7 +143,8 @@ class Gradients:
         """Clipping is left to the update, unless the gradient is touched before that."""
         state = self._of[entry]
         if state.factor != 1:
-            self._pipeline.claim(entry, Array.GRAD).mul_(state.factor)
+            if Array.GRAD in entry.homes:
+                self._pipeline.claim(entry, Array.GRAD).mul_(state.factor)
             state.factor, state.measured = 1.0, False
 
     def _drain(self, wanted: float) -> None:
@@ -117,6 +152,7 @@ class Gradients:
             index, grad = self._outbox[0]
             if self._outbox_room >= wanted and self._pipeline.is_busy(index):
                 return
-            self._pipeline.wait([index])
+            with self._pipeline.stalls.on("gradients"):
+                self._pipeline.wait([index])
             self._outbox.popleft()
             self._outbox_room += grad.nbytes

@@ -23,7 +23,7 @@ from fastoffload.errors import UnsupportedError
 LINK = "_fastoffload"
 
 # Operations by name. A property counts under its own.
-_METADATA = frozenset(
+METADATA = frozenset(
     """
     shape dtype layout ndim itemsize nbytes names requires_grad is_leaf grad_fn is_sparse is_meta
     is_quantized is_nested is_mps is_xpu is_xla _version _backward_hooks _post_accumulate_grad_hooks
@@ -32,7 +32,7 @@ _METADATA = frozenset(
     _has_compatible_shallow_copy_type
     """.split()  # noqa: SIM905
 )
-_PLACE = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
+PLACE = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
 _WRITING_OPERATORS = frozenset(
     f"__{name}__"
     for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
@@ -55,7 +55,7 @@ def link_of(tensor: object) -> Link | None:
     return link if link and link.entry.homes else None
 
 
-def _name_of(func: Callable[..., Any]) -> str:
+def name_of(func: Callable[..., Any]) -> str:
     name: str = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         return getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
@@ -144,16 +144,34 @@ def _run_on_one_device(call: _Call, links: dict[Tensor, Link], device: torch.dev
     return result.to(device) if is_reduction else result  # So that norms can be stacked.
 
 
+def _run_once(call: _Call, links: dict[Tensor, Link], device: torch.device) -> Any:
+    """Every rank makes an edit, and only the owner's lands. The others make theirs on copies, so
+    that they draw the same random numbers and raise the same errors."""
+    copies = {}
+    for tensor in call.written():
+        if (link := links.get(tensor)) and not link.engine.writes(link.entry):
+            blank = call.name == "copy_"
+            made = torch.empty_like(tensor) if blank else tensor.detach().clone()
+            copies[tensor] = made.requires_grad_(tensor.requires_grad)
+    if not copies:
+        return _run_on_one_device(call, links, device)
+    args, kwargs = tree_map_only(Tensor, lambda t: copies.get(t, t), (call.args, call.kwargs))
+    links = links | {made: links[tensor] for tensor, made in copies.items()}
+    result = _run_on_one_device(call._replace(args=args, kwargs=kwargs), links, device)
+    originals = {made: tensor for tensor, made in copies.items()}
+    return tree_map_only(Tensor, lambda t: originals.get(t, t), result)
+
+
 def _run_on_homes(call: _Call) -> Any:
     links = {t: link for t in call.tensors() if (link := link_of(t))}
     if not links:
         return call.run()
     with ExitStack() as edits:
-        for link in {link for t in call.written() if (link := links.get(t))}:
+        for link in dict.fromkeys(link for t in call.written() if (link := links.get(t))):
             edits.enter_context(link.engine.edit(link.entry, link.array))
         for link in links.values():
             link.engine.read(link.entry, link.array)
-        result = _run_on_one_device(call, links, next(iter(links.values())).engine.device)
+        result = _run_once(call, links, next(iter(links.values())).engine.device)
 
     homes = {t.untyped_storage().data_ptr(): link for t, link in links.items() if t.numel()}
 
@@ -175,8 +193,8 @@ class Guarded(Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name = _name_of(func)
-        if name in _METADATA or (name in _PLACE and not scope.computing()):
+        name = name_of(func)
+        if name in METADATA or (name in PLACE and not scope.computing()):
             with DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         call = _Call(func, name, args, kwargs or {})
@@ -187,7 +205,7 @@ class Guarded(Tensor):
             )
         # A reference from before the forward pass gets what the module itself would hand out.
         if any(map(_is_parameter, call.tensors())):
-            if name in _PLACE or func in (torch.autograd.grad, torch.autograd.backward):
+            if name in PLACE or func in (torch.autograd.grad, torch.autograd.backward):
                 return call.run_with(Engine.sink)
             if scope.computing() and not any(map(link_of, call.written())):
                 return call.run_with(Engine.for_compute)

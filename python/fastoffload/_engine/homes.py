@@ -1,20 +1,18 @@
-"""Allocating what a plan asks for, and moving the model's weights in."""
+"""Allocating what a plan asks for."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
 
 import torch
-from torch import nn
 
 from fastoffload import _native
-from fastoffload._engine import masters
 from fastoffload._engine.entry import Entry, Home
-from fastoffload._engine.machine import worker_count
-from fastoffload._engine.paging import MappedFiles, Trimmer, return_freed_memory
-from fastoffload._planning.layout import MOMENTS, STATE, Array, Plan, TensorSpec, Tier, scale_count
+from fastoffload._planning.layout import MOMENTS, STATE, Array, Plan, Tier, scale_count
 from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
@@ -22,10 +20,39 @@ _ANY_NODE = -1
 _HOST_DEVICE = -1
 
 # A pool is the unit of NUMA placement, of pinning (which fails for very large ranges on some
-# systems) and of freeing.
+# systems) and of freeing. With this many, a large array has its own, and frees it if it moves.
 _POOL_NBYTES_RANGE = (4 * MIB, GIB)
-_POOLS_WANTED = 16
-_WORTH_RETURNING_NBYTES = MIB // 4
+_POOLS_WANTED = 1024
+
+Wanted = tuple[Entry, Array]
+
+
+class Extent(NamedTuple):
+    """Zeros in one tier, as torch and as the core see them."""
+
+    storage: torch.UntypedStorage
+    tier: Tier
+    address: int
+    node: int = _ANY_NODE
+    swap: _native.Swap | None = None
+
+    def cut(self, sizes: Sequence[int]) -> Iterator[Extent]:
+        start = 0
+        for nbytes in sizes:
+            storage = self.storage[start : start + nbytes]
+            yield self._replace(storage=storage, address=self.address + start)
+            start += nbytes
+
+    def as_home(self, entry: Entry, array: Array, plan: Plan) -> Home:
+        dtype, shape = torch.int16 if array is Array.LOW else entry.dtype, entry.shape
+        if array is Array.SCALES:
+            dtype, shape = torch.int32, torch.Size([scale_count(shape.numel())])
+        elif array in MOMENTS:
+            dtype = torch.uint8 if plan.tensors[entry.index].is_8bit else torch.float32
+        # Without the padding, which savers would take for a shared buffer.
+        exact = self.storage[: shape.numel() * dtype.itemsize]
+        tensor = torch.empty(0, dtype=dtype, device=exact.device).set_(exact)
+        return Home(tensor.view(shape).detach(), self.tier, self.node, self.address, self.swap)
 
 
 def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorage:
@@ -34,9 +61,9 @@ def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorag
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
-def _pack(sizes: Sequence[int]) -> Iterator[list[int]]:
+def pack(sizes: Sequence[int], pools_wanted: int = _POOLS_WANTED) -> Iterator[list[int]]:
     least, most = _POOL_NBYTES_RANGE
-    limit = min(max(sum(sizes) // _POOLS_WANTED, least), most)
+    limit = min(max(sum(sizes) // pools_wanted, least), most)
     pool: list[int] = []
     used = 0
     for nbytes in sizes:
@@ -45,129 +72,92 @@ def _pack(sizes: Sequence[int]) -> Iterator[list[int]]:
             pool, used = [], 0
         pool.append(nbytes)
         used += nbytes
-    yield pool
+    if pool:
+        yield pool
 
 
-def _form(entry: Entry, spec: TensorSpec, array: Array) -> tuple[torch.dtype, torch.Size]:
-    if array is Array.SCALES:
-        return torch.int32, torch.Size([scale_count(spec.count)])
-    if array in MOMENTS:
-        return torch.uint8 if spec.is_8bit else torch.float32, entry.shape
-    return torch.int16 if array is Array.LOW else entry.dtype, entry.shape
-
-
-def _copy_in(entry: Entry, old_low: torch.Tensor | None) -> None:
-    source = entry.param.data
-    # A weight that stays as it is must not be rounded again: ties could go the other way.
-    if old_low is not None and (entry.low is not None or source.dtype != entry.dtype):
-        source = masters.join(source, old_low)
-    if entry.low is not None and source.dtype != entry.dtype:
-        masters.split(source, entry.weight, entry.low)
-    else:
-        for weight, piece in masters.pieces(entry.weight, source):
-            weight.copy_(piece)
-    entry.param.data = entry.weight
+def sizes_in(tier: Tier, wanted: Sequence[Wanted], plan: Plan) -> list[int]:
+    return [
+        plan.tensors[entry.index].nbytes(array)
+        for entry, array in wanted
+        if plan.tiers[entry.index][array] is tier
+    ]
 
 
 class Homes:
-    """The core's resources for one plan. Making them changes nothing of the model."""
+    """The core's resources, and homes made from them. Nothing here changes the model."""
 
     def __init__(
-        self, plan: Plan, config: Config, device: torch.device, topology: _native.Topology
+        self,
+        config: Config,
+        device: torch.device,
+        topology: _native.Topology,
+        worker_count: int,
+        staging_nbytes: int,
     ) -> None:
-        self._plan = plan
-        self._swap_dirs = _swap_dirs(config)
+        self.swap_dirs = _swap_dirs(config)
+        self.swap_backend = ""
+        self._config = config
         self._torch_device = device
         self._topology = topology
-        self.workers = _native.create_workers(topology, worker_count(config, topology))
+        self.workers = _native.create_workers(topology, worker_count)
         self.device = _native.open_device(device.index if device.type == "cuda" else _HOST_DEVICE)
-        self.staging, _ = self._create_pool(plan.staging_nbytes, pinned=True)
-        self.swap: _native.Swap | None = None
-        self._swap_used = 0
-        if swap_nbytes := plan.total_nbytes(Tier.SWAP):
-            self.swap = _native.open_swap(
-                tuple(map(os.fsencode, self._swap_dirs)),
-                swap_nbytes,
-                int(parse_size("swap_block_size", config.swap_block_size)),
-                config.swap_queue_depth,
-                _IO_BACKENDS.index(config.io_backend),
-                self.staging,
-            )
+        self.staging, _ = self.in_ram(staging_nbytes)
+        _native.pin_pool(self.staging)
 
-    def move_in(self, entries: Sequence[Entry], lows: dict[nn.Parameter, torch.Tensor]) -> None:
-        """Give each entry its homes and make its parameter a view of its weight's.
-
-        `lows` has the low halves that parameters had under an earlier engine, and is emptied.
-        Weights come first and each frees its source, those that hold memory before those that map
-        a file, so the model is never held twice.
-        """
-        files = MappedFiles()
-        order = sorted(entries, key=lambda entry: (entry.param.is_cpu, files.back(entry.param)))
-        trimmer = Trimmer(self._swap_dirs) if self.swap else None
-        housed = zip(self._house(order, Array.WEIGHT), self._house(order, Array.LOW), strict=True)
-        for entry, _ in housed:
-            _copy_in(entry, lows.pop(entry.param, None))
-            if entry.weight.nbytes >= _WORTH_RETURNING_NBYTES:
-                return_freed_memory()
-        lows.clear()
-        del trimmer
-        for arrays in ([Array.GRAD], MOMENTS):
-            list(self._house(entries, *arrays))
-
-    def _create_pool(self, nbytes: int, *, pinned: bool) -> tuple[_native.Pool, int]:
+    def in_ram(
+        self, nbytes: int, shared_fd: int = -1, *, populate: bool = True
+    ) -> tuple[_native.Pool, Extent]:
         node = _native.place(self._topology, _native.device_node(self.device), nbytes)
-        return _native.create_pool(
-            nbytes, node, self.workers, self.device if pinned else None
-        ), node
+        if not populate:
+            node = _ANY_NODE  # The rank that touches it first has chosen.
+        workers = self.workers if populate else None
+        pool = _native.create_pool(nbytes, node, workers, self.device, shared_fd)
+        base = _native.pool_base(pool)
+        return pool, Extent(_storage_at(base, nbytes, pool), Tier.HOST, base, node)
 
-    def _allocate(
-        self, tier: Tier, nbytes: int, pinned: bool
-    ) -> tuple[torch.UntypedStorage, int, int]:
-        """Zeros, their node, and their address for the core."""
-        if tier is Tier.DEVICE:
-            memory = torch.zeros(nbytes, dtype=torch.uint8, device=self._torch_device)
-            return memory.untyped_storage(), _ANY_NODE, memory.data_ptr()
-        if tier is Tier.HOST:
-            pool, node = self._create_pool(nbytes, pinned=pinned)
-            return _storage_at(_native.pool_base(pool), nbytes, pool), node, _native.pool_base(pool)
-        assert self.swap is not None
-        offset = self._swap_used
-        self._swap_used += nbytes
-        return (
-            _storage_at(_native.swap_view(self.swap) + offset, nbytes, self.swap),
-            _ANY_NODE,
-            offset,
+    def in_swap(
+        self, nbytes: int, dirs: Sequence[Path] = (), shared_files: Sequence[IO[bytes]] = ()
+    ) -> Extent:
+        swap = _native.open_swap(
+            tuple(map(os.fsencode, dirs or self.swap_dirs)),
+            nbytes,
+            int(parse_size("swap_block_size", self._config.swap_block_size)),
+            self._config.swap_queue_depth,
+            _IO_BACKENDS.index(self._config.io_backend),
+            self.staging,
+            tuple(shared_files),
         )
+        self.swap_backend = _native.swap_backend(swap)
+        return Extent(_storage_at(_native.swap_view(swap), nbytes, swap), Tier.SWAP, 0, swap=swap)
 
-    def _carve(
-        self, tier: Tier, sizes: Sequence[int], pinned: bool
-    ) -> Iterator[tuple[torch.UntypedStorage, int, int]]:
-        """As `_allocate` for each size, making a pool only when its first piece is asked for."""
-        for pool_sizes in _pack(sizes):
-            storage, node, address = self._allocate(tier, sum(pool_sizes), pinned)
-            start = 0
-            for nbytes in pool_sizes:
-                yield storage[start : start + nbytes], node, address + start
-                start += nbytes
+    def reserve_swap(self, wanted: Sequence[Wanted], plan: Plan) -> dict[Wanted, Extent]:
+        """All at once, so that a disk that is too small is found before anything has moved."""
+        swapped = [(e, array) for e, array in wanted if plan.tiers[e.index][array] is Tier.SWAP]
+        sizes = sizes_in(Tier.SWAP, swapped, plan)
+        return dict(zip(swapped, self.in_swap(sum(sizes)).cut(sizes), strict=True)) if sizes else {}
 
-    def _house(self, entries: Sequence[Entry], *arrays: Array) -> Iterator[Entry]:
-        """Give each entry in turn a home for those of `arrays` that it has."""
-        plan = self._plan
-        sizes: Mapping[Tier, list[int]] = {tier: [] for tier in Tier}
-        for entry in entries:
-            for array in arrays:
-                if tier := plan.tiers[entry.index].get(array):
-                    sizes[tier].append(plan.tensors[entry.index].nbytes(array))
+    def supply(
+        self, wanted: Sequence[Wanted], plan: Plan, reserved: dict[Wanted, Extent]
+    ) -> Iterator[Home]:
+        """A home for each of `wanted`. A pool is made only when its first piece is asked for."""
         # State in RAM never crosses the link, and pinning it would only slow the start.
-        pinned = arrays[0] not in STATE
-        supply = {tier: self._carve(tier, sizes[tier], pinned) for tier in Tier}
-        for entry in entries:
-            for array in arrays:
-                if tier := plan.tiers[entry.index].get(array):
-                    storage, node, address = next(supply[tier])
-                    dtype, shape = _form(entry, plan.tensors[entry.index], array)
-                    # Without the padding, which savers would take for a shared buffer.
-                    exact = storage[: shape.numel() * dtype.itemsize]
-                    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(exact)
-                    entry.homes[array] = Home(tensor.view(shape).detach(), tier, node, address)
-            yield entry
+        kinds = [(plan.tiers[e.index][array], array not in STATE) for e, array in wanted]
+        sources = {}
+        for tier, pinned in set(kinds):
+            alike = [w for w, kind in zip(wanted, kinds, strict=True) if kind == (tier, pinned)]
+            sources[tier, pinned] = self._carve(tier, sizes_in(tier, alike, plan), pinned)
+        for (entry, array), kind in zip(wanted, kinds, strict=True):
+            extent = reserved.pop((entry, array)) if kind[0] is Tier.SWAP else next(sources[kind])
+            yield extent.as_home(entry, array, plan)
+
+    def _carve(self, tier: Tier, sizes: Sequence[int], pinned: bool) -> Iterator[Extent]:
+        for pool_sizes in pack(sizes):
+            if tier is Tier.DEVICE:
+                memory = torch.zeros(sum(pool_sizes), dtype=torch.uint8, device=self._torch_device)
+                extent = Extent(memory.untyped_storage(), tier, memory.data_ptr())
+            else:
+                pool, extent = self.in_ram(sum(pool_sizes))
+                if pinned:
+                    _native.pin_pool(pool)
+            yield from extent.cut(pool_sizes)

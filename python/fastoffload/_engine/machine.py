@@ -9,11 +9,11 @@ from fastoffload.errors import ConfigError
 _CPUS_TO_SPARE_ONE = 8
 
 
-def worker_count(config: Config, topology: _native.Topology) -> int:
-    """Never from OMP_NUM_THREADS, which torchrun sets to 1."""
+def worker_count(config: Config, topology: _native.Topology, sharers: int = 1) -> int:
+    """Never from OMP_NUM_THREADS, which torchrun sets to 1. `sharers` ranks use the same CPUs."""
     if isinstance(config.threads, int):
         return config.threads
-    cpus = _native.cpu_count(topology)
+    cpus = max(_native.cpu_count(topology) // sharers, 1)
     # The training thread launches the next forward pass while the workers update.
     return cpus - 1 if cpus >= _CPUS_TO_SPARE_ONE else cpus
 

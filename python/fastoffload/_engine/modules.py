@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._engine import scope
 from fastoffload._engine.guard import link_of
+from fastoffload._engine.headroom import Headroom
 from fastoffload._engine.stand_in import StandIn
 
 # safetensors copies all of a shard's GPU tensors to RAM at once, and a shard is 50 GB by default.
@@ -34,27 +36,52 @@ class _Parameters(dict[str, Any]):
         return dict, (list(self.items()),)
 
 
+class _Passes:
+    """Tells a call of the model, or of a part of it, from the calls that it makes."""
+
+    def __init__(self, headroom: Headroom | None) -> None:
+        self.headroom = headroom
+        self.inside = False
+
+    @contextmanager
+    def outermost(self, inputs: Any) -> Iterator[None]:
+        self.inside = True
+        try:
+            if self.headroom and not scope.in_backward():
+                self.headroom.begin_pass(inputs)
+            yield
+        except torch.OutOfMemoryError as error:
+            remedy = self.headroom.remedy() if self.headroom else "raise activation_memory"
+            # The text stays first: auto_find_batch_size looks for it.
+            error.args = (f"{error}\nfastoffload: {remedy}, or use a smaller batch.",)
+            raise
+        finally:
+            self.inside = False
+
+
 class _Caller:
     """Module.__call__ prefers `_compiled_call_impl`, and copies and pickles leave it out. Unlike a
     pair of hooks, it also encloses the module's other hooks and survives a KeyboardInterrupt."""
 
-    def __init__(self, module: nn.Module, device: torch.device, in_fp32: bool) -> None:
+    def __init__(
+        self, module: nn.Module, device: torch.device, in_fp32: bool, passes: _Passes
+    ) -> None:
+        self._passes = passes
         self._module = weakref.ref(module)
         self._device = device
         self._in_fp32 = in_fp32
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._passes.inside:
+            return self._in_scope(args, kwargs)
+        with self._passes.outermost((args, kwargs)):
+            return self._in_scope(args, kwargs)
+
+    def _in_scope(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if scope.thread.in_forward:
             return self._call(args, kwargs)
-        try:
-            with scope.forward():
-                return self._call(*self._on_device((args, kwargs)))
-        except torch.OutOfMemoryError as error:
-            # The text stays first: auto_find_batch_size looks for it.
-            error.args = (
-                f"{error}\nfastoffload: raise activation_memory, or use a smaller batch.",
-            )
-            raise
+        with scope.forward():
+            return self._call(*self._on_device((args, kwargs)))
 
     def _on_device(self, inputs: Any) -> Any:
         """`x.to(next(model.parameters()).device)` may have left all of the inputs in RAM."""
@@ -117,9 +144,13 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def bind_modules(
-    model: nn.Module, device: torch.device, in_fp32: Collection[nn.Parameter]
+    model: nn.Module,
+    device: torch.device,
+    in_fp32: Collection[nn.Parameter],
+    headroom: Headroom | None,
 ) -> Iterator[Callable[[], object]]:
     """Yields what undoes it. Modules whose parameters are all `in_fp32` escape autocast."""
+    passes = _Passes(headroom)
     for module in model.modules():
         for name, buffer in module._buffers.items():
             module._buffers[name] = None if buffer is None else buffer.to(device)
@@ -127,6 +158,6 @@ def bind_modules(
             continue
         yield partial(_restore, module, type(module))
         exact = all(param in in_fp32 for param in module.parameters())
-        module._compiled_call_impl = _Caller(module, device, exact)
+        module._compiled_call_impl = _Caller(module, device, exact, passes)
         module._parameters = _Parameters(module._parameters)
         module.__class__ = _adapted(module.__class__, device)  # type: ignore[arg-type]

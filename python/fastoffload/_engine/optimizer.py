@@ -12,7 +12,8 @@ from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.hyperparameters import adam_step, check_group
-from fastoffload._engine.loss_scale import LossScale
+from fastoffload._engine.loss_scale import LossScale, LossWatch
+from fastoffload._engine.pipeline import AdamStep
 from fastoffload._planning.layout import Array, Tier
 from fastoffload.errors import ConfigError, EngineError, UnsupportedError
 
@@ -40,9 +41,10 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._views = optimizer_state.StateViews(engine)
         self._optimizer_step_pre_hooks.update(adam._optimizer_step_pre_hooks)
         self._optimizer_step_post_hooks.update(adam._optimizer_step_post_hooks)
-        has_fp16 = any(e.dtype == torch.float16 and e.has_state for e in engine.entries)
+        has_fp16 = any(e.dtype == torch.float16 and e.is_trained for e in engine.entries)
         self._loss_scale = LossScale(initial_scale) if has_fp16 else None
         self._loss_is_scaled = False
+        self._loss_watch = LossWatch()
         if adam.state:
             self.load_state_dict(adam.state_dict())
             adam.state.clear()
@@ -81,6 +83,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         if not self._loss_scale:
             return loss
         self._loss_is_scaled = True
+        self._loss_watch.see(loss)
         return loss.float() * self._loss_scale.value
 
     def clip_grad_norm_(
@@ -101,6 +104,9 @@ class OffloadOptimizer(torch.optim.Optimizer):
         """Start the update and return. In fp16, a gradient that overflowed skips it."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._engine.gradients.settle()
+        if self._engine.headroom:
+            self._engine.headroom.before_step()
         due = {entry: group for group in self.param_groups for entry in self._due(group)}
         self._adam._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
         unscale = self._unscale
@@ -109,14 +115,15 @@ class OffloadOptimizer(torch.optim.Optimizer):
             return loss
 
         decoupled = isinstance(self._adam, torch.optim.AdamW)
-        steps = {}
-        for entry, group in due.items():
+        steps: dict[Entry, AdamStep | None] = dict.fromkeys(due)
+        mine = {entry: group for entry, group in due.items() if entry.has_state}
+        for entry, group in mine.items():
             state = self.state[entry.param]
             self._views.adopt(entry, state)
             grad_scale = self._engine.gradients.factor(entry) * unscale
             steps[entry] = adam_step(group, int(state["step"]) + 1, grad_scale, decoupled)
         self._engine.update(steps)
-        for entry in due:
+        for entry in mine:
             self.state[entry.param]["step"] += 1
         return loss
 
@@ -131,6 +138,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
                 stacklevel=2,
             )
         overflow = not math.isfinite(self._engine.gradients.sum_squares(entries))
+        self._loss_watch.end_step(overflow, self._engine.ranks.gather)
         if overflow and self._loss_scale.value <= _LEAST_LOSS_SCALE:
             raise EngineError(
                 f"fp16 gradients still overflow at a loss scale of {self.loss_scale:g}, so no step "
@@ -148,7 +156,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
             entry = self._entry(param)
             if not (self._engine.gradients.exists(entry) if entry else param.grad is not None):
                 continue
-            if entry is None or not entry.has_state:
+            if entry is None or not entry.is_trained:
                 name = entry.name if entry else f"A parameter of shape {list(param.shape)}"
                 raise UnsupportedError(
                     f"{name} joined the optimizer after the model was prepared, so it has no room "
@@ -168,33 +176,80 @@ class OffloadOptimizer(torch.optim.Optimizer):
         """Wait for the update in flight. Only timing needs this: every read waits by itself."""
         self._engine.pipeline.wait()
 
-    def master_weight(self, param: torch.Tensor) -> torch.Tensor:
-        """A copy, on the CPU, of the fp32 weight that Adam updates for `param`."""
+    def _known(self, param: torch.Tensor) -> Entry:
         entry = self._entry(param)
         if entry is None:
             raise ConfigError(
                 f"The tensor of shape {list(param.shape)} is not a parameter of this optimizer's "
                 "model. Pass one from model.parameters()."
             )
-        weight = self._engine.read(entry, Array.WEIGHT)
-        return masters.join(
-            weight, None if entry.low is None else self._engine.read(entry, Array.LOW)
+        return entry
+
+    def _from_owner(self, entry: Entry, read: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if self._engine.writes(entry):
+            values = read()
+        else:
+            values = torch.empty(entry.shape, dtype=torch.float32, device="cpu")
+        self._engine.ranks.broadcast(values, entry.owner)
+        return values
+
+    def master_weight(self, param: torch.Tensor) -> torch.Tensor:
+        """A copy, on the CPU, of the fp32 weight that Adam updates for `param`.
+
+        With several ranks, every rank must call it.
+        """
+        entry, read = self._known(param), self._engine.read
+        return self._from_owner(
+            entry,
+            lambda: masters.join(
+                read(entry, Array.WEIGHT), None if entry.low is None else read(entry, Array.LOW)
+            ),
+        )
+
+    def gradient(self, param: torch.Tensor) -> torch.Tensor | None:
+        """An fp32 copy, on the CPU, of the gradient that the next step would apply to `param`.
+
+        It is averaged over the ranks, unscaled, and clipped as far as clipping has been asked for.
+        With several ranks, every rank must call it.
+        """
+        entry, gradients = self._known(param), self._engine.gradients
+        gradients.settle()
+        if not gradients.exists(entry):
+            return None
+        factor = gradients.factor(entry) * self._unscale
+        claim = self._engine.pipeline.claim  # Not read(), which would round the clipping in.
+        return self._from_owner(
+            entry, lambda: claim(entry, Array.GRAD).to("cpu", torch.float32, copy=True).mul_(factor)
         )
 
     def stats(self) -> dict[str, int]:
-        """The bytes that the engine holds in each tier, and those it has moved so far."""
+        """The bytes that the engine holds in each tier, and those it has moved so far.
+
+        They are this rank's. Weights that a machine's ranks share count on the first of them.
+        """
         tiers = {"gpu_bytes": Tier.DEVICE, "host_bytes": Tier.HOST, "swap_bytes": Tier.SWAP}
         moved = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes")
         held = {key: self._engine.plan.total_nbytes(tier) for key, tier in tiers.items()}
-        return held | dict(zip(moved, self._engine.pipeline.traffic(), strict=True))
+        sent = {"reduced_bytes": self._engine.wire.sent_nbytes if self._engine.wire else 0}
+        return held | dict(zip(moved, self._engine.pipeline.traffic(), strict=True)) | sent
+
+    def stalls(self) -> dict[str, float]:
+        """The seconds that this rank's training has waited so far, by cause."""
+        return dict(self._engine.pipeline.stalls.seconds)
 
     def state_dict(self) -> dict[str, Any]:
         """AdamW's layout. As there, the tensors are views that change with the next step."""
+        if self._engine.ranks.size > 1:
+            raise UnsupportedError(
+                f"state_dict() would hold one part in {self._engine.ranks.size} of the optimizer's "
+                "state, since each rank has its own. Call fastoffload.save_checkpoint() on every rank."
+            )
         return super().state_dict() | optimizer_state.header(self._loss_scale)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own or a stock Adam's. Load the model's weights first."""
         matched = optimizer_state.match(self.param_groups, state_dict)
+        self._engine.require_state()
         self.state.clear()
         for entry, state in matched.items():
             self._views.adopt(entry, state)

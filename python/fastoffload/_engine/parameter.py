@@ -10,6 +10,7 @@ from torch._C import DisableTorchFunctionSubclass
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
+from fastoffload._engine.sharded_gradient import ShardedGradient
 from fastoffload._planning.layout import Array
 from fastoffload.errors import UnsupportedError
 
@@ -64,7 +65,10 @@ class OffloadedParameter(Guarded, nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         engine, entry, _ = vars(self)[LINK]
-        return alias(engine, entry, Array.GRAD) if engine.gradients.exists(entry) else None
+        if not engine.gradients.exists(entry):
+            return None
+        sharded = engine.ranks.size > 1
+        return ShardedGradient.of(engine, entry) if sharded else alias(engine, entry, Array.GRAD)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -75,12 +79,14 @@ class OffloadedParameter(Guarded, nn.Parameter):
                 raise RuntimeError(
                     f"{entry.name} is {_describe(self)}; its gradient cannot be {_describe(value)}."
                 )
-            if link_of(value) == link and value.is_contiguous():
+            is_own = isinstance(value, ShardedGradient) and value.entry is entry
+            if is_own or (link_of(value) == link and value.is_contiguous()):
                 return  # The last part of `p.grad *= x`.
+            value = value.clone()
         orphan_aliases(link)
         engine.gradients.clear(entry)
         if value is not None:
-            engine.take_gradient(entry, value.clone())
+            engine.take_gradient(entry, value, assigned=True)
 
     @grad.deleter
     def grad(self) -> None:

@@ -1,7 +1,6 @@
 """From a model and its optimizer to a running engine: check, plan, allocate, bind."""
 
 import gc
-import sys
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar, overload
@@ -10,28 +9,30 @@ import torch
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._engine import refusals, survey
-from fastoffload._engine.budgets import DeviceBudget, GpuCap, HostBudget, device_budget, host_budget
+from fastoffload._engine import budgets, refusals, survey
+from fastoffload._engine.budgets import DeviceBudget, GpuCap
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
+from fastoffload._engine.fitting import Fitting
 from fastoffload._engine.guard import link_of
+from fastoffload._engine.headroom import Headroom, first_plan
 from fastoffload._engine.homes import Homes
 from fastoffload._engine.machine import isa_code, worker_count
 from fastoffload._engine.masters import DTYPE_CODES
 from fastoffload._engine.modules import bind_modules
+from fastoffload._engine.move_in import MoveIn
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.paging import MappedFiles
 from fastoffload._engine.parameter import guard_parameters
 from fastoffload._engine.pipeline import Pipeline
-from fastoffload._planning.layout import Plan, TensorSpec, Tier, home_nbytes
-from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
-from fastoffload._planning.summary import summarise
-from fastoffload._sizes import GIB, format_size
+from fastoffload._engine.ranks import Ranks
+from fastoffload._planning.layout import TensorSpec, Tier, home_nbytes
+from fastoffload._planning.owners import assign_owners
+from fastoffload._planning.planner import EXCHANGE_BLOCKS, SLOT_BLOCKS, Budget
+from fastoffload._sizes import GIB
 from fastoffload.config import Config, _or_default, _swap_dirs
-from fastoffload.errors import BudgetError
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_BLOCKS_ON_DEVICE = 4  # Three slots and the outbox.
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -50,79 +51,94 @@ def _held_nbytes(model: nn.Module, tier: Tier) -> int:
     )
 
 
-def _list_entries(
-    model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype], device_nbytes: int | None
+def list_entries(
+    model: nn.Module,
+    dtypes: Mapping[nn.Parameter, torch.dtype],
+    optimized: Collection[torch.Tensor] | None,
+    device_nbytes: int | None,
+    rank_count: int,
 ) -> list[Entry]:
-    limit = GIB if device_nbytes is None else min(device_nbytes // _BLOCKS_ON_DEVICE, GIB)
+    """In blocks small enough that the slots, the outbox and the exchange fit on the device."""
+    shares = SLOT_BLOCKS + 1 + EXCHANGE_BLOCKS * (rank_count > 1)
+    limit = GIB if device_nbytes is None else min(device_nbytes // shares, GIB)
     blocks = survey.find_blocks(model, lambda p: home_nbytes(p.numel(), dtypes[p].itemsize), limit)
     names = {param: name for name, param in model.named_parameters()}
-    members = [(block, param) for block, params in enumerate(blocks) for param in params]
-    return [
-        Entry(index, names[param], param, dtypes[param], param.shape, block)
-        for index, (block, param) in enumerate(members)
+    entries: list[Entry] = []
+    for block, params in enumerate(blocks):
+        for param in params:
+            entry = Entry(len(entries), names[param], param, dtypes[param], param.shape, block)
+            entry.has_grad = optimized is not None and param.requires_grad
+            entry.is_trained = entry.has_grad and param in (optimized or ())
+            entries.append(entry)
+    return entries
+
+
+def list_specs(entries: Sequence[Entry], moments: str, rank_count: int) -> list[TensorSpec]:
+    in_8_bits = moments == "8bit"
+    specs = [
+        TensorSpec(e.shape.numel(), e.dtype.itemsize, e.block, e.has_grad, e.is_trained, in_8_bits)
+        for e in entries
     ]
+    return assign_owners(specs, rank_count)
 
 
-def _plan(
+def staging_buffer_nbytes(entries: Sequence[Entry]) -> int:
+    # The core counts a dtype that it does not know in bytes.
+    counts = (
+        e.shape.numel() * (1 if e.dtype in DTYPE_CODES else e.dtype.itemsize) for e in entries
+    )
+    return _native.staging_nbytes(max(counts))
+
+
+def _describe(entry: Entry, moments: str) -> str:
+    role = f"trained with {moments} moments" if entry.is_trained else "not trained"
+    tracked = " with a gradient" if entry.has_grad and not entry.is_trained else ""
+    return f"{entry.name} ({entry.dtype} {list(entry.shape)}, {role}{tracked})"
+
+
+def _fit(
+    model: nn.Module,
     entries: Sequence[Entry],
-    optimized: Collection[torch.Tensor] | None,
     config: Config,
-    host: HostBudget,
     device: DeviceBudget,
     workers: int,
-) -> Plan:
-    specs = []
-    for entry in entries:
-        has_grad = optimized is not None and entry.param.requires_grad
-        has_state = has_grad and entry.param in (optimized or ())
-        specs.append(
-            TensorSpec(
-                entry.shape.numel(),
-                entry.dtype.itemsize,
-                entry.block,
-                has_grad,
-                has_state,
-                config.moments == "8bit",
-            )
-        )
-    # The core counts a dtype that it does not know in bytes.
-    largest = max(
-        spec.count * (1 if entry.dtype in DTYPE_CODES else spec.itemsize)
-        for spec, entry in zip(specs, entries, strict=True)
-    )
+    ranks: Ranks,
+) -> Fitting:
+    """The machine's first rank speaks for it, so that all agree on where the weights go."""
+    specs = list_specs(entries, config.moments, ranks.size)
+    for entry, spec in zip(entries, specs, strict=True):
+        entry.owner = spec.owner
+        entry.has_state = entry.is_trained and spec.owner == ranks.rank
+    held = _held_nbytes(model, Tier.HOST)
+    touched = ranks.gather(budgets.touched_part(held))
+    others = sum(touched[rank] for rank in ranks.neighbours if rank != ranks.rank)
+    host = budgets.host_budget(config, held, others)
+    commons = _native.commons_nbytes(len(specs), ranks.local_size) if ranks.size > 1 else 0
     can_swap = bool(_swap_dirs(config))
-    budget = Budget(device.nbytes, host.nbytes, can_swap, _native.staging_nbytes(largest), workers)
-    try:
-        return make_plan(specs, budget)
-    except DoesNotFit as short:
-        if short.tier is Tier.DEVICE:
-            raise BudgetError(device.refusal(short.needed)) from None
-        what = "Even with swap, the engine" if can_swap else "This model"
-        raise BudgetError(host.refusal(short.needed, what, swap_would_help=not can_swap)) from None
+    budget = Budget(None, host.nbytes, can_swap, staging_buffer_nbytes(entries), workers, commons)
+    host, budget = ranks.gather((host, budget))[ranks.neighbours[0]]
+    with ranks.together():
+        return Fitting(specs, budget, host, device, ranks)
 
 
-def _announce(
-    plan: Plan, config: Config, homes: Homes, host: HostBudget, device: DeviceBudget, on_gpu: bool
-) -> None:
-    labels = {Tier.DEVICE: "GPU" if on_gpu else "device", Tier.HOST: "RAM"}
-    notes = {
-        Tier.DEVICE: device.describe(),
-        Tier.HOST: f"of {format_size(host.nbytes)} ({host.source})",
-    }
-    if homes.swap is not None:
-        labels[Tier.SWAP] = "swap"
-        dirs = ", ".join(map(str, _swap_dirs(config)))
-        notes[Tier.SWAP] = f"in {dirs} ({_native.swap_backend(homes.swap)})"
-    print(summarise(plan, labels, notes), file=sys.stderr, flush=True)
-
-
-def _release_engines(model: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
+def _release_engines(model: nn.Module, *, unshare: bool) -> dict[nn.Parameter, torch.Tensor]:
     """Returns the low halves, so that preparing a model again loses no precision."""
     lows: dict[nn.Parameter, torch.Tensor] = {}
     for engine in filter(None, engines_of(model)):
         lows |= {entry.param: entry.low for entry in engine.entries if entry.low is not None}
-        engine.release()
+        engine.release(unshare=unshare)
     return lows
+
+
+def _share_buffers(model: nn.Module, ranks: Ranks) -> None:
+    """Rank 0's, as DistributedDataParallel does. A cache that has grown on one rank is left."""
+    buffers = {name: b for name, b in model.named_buffers() if b.layout == torch.strided}
+    forms = ranks.gather({(name, b.dtype, tuple(b.shape)) for name, b in buffers.items()})
+    for name in sorted(name for name, _, _ in set.intersection(*forms)):
+        values = buffers[name].detach().to("cpu", copy=True).contiguous()
+        ranks.broadcast(values, 0)
+        if not torch.equal(values, buffers[name].cpu()):
+            buffers[name].data.copy_(values)
 
 
 def _start(
@@ -132,26 +148,43 @@ def _start(
     dtype: torch.dtype | None,
     device: torch.device,
 ) -> Engine:
-    dtypes = survey.choose_dtypes(model, dtype)
-    refusals.check_dtypes(model, dtypes, device, train=optimized is not None)
-    isa = isa_code(config)
+    ranks = Ranks.current()
     on_gpu = device.type == "cuda"
-    if _engines:
-        gc.collect()  # An engine is a cycle with its model, and a dropped one may hold everything.
-    host = host_budget(config, _held_nbytes(model, Tier.HOST))
-    on_device = device_budget(config, device, _held_nbytes(model, Tier.DEVICE))
-    entries = _list_entries(model, dtypes, on_device.nbytes)
-    topology = _native.detect_topology()
-    plan = _plan(entries, optimized, config, host, on_device, worker_count(config, topology))
-    homes = Homes(plan, config, device, topology)
+    with ranks.together():
+        dtypes = survey.choose_dtypes(model, dtype)
+        refusals.check_dtypes(model, dtypes, device, train=optimized is not None)
+        isa = isa_code(config)
+        if _engines:
+            gc.collect()  # An engine is a cycle with its model, and a dropped one may hold it all.
+        on_device = budgets.device_budget(config, device, _held_nbytes(model, Tier.DEVICE))
+        topology = _native.detect_topology()
+    workers = worker_count(config, topology, ranks.cpu_sharers)
+    rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
+    entries = list_entries(model, dtypes, optimized, min(rooms, default=None), ranks.size)
+    refusals.check_alike(ranks.gather([_describe(entry, config.moments) for entry in entries]))
+    fitting = _fit(model, entries, config, on_device, workers, ranks)
+    with ranks.together():
+        plan, room = first_plan(fitting)
+        homes = Homes(config, device, topology, workers, fitting.staging_nbytes)
+    moving = MoveIn(entries, plan, homes, ranks)
     if config.verbose:
-        _announce(plan, config, homes, host, on_device, on_gpu)
+        shown = fitting.roomiest(room)[1]
+        note = ", until they are measured" if room.from_evidence else ""
+        fitting.announce(shown, homes, on_gpu, note)
 
-    homes.move_in(entries, _release_engines(model))
-    engine = Engine(entries, plan, Pipeline(entries, homes, device, isa))
+    moving.run(_release_engines(model, unshare=False))
+    membership = (moving.commons, ranks.local_rank, ranks.local_size) if moving.commons else None
+    with ranks.together():
+        pipeline = Pipeline(entries, homes, device, isa, membership)
+    engine = Engine(entries, plan, homes, pipeline, ranks)
     _engines.add(engine)
+    if gauge := budgets.gauge_for(device):
+        engine.headroom = Headroom(engine, fitting, room, gauge, config.verbose)
+    if ranks.size > 1:
+        _share_buffers(model, ranks)
     engine.on_release += guard_parameters(engine)
-    engine.on_release += bind_modules(model, device, survey.exempt_from_autocast(model))
+    exempt = survey.exempt_from_autocast(model)
+    engine.on_release += bind_modules(model, device, exempt, engine.headroom)
     if on_gpu and config.gpu_memory != "auto" and on_device.total:
         torch.cuda.empty_cache()
         lift = weakref.finalize(engine, GpuCap(device, on_device.total).lift)
@@ -202,6 +235,8 @@ def prepare(
 ) -> tuple[_Model, OffloadOptimizer | None]:
     """Move `model` into the engine, in place, and return it with the optimizer to use from now on.
 
+    Under torch.distributed every rank must call it, and all continue from rank 0's weights.
+
     Args:
         model: Any module. Its buffers move to `device`; so should its inputs.
         optimizer: A `torch.optim.Adam` or `AdamW` over its parameters, or None for inference only.
@@ -228,5 +263,5 @@ def release(model: _Model) -> _Model:
 
     Its gradients, optimizer state and the low halves of its master weights are dropped.
     """
-    _release_engines(model)
+    _release_engines(model, unshare=True)
     return model.cpu()

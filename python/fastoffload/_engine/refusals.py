@@ -1,6 +1,7 @@
 """What the engine cannot honour, refused by name before anything is allocated."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 import torch
 from torch import nn
@@ -20,16 +21,6 @@ def check_process(device: torch.device) -> None:
         raise UnsupportedError(f"Device {device} is not supported. Use a CUDA GPU or the CPU.")
     if device.type == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
         raise UnsupportedError(f"Device {device} is not a usable NVIDIA GPU. Use device='cpu'.")
-    distributed = torch.distributed
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    ):
-        raise UnsupportedError(
-            f"Training on {distributed.get_world_size()} ranks is not implemented: gradients would "
-            "not be averaged. Start one process."
-        )
 
 
 def check_model(model: nn.Module, dtype: torch.dtype | None) -> None:
@@ -40,6 +31,11 @@ def check_model(model: nn.Module, dtype: torch.dtype | None) -> None:
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise ConfigError(f"{type(model).__name__} has no parameters. Pass an nn.Module that has.")
     for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise UnsupportedError(
+                f"{name or 'The model'} is under DistributedDataParallel. Pass the plain module: "
+                "the engine averages the gradients itself."
+            )
         if is_compiled(module) or isinstance(module, torch.jit.ScriptModule | nn.DataParallel):
             raise UnsupportedError(
                 f"{name or 'The model'} is under torch.compile, TorchScript or DataParallel, which "
@@ -80,6 +76,17 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
                     f"The optimizer has a parameter of shape {list(param.shape)} that the model "
                     "has not. Build the optimizer after the last change to the model, and prepare "
                     "a module that holds everything it trains."
+                )
+
+
+def check_alike(descriptions: Sequence[Sequence[str]]) -> None:
+    """`descriptions` has a line for each parameter of each rank."""
+    for rank, theirs in enumerate(descriptions):
+        for first, other in zip_longest(descriptions[0], theirs, fillvalue="nothing"):
+            if first != other:
+                raise ConfigError(
+                    f"Rank 0 has {first} where rank {rank} has {other}. Build the same model and "
+                    "optimizer, with the same moments setting, on every rank."
                 )
 
 

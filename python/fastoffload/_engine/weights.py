@@ -13,12 +13,14 @@ from fastoffload._engine import scope
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.itinerary import Itinerary
 from fastoffload._engine.pipeline import Pipeline
-from fastoffload._planning.layout import SLOT_ALIGNMENT, Array, Tier, round_up
+from fastoffload._planning.layout import SLOT_ALIGNMENT, Array, Plan, Tier, round_up
+from fastoffload._planning.planner import blocks_that_fit
+from fastoffload.errors import UnsupportedError
 
 
 @dataclass(slots=True)
 class _Block:
-    resident: bool
+    resident: bool = False
     entries: list[Entry] = field(default_factory=list)
     nbytes: int = 0
 
@@ -35,23 +37,42 @@ def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
 
 
 class Weights:
-    def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, slot_nbytes: int) -> None:
+    def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, plan: Plan) -> None:
         self.generation = 0
         self._pipeline = pipeline
-        self._capacity = slot_nbytes
         self._blocks: dict[int, _Block] = {}
         self._offsets: dict[Entry, int] = {}
         for entry in entries:
-            resident = entry.homes[Array.WEIGHT].tier is Tier.DEVICE
-            block = self._blocks.setdefault(entry.block, _Block(resident))
+            block = self._blocks.setdefault(entry.block, _Block())
             block.entries.append(entry)
             self._offsets[entry] = block.nbytes
             block.nbytes += round_up(max(entry.weight.nbytes, 1), SLOT_ALIGNMENT)
-        self._itinerary = Itinerary([i for i, block in self._blocks.items() if not block.resident])
         self._slots: dict[int, _Slot] = {}  # Least recently used first.
         self._in_flight: set[int] = set()  # Blocks being fetched, or updated in place.
         self._first_use: dict[int, None] = {}
         pipeline.borrow(self._slots)
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """Once the weights are in its homes, and no slot is held."""
+        for block in self._blocks.values():
+            block.resident = all(e.homes[Array.WEIGHT].tier is Tier.DEVICE for e in block.entries)
+        streamed = {i: block.nbytes for i, block in self._blocks.items() if not block.resident}
+        self._itinerary = Itinerary(list(streamed))
+        self._planned = self._kept = plan.kept  # These stay in their slots until they change.
+        self._keepable = {i: nbytes for i, nbytes in streamed.items() if i not in plan.kept}
+        self._capacity = plan.slot_nbytes - sum(self._blocks[i].nbytes for i in plan.kept)
+
+    def keep_extra(self, nbytes: int) -> bool:
+        """Let `nbytes` more of blocks stay once fetched. Returns whether any did before."""
+        before = self._kept
+        self._kept = self._planned.union(blocks_that_fit(self._keepable, nbytes) if nbytes else ())
+        for block in (before - self._kept) & self._slots.keys():
+            self._evict(block)
+        return before != self._planned
+
+    def slot_nbytes(self) -> int:
+        return sum(self._blocks[block].nbytes for block in self._slots)
 
     def on_device(self, entry: Entry) -> torch.Tensor:
         """The current weight, outside autograd."""
@@ -105,8 +126,12 @@ class Weights:
 
     def _await(self, block: int) -> None:
         if block in self._in_flight:
-            self._pipeline.wait([entry.index for entry in self._blocks[block].entries])
+            with self._pipeline.stalls.on("weights"):
+                self._pipeline.wait([entry.index for entry in self._blocks[block].entries])
             self._in_flight.remove(block)
+
+    def _cost(self, block: int) -> int:
+        return 0 if block in self._kept else self._blocks[block].nbytes
 
     def _fetch_window(self, *needed: int) -> None:
         """Have slots for `needed`, and for as many of the blocks after it as there is room for."""
@@ -114,13 +139,13 @@ class Weights:
         room = self._capacity
         for block in (*needed, *self._itinerary.ahead()):
             if block not in window:
-                room -= self._blocks[block].nbytes
-                if room < 0:
+                room -= self._cost(block)
+                if room < 0 and block not in needed:
                     break
                 window[block] = None
-        spare = [block for block in self._slots if block not in window]
-        excess = sum(self._blocks[block].nbytes for block in (*window, *spare)) - self._capacity
-        while excess > 0:
+        spare = [block for block in self._slots if block not in window and self._cost(block)]
+        excess = sum(map(self._cost, (*window, *spare))) - self._capacity
+        while excess > 0 and spare:
             excess -= self._blocks[spare[0]].nbytes
             self._evict(spare.pop(0))
         for block in window:
@@ -146,7 +171,15 @@ class Weights:
     def _evict(self, block: int) -> None:
         self._await(block)
         slot = self._slots.pop(block)
-        if slot.memory._version != slot.version:
-            # The low halves stay, as they do when a resident weight is edited in the same way.
-            for entry in self._blocks[block].entries:
-                self._pipeline.claim(entry, Array.WEIGHT).copy_(self._view(slot.memory, entry))
+        if slot.memory._version == slot.version:
+            return
+        for entry in self._blocks[block].entries:
+            home, edited = self._pipeline.claim(entry, Array.WEIGHT), self._view(slot.memory, entry)
+            if not self._pipeline.shares_weights:
+                # The low halves stay, as they do when a resident weight is edited in the same way.
+                home.copy_(edited)
+            elif not torch.equal(*(t.cpu().view(-1).view(torch.uint8) for t in (home, edited))):
+                raise UnsupportedError(
+                    f"The forward pass changed {entry.name} in place, but the ranks share one copy "
+                    "of it. Make the change between passes on every rank, or train on one GPU."
+                )

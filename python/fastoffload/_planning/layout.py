@@ -54,6 +54,7 @@ class TensorSpec:
     has_grad: bool
     has_state: bool
     wants_8bit: bool = False
+    owner: int = 0  # The rank that holds its gradient and state.
 
     @property
     def is_8bit(self) -> bool:
@@ -73,14 +74,35 @@ class TensorSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Seat:
+    """Where a rank sits: among all ranks, and among those of its machine."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @property
+    def shares_weights(self) -> bool:
+        return self.size > 1
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
-    """The tier of each array of each tensor, and the buffers that traffic passes through."""
+    """For one rank: the tier of each array that it uses, and the buffers that traffic crosses.
+
+    What a machine's ranks share is counted on the first of them, so their plans add up.
+    """
 
     tensors: tuple[TensorSpec, ...]
     tiers: tuple[Mapping[Array, Tier], ...]
     slot_nbytes: int  # On the device, for weights whose home is elsewhere.
     outbox_nbytes: int  # On the device, for gradients on their way out.
     staging_nbytes: int  # In RAM, for chunks whose home is elsewhere.
+    seat: Seat = Seat()
+    exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
+    commons_nbytes: int = 0  # In RAM and shared: versions, and a cache of swapped weights.
+    kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay in their slots.
 
     def homed_nbytes(self, tier: Tier, *arrays: Array) -> int:
         """The bytes of `arrays` (by default all) that live in `tier`."""
@@ -88,12 +110,12 @@ class Plan:
             tensor.nbytes(array)
             for tensor, tiers in zip(self.tensors, self.tiers, strict=True)
             for array in arrays or Array
-            if tiers.get(array) is tier
+            if tiers.get(array) is tier and (array is not Array.WEIGHT or not self.seat.local_rank)
         )
 
     def total_nbytes(self, tier: Tier) -> int:
         buffers = {
-            Tier.DEVICE: self.slot_nbytes + self.outbox_nbytes,
-            Tier.HOST: self.staging_nbytes,
+            Tier.DEVICE: self.slot_nbytes + self.outbox_nbytes + self.exchange_nbytes,
+            Tier.HOST: self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes),
         }
         return self.homed_nbytes(tier) + buffers.get(tier, 0)

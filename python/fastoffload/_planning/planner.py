@@ -2,28 +2,35 @@
 
 Training scans the model cyclically, so a cache would miss every time and placement is static. A
 weight crosses to the device twice per micro-batch, a gradient once, and state is touched once per
-step. So the device takes weights, then gradients; RAM takes what is left in the same order; and
-swap gets state first.
+step. So each tier takes weights, then gradients, then state, and swap gets state first.
+
+With several ranks a weight's home is shared, in RAM or swap. A copy on every device would save the
+link at the price of memory several times over, so it comes after whatever spares the disk.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from fastoffload._planning.layout import STATE, Array, Plan, TensorSpec, Tier
+from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Plan, Seat, TensorSpec, Tier
+from fastoffload._planning.placement import Placement, by_tensor, singly, spread
 
-_SLOT_BLOCKS = 3  # One in use and two on their way.
+SLOT_BLOCKS = 3  # One in use and two on their way.
+EXCHANGE_BLOCKS = 4  # Two exchanges at once, each with gradients going and gradients coming.
 _LEAST_STAGING_BUFFERS = 2
 _SMALL_BLOCK_SHARE = 64
+_CACHE_SHARE = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    device: int | None  # Net of activations. None: buffers only, as large as they want.
-    host: int
+    device: int | None  # Per rank, net of activations. None: buffers only, as large as they want.
+    host: int  # Per machine.
     can_swap: bool
     staging_buffer_nbytes: int
-    worker_count: int
+    worker_count: int  # Per rank.
+    least_commons_nbytes: int = 0
+    staging_nbytes: int | None = None  # Once it has been allocated.
 
 
 class DoesNotFit(Exception):
@@ -35,104 +42,170 @@ class DoesNotFit(Exception):
         self.needed = needed
 
 
-class _Placement:
-    def __init__(self, tensors: Sequence[TensorSpec]) -> None:
-        self.tensors = tensors
-        self.tiers: list[dict[Array, Tier]] = [{} for _ in tensors]
+def block_sizes(tensors: Sequence[TensorSpec], array: Array) -> dict[int, int]:
+    sizes: Counter[int] = Counter()
+    for tensor in tensors:
+        sizes[tensor.block] += tensor.nbytes(array)
+    return dict(sizes)
 
-    def homeless(self, *arrays: Array) -> list[tuple[int, Array]]:
-        return [
-            (index, array)
-            for index, tensor in enumerate(self.tensors)
-            for array in arrays
-            if array not in self.tiers[index] and tensor.nbytes(array)
+
+def by_merit(sizes: Mapping[int, int]) -> list[int]:
+    """Blocks, in the order in which they deserve a faster tier.
+
+    A small block costs a round trip and saves no memory. The others are spread over the model, so
+    that the slower tier keeps working while they compute.
+    """
+    small = max(sizes.values(), default=0) // _SMALL_BLOCK_SHARE
+    return sorted(sizes, key=lambda block: (sizes[block] > small, spread(block)))
+
+
+def blocks_that_fit(sizes: Mapping[int, int], room: int) -> list[int]:
+    chosen = []
+    for block in by_merit(sizes):
+        if sizes[block] <= room:
+            room -= sizes[block]
+            chosen.append(block)
+    return chosen
+
+
+class _Planner:
+    def __init__(self, placement: Placement, budget: Budget, seat: Seat) -> None:
+        self.placement = placement
+        self.budget = budget
+        self.seat = seat
+        self.weights = block_sizes(placement.tensors, Array.WEIGHT)
+        self.outbox = max(block_sizes(placement.tensors, Array.GRAD).values())
+        self.exchange = EXCHANGE_BLOCKS * self.outbox * seat.shares_weights
+        self.slots = min(SLOT_BLOCKS * max(self.weights.values()), sum(self.weights.values()))
+        self.kept: list[int] = []
+        self.commons = self.shared = 0
+
+        # A worker has a chunk loading, one computing and one storing; the rest keep the disk busy.
+        buffer = budget.staging_buffer_nbytes
+        count = min(3 * budget.worker_count + 8, budget.host // seat.local_size // 4 // buffer)
+        self.full_staging = max(count, _LEAST_STAGING_BUFFERS) * buffer
+        self.staging = budget.staging_nbytes or self.full_staging
+        self.least_staging = budget.staging_nbytes or _LEAST_STAGING_BUFFERS * buffer
+
+    @property
+    def host(self) -> int:
+        """This rank's part of the RAM that is not shared."""
+        return (self.budget.host - self.shared) // self.seat.local_size
+
+    @property
+    def shortage(self) -> int:
+        return self.placement.homeless_nbytes() + self.staging - self.host
+
+    def weights_to_ram(self, room: int) -> int:
+        """A trained weight in swap is written back as well as read, so those come first."""
+        tensors = self.placement.tensors
+        rank = {block: place for place, block in enumerate(by_merit(self.weights))}
+        small = max(self.weights.values()) // _SMALL_BLOCK_SHARE**2
+        items = sorted(
+            self.placement.homeless(Array.WEIGHT),
+            key=lambda item: (
+                not tensors[item[0]].has_state,
+                self.placement.nbytes([item]) > small,
+                rank[tensors[item[0]].block],
+            ),
+        )
+        return self.placement.fill(Tier.HOST, singly(items), room)
+
+    def share_weights(self) -> None:
+        """From the machine's RAM alone, so that every rank on it decides the same."""
+        budget = self.budget
+        self.commons = budget.least_commons_nbytes
+        everything = sum(self.weights.values())
+        room = budget.host - self.commons - self.seat.local_size * self.full_staging
+        if everything <= room or not budget.can_swap:
+            room = everything
+        elif self.seat.local_size > 1:
+            # As much as a rank fetches ahead, where RAM allows.
+            cache = min(self.slots, budget.host // _CACHE_SHARE, max(room, 0))
+            self.commons += cache // ALIGNMENT * ALIGNMENT
+            room -= cache
+        self.shared = self.commons + self.weights_to_ram(room)
+        self.placement.put(Tier.SWAP, self.placement.homeless(Array.WEIGHT))
+
+    def state_to_device(self, room: int, *, only_shortage: bool) -> int:
+        """Returns the room that is left.
+
+        With its gradient beside it, state is updated where it is. That takes the first layers,
+        which the next forward pass runs while the CPU and the disk still work on the others.
+        """
+        placement = self.placement
+        groups = by_tensor(placement.homeless(Array.GRAD, *STATE))
+        room -= placement.fill(Tier.DEVICE, groups, room, self.shortage if only_shortage else None)
+        # A lone array crosses the link to be updated, which beats only the disk.
+        lone = placement.homeless(Array.GRAD) + placement.homeless(*STATE)
+        return room - placement.fill(Tier.DEVICE, singly(lone), room, self.shortage)
+
+    def fill_device(self, budget: int) -> None:
+        room = budget - self.outbox - self.exchange
+        if room < max(self.weights.values()):
+            raise DoesNotFit(Tier.DEVICE, budget - room + max(self.weights.values()))
+        self.slots = min(self.slots, room)
+        room -= self.slots
+        if self.seat.shares_weights:
+            room = self.state_to_device(room, only_shortage=True)
+        if sum(self.weights.values()) <= room + self.slots:
+            room, self.slots = room + self.slots, 0
+        blocks = blocks_that_fit(self.weights, room)
+        nbytes = sum(self.weights[block] for block in blocks)
+        if self.seat.shares_weights:
+            self.kept, self.slots = blocks, self.slots + nbytes
+        else:
+            items = self.placement.by_block(self.placement.homeless(Array.WEIGHT))
+            self.placement.put(Tier.DEVICE, (item for block in blocks for item in items[block]))
+        self.state_to_device(room - nbytes, only_shortage=False)
+
+    def fill_ram(self) -> None:
+        placement = self.placement
+        needed = self.least_staging + (0 if self.budget.can_swap else placement.homeless_nbytes())
+        if needed > self.host:
+            shared = self.budget.least_commons_nbytes if self.budget.can_swap else self.shared
+            raise DoesNotFit(Tier.HOST, shared + self.seat.local_size * needed)
+        buffer = self.budget.staging_buffer_nbytes
+        spare = (self.host - needed) // buffer * buffer
+        self.staging = min(self.staging, self.least_staging + spare)
+        room = self.host - self.staging
+        room -= self.weights_to_ram(room)
+        # Moments fill RAM from the front: the next forward pass can then start while the disk
+        # still works on the last blocks. Scales would make many small requests of it.
+        wanted = [
+            *placement.homeless(Array.GRAD),
+            *placement.homeless(Array.SCALES),
+            *placement.homeless(Array.LOW),
+            *placement.homeless(Array.EXP_AVG, Array.EXP_AVG_SQ),
         ]
-
-    def nbytes(self, items: Iterable[tuple[int, Array]]) -> int:
-        return sum(self.tensors[index].nbytes(array) for index, array in items)
-
-    def homeless_nbytes(self) -> int:
-        return self.nbytes(self.homeless(*Array))
-
-    def fill(self, tier: Tier, groups: Iterable[Sequence[tuple[int, Array]]], room: int) -> int:
-        """Place each group that still fits, whole. Returns the room that is left."""
-        for group in groups:
-            if (nbytes := self.nbytes(group)) <= room:
-                room -= nbytes
-                for index, array in group:
-                    self.tiers[index][array] = tier
-        return room
-
-    def fill_singly(self, tier: Tier, items: Iterable[tuple[int, Array]], room: int) -> int:
-        return self.fill(tier, ([item] for item in items), room)
-
-    def blocks(self, array: Array) -> list[list[tuple[int, Array]]]:
-        blocks = defaultdict(list)
-        for item in self.homeless(array):
-            blocks[self.tensors[item[0]].block].append(item)
-        return [blocks[block] for block in sorted(blocks)]
+        placement.fill(Tier.HOST, singly(wanted), room)
+        placement.put(Tier.SWAP, placement.homeless(*Array))
 
 
-def _spread(index: int) -> str:
-    """Sorted by this, any prefix of 0..n is spread evenly over it: the bits, reversed."""
-    return f"{index:032b}"[::-1]
+_ALONE = Seat()
 
 
-def _place_on_device(placement: _Placement, budget: int | None) -> tuple[int, int, int]:
-    """Returns the bytes for slots and for the outbox, and the room that is left."""
-    blocks = placement.blocks(Array.WEIGHT)
-    sizes = [placement.nbytes(block) for block in blocks]
-    outbox = max(map(placement.nbytes, placement.blocks(Array.GRAD)), default=0)
-    slots = min(_SLOT_BLOCKS * max(sizes), sum(sizes))
-    if budget is None:
-        return slots, outbox, 0
-    if budget < max(sizes) + outbox:
-        raise DoesNotFit(Tier.DEVICE, max(sizes) + outbox)
-    slots = 0 if sum(sizes) + outbox <= budget else min(slots, budget - outbox)
-
-    # A small block costs a round trip and saves no memory. The others are spread over the model,
-    # so that the link keeps working while resident ones compute.
-    small = max(sizes) // _SMALL_BLOCK_SHARE
-    order = sorted(range(len(blocks)), key=lambda i: (sizes[i] > small, _spread(i)))
-    room = placement.fill(Tier.DEVICE, (blocks[i] for i in order), budget - slots - outbox)
-    return slots, outbox, placement.fill_singly(Tier.DEVICE, placement.homeless(Array.GRAD), room)
-
-
-def _place_state_on_device(placement: _Placement, room: int, shortage: int) -> None:
-    """There it crosses the link both ways to be updated, which beats only the disk."""
-    for item in reversed(placement.homeless(*STATE)):
-        if shortage <= 0:
-            return
-        left = placement.fill_singly(Tier.DEVICE, [item], room)
-        shortage -= room - left
-        room = left
-
-
-def _place_in_ram(placement: _Placement, room: int) -> None:
-    # A trained weight in swap is written back as well as read. State fills RAM from the front: the
-    # next forward pass can then start while the disk still works on the last blocks.
-    weights = placement.homeless(Array.WEIGHT)
-    weights.sort(key=lambda item: not placement.tensors[item[0]].has_state)
-    wanted = weights + placement.homeless(Array.GRAD) + placement.homeless(*STATE)
-    placement.fill_singly(Tier.HOST, wanted, room)
-
-
-def make_plan(tensors: Sequence[TensorSpec], budget: Budget) -> Plan:
-    """Raises DoesNotFit, or returns a plan within `budget`."""
-    placement = _Placement(tensors)
-    slots, outbox, device_room = _place_on_device(placement, budget.device)
-
-    buffer = budget.staging_buffer_nbytes
-    least = _LEAST_STAGING_BUFFERS * buffer
-    # A worker has a chunk loading, one computing and one storing; the rest keep the disk busy.
-    staging = max(min(3 * budget.worker_count + 8, budget.host // 4 // buffer) * buffer, least)
-    shortage = placement.homeless_nbytes() + staging - budget.host
-    _place_state_on_device(placement, device_room, shortage)
-
-    needed = least if budget.can_swap else least + placement.homeless_nbytes()
-    if needed > budget.host:
-        raise DoesNotFit(Tier.HOST, needed)
-    staging = min(staging, least + (budget.host - needed) // buffer * buffer)
-    _place_in_ram(placement, budget.host - staging)
-    placement.fill(Tier.SWAP, [placement.homeless(*Array)], placement.homeless_nbytes())
-    return Plan(tuple(tensors), tuple(placement.tiers), slots, outbox, staging)
+def make_plan(
+    tensors: Sequence[TensorSpec],
+    budget: Budget,
+    seat: Seat = _ALONE,
+    postponed: Collection[Array] = (),
+) -> Plan:
+    """Raises DoesNotFit, or returns a plan within `budget` for all arrays but the `postponed`."""
+    planner = _Planner(Placement(tensors, seat.rank, postponed), budget, seat)
+    if seat.shares_weights:
+        planner.share_weights()
+    if budget.device is not None:
+        planner.fill_device(budget.device)
+    planner.fill_ram()
+    return Plan(
+        tuple(tensors),
+        tuple(planner.placement.tiers),
+        planner.slots,
+        planner.outbox,
+        planner.staging,
+        seat,
+        planner.exchange,
+        planner.commons,
+        frozenset(planner.kept),
+    )

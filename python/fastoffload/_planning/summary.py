@@ -1,43 +1,55 @@
 """A plan, for people."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fastoffload._planning.layout import STATE, Array, Plan, Tier
 from fastoffload._sizes import format_size
 
-_TYPICAL_ENDURANCE_TB = 1200  # A 2 TB consumer NVMe drive's rating.
+TYPICAL_ENDURANCE_TB = 1200  # A 2 TB consumer NVMe drive's rating.
 
 
 def swap_written_per_step(plan: Plan) -> int:
-    """With one micro-batch a step. Each further one writes the swapped gradients again."""
+    """With one micro-batch a step. Each further one writes the swapped gradients again.
+
+    A shared weight counts on the machine's first rank, whichever rank writes it.
+    """
     return sum(
         tensor.nbytes(array)
         for tensor, tiers in zip(plan.tensors, plan.tiers, strict=True)
         for array, tier in tiers.items()
-        if tier is Tier.SWAP and (tensor.has_state or array is Array.GRAD)
+        if tier is Tier.SWAP
+        and (tensor.has_state or array is Array.GRAD)
+        and (array is not Array.WEIGHT or not plan.seat.local_rank)
     )
 
 
-def summarise(plan: Plan, labels: Mapping[Tier, str], notes: Mapping[Tier, str]) -> str:
-    """A table with a row for each tier in `labels`."""
-    total = sum(tensor.count for tensor in plan.tensors)
-    trained = sum(tensor.count for tensor in plan.tensors if tensor.has_state)
+def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[Tier, str]) -> str:
+    """A table for the ranks of one machine together, with a row for each tier in `labels`."""
+    tensors, seat = plans[0].tensors, plans[0].seat
+    total = sum(tensor.count for tensor in tensors)
+    trained = sum(tensor.count for tensor in tensors if tensor.has_state)
     rows = [["", "weights", "gradients", "optimizer", "buffers", "total", ""]]
     for tier, label in labels.items():
         sizes = [
-            plan.homed_nbytes(tier, *arrays) for arrays in ([Array.WEIGHT], [Array.GRAD], STATE)
+            sum(plan.homed_nbytes(tier, *arrays) for plan in plans)
+            for arrays in ([Array.WEIGHT], [Array.GRAD], STATE)
         ]
-        sizes += [plan.total_nbytes(tier) - sum(sizes), plan.total_nbytes(tier)]
+        everything = sum(plan.total_nbytes(tier) for plan in plans)
+        sizes += [everything - sum(sizes), everything]
         rows.append([label, *(format_size(size) if size else "-" for size in sizes), notes[tier]])
     lines = [f"fastoffload: {total:,} parameters, {trained:,} of them trained"]
+    if seat.shares_weights:
+        here = "" if seat.local_size == seat.size else f", {seat.local_size} on this machine"
+        lines[0] += f", on {seat.size} ranks{here}"
+    width = max(6, *map(len, labels.values()))
     lines += [
-        f"  {label:<6}{''.join(f'{cell:>11}' for cell in cells)}  {note}".rstrip()
+        f"  {label:<{width}}{''.join(f'{cell:>11}' for cell in cells)}  {note}".rstrip()
         for label, *cells, note in rows
     ]
-    if written := swap_written_per_step(plan):
-        steps = _TYPICAL_ENDURANCE_TB * 10**12 // written
+    if written := sum(map(swap_written_per_step, plans)):
+        steps = TYPICAL_ENDURANCE_TB * 10**12 // written
         lines.append(
             f"  Each step writes {format_size(written)} to swap. An SSD rated for "
-            f"{_TYPICAL_ENDURANCE_TB:,} TB lasts {steps:,} such steps."
+            f"{TYPICAL_ENDURANCE_TB:,} TB lasts {steps:,} such steps."
         )
     return "\n".join(lines)

@@ -49,7 +49,9 @@ static void house(rig *r, rig_tensor *t, const rig_spec *spec, uint64_t *swap_nb
         fo_home *home = home_of(t, array);
         t->expected[array] = allocate_zeros(padded(nbytes));
         if (letter == 'h') {
-            *home = (fo_home){FO_TIER_HOST, FO_ANY_NODE, (uintptr_t)allocate_zeros(nbytes)};
+            *home = (fo_home){.tier = FO_TIER_HOST,
+                              .node = FO_ANY_NODE,
+                              .address = (uintptr_t)allocate_zeros(nbytes)};
         } else if (letter == 'd') {
             *home = (fo_home){.tier = FO_TIER_DEVICE, .address = device_alloc(r, nbytes)};
         } else {

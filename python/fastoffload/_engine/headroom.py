@@ -1,0 +1,156 @@
+"""Sizing the GPU's room for activations by what passes really use.
+
+The first plan leaves them half, and postpones the moments. The first step replaces the guess by
+the measured peak. Before a larger pass the engine gives memory back, and the step after it takes
+what proved spare. Between training passes, weights that are streamed may stay in the room.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastoffload._engine import scope
+from fastoffload._engine.budgets import DeviceBudget, Gauge
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.evidence import Evidence, Size
+from fastoffload._engine.fitting import Fitting
+from fastoffload._planning.layout import MOMENTS, Array, Plan, Tier
+from fastoffload._planning.planner import block_sizes
+
+if TYPE_CHECKING:
+    from fastoffload._engine.engine import Engine
+
+_MARGIN_SHARE = 8  # Of the need, for the allocator's fragments.
+_SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
+
+
+def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
+    device = fitting.device
+    if not device.from_evidence:
+        return fitting.plan(device), device
+    return fitting.roomiest(device, postponed=MOMENTS)
+
+
+def with_margin(need: int, total: int) -> int:
+    return need + need // _MARGIN_SHARE + total // _SLACK_SHARE
+
+
+class Headroom:
+    def __init__(
+        self, engine: Engine, fitting: Fitting, room: DeviceBudget, gauge: Gauge, verbose: bool
+    ) -> None:
+        assert room.total is not None
+        self.watching = False  # A pass that no earlier one vouches for is under way.
+        self._engine = engine
+        self._fitting = fitting
+        self._gauge = gauge
+        self._total = room.total
+        self._room = room
+        self._asked = fitting.device.activations + fitting.device.taken
+        self._postponed = MOMENTS if room.from_evidence else ()
+        self._unannounced = verbose and room.from_evidence
+        self._evidence = Evidence(room.total)
+        self._blocks = block_sizes(engine.plan.tensors, Array.WEIGHT)
+        self._homed = engine.plan.homed_nbytes(Tier.DEVICE)
+        self._highest: int | None = None  # The most that was in use beside homes and slots.
+        self._measured: tuple[Size, int] | None = None  # The open pass, and what it began with.
+        self._visited: set[int] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return self._room.activations
+
+    def begin_pass(self, inputs: Any) -> None:
+        self._end_pass()
+        size, before = Size.of(inputs), self._in_use()
+        predicted = self._evidence.predict(size)
+        spare = 0
+        if predicted is not None:
+            need = before + predicted
+            if need + need // _MARGIN_SHARE // 4 > self._asked + self._engine.plan.exchange_nbytes:
+                self._give_back(need)
+            if not size.training and self._evidence.knows_inference:
+                plan = self._engine.plan
+                free = self._total - self._homed - plan.slot_nbytes
+                spare = max(free - with_margin(need, self._total), 0)
+        had_extra = self._engine.weights.keep_extra(spare)
+        if spare:
+            return  # The peak would tell nothing: the weights fill whatever is free.
+        self.watching = not self._evidence.covers(size)
+        if self.watching or had_extra:
+            self._gauge.reset_peak()
+        self._measured = size, before
+        self._visited.clear()
+
+    def visit(self, entry: Entry) -> None:
+        """Partway through a forward pass, its growth so far tells where it will end."""
+        if entry.block in self._visited or scope.in_backward() or not self._measured:
+            return
+        done = sum(self._blocks[block] for block in self._visited) / sum(self._blocks.values())
+        self._visited.add(entry.block)
+        before = self._measured[1]
+        grown = self._in_use() - before
+        if done and before + grown > self._asked // 2:
+            need = before + int(grown / done)
+            if need + need // _MARGIN_SHARE // 2 > self._asked:
+                self._give_back(need + need // _MARGIN_SHARE + self._engine.plan.exchange_nbytes)
+
+    def before_step(self) -> None:
+        self._end_pass()
+        self._engine.weights.keep_extra(0)
+        if self._highest is None or not self._room.from_evidence:
+            self.require_state()
+            return
+        wanted = self._beside_exchange(with_margin(self._highest, self._total))
+        if self._postponed or wanted < self._asked - self._total // _SLACK_SHARE:
+            self._replan(wanted, least=self._beside_exchange(self._highest), postponed=())
+        if self._unannounced:
+            self._unannounced = False
+            on_gpu = self._engine.device.type == "cuda"
+            self._fitting.announce(self._room, self._engine.homes, on_gpu, ", as measured")
+
+    def require_state(self) -> None:
+        """A resume needs the moments before there is any evidence."""
+        if self._postponed:
+            self._replan(self._asked, least=0, postponed=())
+
+    def remedy(self) -> str:
+        if self._room.from_evidence and self._room.activations + self._room.taken >= self._asked:
+            return "set activation_memory higher than it was measured"
+        return self._fitting.remedy()
+
+    def _in_use(self) -> int:
+        return self._gauge.allocated() - self._homed - self._engine.weights.slot_nbytes()
+
+    def _beside_exchange(self, need: int) -> int:
+        """The plan sets room aside for the exchange of gradients, which a peak includes."""
+        return max(need - self._engine.plan.exchange_nbytes, 0)
+
+    def _end_pass(self) -> None:
+        if self._measured:
+            size, before = self._measured
+            peak = self._gauge.peak() - self._homed - self._engine.plan.slot_nbytes
+            self._highest = max(self._highest or 0, peak, before)
+            if self.watching:
+                self._evidence.record(size, max(peak - before, 0))
+        self._measured, self.watching = None, False
+
+    def _give_back(self, need: int) -> None:
+        if self._room.from_evidence:
+            wanted = self._beside_exchange(with_margin(need, self._total))
+            if wanted > self._asked:
+                self._replan(wanted, least=0, postponed=self._postponed)
+
+    def _replan(self, activations: int, least: int, postponed: tuple[Array, ...]) -> None:
+        # What others hold on the GPU is part of the evidence from here on.
+        wanted = replace(self._room, activations=activations, taken=0)
+        plan, room = self._fitting.roomiest(wanted, least, postponed)
+        if plan != self._engine.plan:
+            with torch.inference_mode(False), torch.no_grad():
+                self._engine.replan(plan)
+            self._homed = plan.homed_nbytes(Tier.DEVICE)
+            self._gauge.reset_peak()
+        self._asked, self._room, self._postponed = activations, room, postponed

@@ -1,0 +1,77 @@
+"""Moving arrays to the homes of a later plan."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from fastoffload._engine import masters
+from fastoffload._engine.entry import Entry, Home
+from fastoffload._engine.homes import Homes, Wanted, sizes_in
+from fastoffload._engine.paging import Trimmer
+from fastoffload._engine.pipeline import Pipeline
+from fastoffload._planning.layout import Array, Plan, Tier
+
+
+def _rebind(entry: Entry, array: Array, home: Home) -> None:
+    """The parameter, and the views that user code holds, follow the array."""
+    storage = home.tensor.untyped_storage()
+    views = [*entry.aliases[array].values(), *([entry.param] if array is Array.WEIGHT else [])]
+    with DisableTorchFunctionSubclass():
+        for view in views:
+            moved = torch.empty(0, dtype=view.dtype, device=storage.device)
+            moved.set_(storage, view.storage_offset(), view.shape, view.stride())
+            Tensor.data.__set__(view, moved)  # type: ignore[attr-defined]
+
+
+def _in_order(moves: Sequence[Wanted], plan: Plan) -> list[list[Wanted]]:
+    """Each tier is left before it is filled, so that none goes over its budget on the way."""
+    into = {t: [(e, a) for e, a in moves if plan.tiers[e.index][a] is t] for t in Tier}
+    leaving = sum(e.homes[a].tensor.nbytes for e, a in moves if e.homes[a].tier is Tier.DEVICE)
+    if sum(sizes_in(Tier.DEVICE, moves, plan)) > leaving:
+        return [into[Tier.SWAP], into[Tier.DEVICE], into[Tier.HOST]]
+    return [into[Tier.SWAP], into[Tier.HOST], into[Tier.DEVICE]]
+
+
+def relocate(
+    entries: Sequence[Entry],
+    plan: Plan,
+    homes: Homes,
+    pipeline: Pipeline,
+    has_gradient: Callable[[Entry], bool],
+) -> None:
+    """The pipeline must be idle. If this raises, every array still has its values in some home."""
+    planned = [(entry, array) for entry in entries for array in plan.tiers[entry.index]]
+    new = [(entry, array) for entry, array in planned if array not in entry.homes]
+    moves = [
+        (entry, array)
+        for entry, array in planned
+        if array in entry.homes and entry.homes[array].tier is not plan.tiers[entry.index][array]
+    ]
+    reserved = homes.reserve_swap(moves + new, plan)
+    trimmer = Trimmer(homes.swap_dirs) if homes.swap_dirs else None
+    try:
+        for wanted in _in_order(moves, plan):
+            for (entry, array), home in zip(
+                wanted, homes.supply(wanted, plan, reserved), strict=True
+            ):
+                matters = array is not Array.GRAD or has_gradient(entry) or entry.aliases[array]
+                if matters:
+                    _copy(pipeline.claim(entry, array), home.tensor)
+                entry.homes[array] = home
+                _rebind(entry, array, home)
+                if matters:
+                    pipeline.claim(entry, array)  # So that a swap file's view is written out.
+        # All or none, since a tensor cannot have half of its moments.
+        fresh = list(homes.supply(new, plan, reserved))
+        for (entry, array), home in zip(new, fresh, strict=True):
+            entry.homes[array] = home
+    finally:
+        del trimmer
+        pipeline.rehome(entries)
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    for old, new in masters.pieces(source, target):
+        new.copy_(old)

@@ -1,0 +1,71 @@
+"""What `.grad` is on several ranks, where only a parameter's owner holds the gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_leaves
+
+from fastoffload._engine.engine import Engine
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.guard import METADATA, PLACE, name_of
+from fastoffload._planning.layout import Array
+from fastoffload.errors import UnsupportedError
+
+_VIEWS = frozenset(("data", "detach", "detach_"))
+# With scalar arguments these need nothing but the element itself, so the owner does them alone.
+_EDITS = frozenset(
+    """
+    zero_ fill_ mul_ div_ neg_ clamp_ clip_ clamp_min_ clamp_max_ nan_to_num_
+    __imul__ __idiv__ __itruediv__
+    """.split()  # noqa: SIM905
+)
+
+
+class ShardedGradient(Tensor):
+    """It has the gradient's shape and takes simple edits. Reading it raises."""
+
+    engine: Engine
+    entry: Entry
+
+    @classmethod
+    def of(cls, engine: Engine, entry: Entry) -> "ShardedGradient":
+        element = torch.empty((), dtype=entry.dtype, device=engine.device)
+        gradient = element.expand(entry.shape).as_subclass(cls)
+        gradient.engine, gradient.entry = engine, entry
+        return gradient
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        this = next(tensor for tensor in tensors if isinstance(tensor, cls))
+        with DisableTorchFunctionSubclass():
+            if name in METADATA or name in PLACE:
+                return func(*args, **kwargs)
+            alone = tensors[0] is this and all(tensor.ndim == 0 for tensor in tensors[1:])
+        if alone and name in _VIEWS:
+            return this
+        if not (alone and name in _EDITS):
+            raise UnsupportedError(
+                f"{name}() cannot be applied to the gradient of {this.entry.name}, which only rank "
+                f"{this.entry.owner} holds. On every rank, call optimizer.gradient(param) to read "
+                "it, or optimizer.clip_grad_norm_() for the norm."
+            )
+        if Array.GRAD in this.entry.homes:
+            with this.engine.edit(this.entry, Array.GRAD):
+                home = this.entry.homes[Array.GRAD].tensor
+                scalars = [a.to(home.device) if isinstance(a, Tensor) else a for a in args[1:]]
+                func(home, *scalars, **kwargs)
+        return this
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<the gradient of {self.entry.name}, held by rank {self.entry.owner}>"

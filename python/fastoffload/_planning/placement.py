@@ -1,0 +1,75 @@
+"""The planner's ledger: which arrays of one rank have a tier so far."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from fastoffload._planning.layout import Array, TensorSpec, Tier
+
+Item = tuple[int, Array]  # A tensor's index, and one of its arrays.
+
+
+def spread(index: int) -> str:
+    """Sorted by this, any prefix of 0..n is spread evenly over it: the bits, reversed."""
+    return f"{index:032b}"[::-1]
+
+
+class Placement:
+    def __init__(
+        self, tensors: Sequence[TensorSpec], rank: int, postponed: Collection[Array] = ()
+    ) -> None:
+        self.tensors = tensors
+        self.tiers: list[dict[Array, Tier]] = [{} for _ in tensors]
+        self._sizes = {
+            (index, array): nbytes
+            for index, tensor in enumerate(tensors)
+            for array in (Array if tensor.owner == rank else [Array.WEIGHT])
+            if array not in postponed and (nbytes := tensor.nbytes(array))
+        }
+
+    def homeless(self, *arrays: Array) -> list[Item]:
+        """In forward order."""
+        return [
+            (index, array)
+            for index, array in self._sizes
+            if array in arrays and array not in self.tiers[index]
+        ]
+
+    def nbytes(self, items: Iterable[Item]) -> int:
+        return sum(self._sizes[item] for item in items)
+
+    def homeless_nbytes(self) -> int:
+        return self.nbytes(self.homeless(*Array))
+
+    def put(self, tier: Tier, items: Iterable[Item]) -> None:
+        for index, array in items:
+            self.tiers[index][array] = tier
+
+    def fill(
+        self, tier: Tier, groups: Iterable[Sequence[Item]], room: int, enough: int | None = None
+    ) -> int:
+        """Place each group that still fits, whole, until `enough` bytes are. Returns the bytes."""
+        placed = 0
+        for group in groups:
+            if enough is not None and placed >= enough:
+                break
+            if placed + (nbytes := self.nbytes(group)) <= room:
+                placed += nbytes
+                self.put(tier, group)
+        return placed
+
+    def by_block(self, items: Iterable[Item]) -> dict[int, list[Item]]:
+        blocks = defaultdict(list)
+        for item in items:
+            blocks[self.tensors[item[0]].block].append(item)
+        return dict(sorted(blocks.items()))
+
+
+def singly(items: Iterable[Item]) -> list[list[Item]]:
+    return [[item] for item in items]
+
+
+def by_tensor(items: Iterable[Item]) -> list[list[Item]]:
+    tensors = defaultdict(list)
+    for item in items:
+        tensors[item[0]].append(item)
+    return list(tensors.values())

@@ -1,0 +1,103 @@
+"""The update in torch operations gives the bits of the core's."""
+
+import pytest
+import torch
+from torch import nn
+
+import fastoffload
+from fastoffload._engine import device_adam, device_update
+from support import Net, adamw, batches, offload, train
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture
+def device_updates(monkeypatch):
+    """Sends tensors of any size to torch, and lists the sizes that went."""
+    sizes, update = [], device_adam.update
+
+    def recorded(adam, arrays, _):
+        sizes.append(next(iter(arrays.values())).numel())
+        update(adam, arrays, 5000)
+
+    monkeypatch.setattr(device_update, "LEAST_COUNT", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(device_adam, "update", recorded)
+    return sizes
+
+
+def bits(tensor):
+    """A NaN's sign and payload are no part of the promise."""
+    tensor = tensor.detach().cpu().clone().view(-1)
+    if tensor.is_floating_point():
+        tensor[tensor.isnan()] = float("nan")
+    return tensor.view(torch.uint8)
+
+
+def all_bits(model, optimizer):
+    return {
+        (name, key): bits(value)
+        for name, param in model.named_parameters()
+        for key, value in {"weight": param, **optimizer.state[param]}.items()
+    }
+
+
+def awkward(count, generator, dtype, *, finite):
+    """Magnitudes from subnormal to large, and zeros of both signs."""
+    exponents = torch.randint(-45, 4, (count,), generator=generator)
+    values = torch.randn(count, generator=generator) * 10.0**exponents
+    values[::2] = torch.randn(count, generator=generator)[::2] * 0.05
+    values[:4] = torch.tensor([0.0, -0.0, 6.1e-5, -6e-8])
+    if not finite:
+        values[[100, 200, 300]] = torch.tensor([float("inf"), -float("inf"), float("nan")])
+    return values.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("moments", ["fp32", "8bit"])
+@pytest.mark.parametrize(
+    "make",
+    [adamw, lambda m: torch.optim.Adam(m.parameters(), 3e-3, weight_decay=0.01, maximize=True)],
+    ids=["adamw", "adam"],
+)
+@pytest.mark.filterwarnings("ignore:fastoffload. small fp16 gradients")
+def test_awkward_values_give_the_same_bits(device, tmp_path, device_updates, dtype, moments, make):
+    results = []
+    for placement in ("ram", "device-state"):
+        generator = torch.Generator().manual_seed(3)
+        source = nn.ParameterList(
+            awkward(count, generator, torch.float32, finite=True) for count in (12_345, 8192, 333)
+        )
+        model, optimizer = offload(
+            source, device, tmp_path, placement, make, dtype, moments=moments
+        )
+        for step in range(6):
+            for param in model:
+                finite = step < 4 or dtype == torch.float16  # fp16 would skip the step.
+                param.grad = awkward(len(param), generator, dtype, finite=finite).to(device)
+            optimizer.step()
+        results.append(all_bits(model, optimizer))
+    assert set(device_updates) == {12_345, 8192, 333}
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("moments", ["fp32", "8bit"])
+def test_training_gives_the_same_bits_and_spares_the_link(
+    device, tmp_path, device_updates, moments
+):
+    runs = {}
+    for placement in ("ram", "device", "device-state"):
+        model, optimizer = offload(
+            Net(), device, tmp_path, placement, dtype=torch.bfloat16, moments=moments
+        )
+        log = train(model, optimizer, batches(6, device), accumulate=2)
+        runs[placement] = log, all_bits(model, optimizer)
+        torch.testing.assert_close(runs[placement], runs["ram"], rtol=0, atol=0)
+    assert device_updates
+    assert optimizer.stats()["h2d_bytes"] == 0
+
+
+def test_bad_betas_are_refused(device, tmp_path, device_updates):
+    model, optimizer = offload(Net(), device, tmp_path, "device-state")
+    optimizer.param_groups[0]["betas"] = (0.9, 1.0)
+    with pytest.raises(fastoffload.EngineError, match=r"betas=\(0.9, 1\)"):
+        train(model, optimizer, batches(1, device))

@@ -1,0 +1,316 @@
+"""Several ranks against stock DistributedDataParallel, and against each other."""
+
+import copy
+import dataclasses
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import fastoffload
+from fastoffload import _native
+from fastoffload._engine import device_update, reduction
+from fastoffload._engine.prepare import engines_of
+from fastoffload._planning.layout import Tier
+from launch import launch
+from support import Net, adamw, assert_same_bits, batches, budget, train, weights_of
+
+PLACEMENTS = ("ram", "part-swap", "all-swap", "device", "device-state")
+
+
+def shared_budget(placement, model, device, swap_dir, dtype=torch.float32, **settings):
+    """As `budget`, with room for what ranks need beyond one's: the exchange and shared weights."""
+    config = budget(placement, model, device, swap_dir, dtype, **settings)
+    local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+    counts = [param.numel() for param in model.parameters()]
+    weights = sum(counts) * dtype.itemsize + 4096 * len(counts)
+    host = config.host_memory
+    if host != "auto":
+        host += (local_size - 1) * 2 * _native.staging_nbytes(max(counts))
+        host += _native.commons_nbytes(len(counts), local_size)
+        host += weights * (placement == "device-state")
+    exchange = 4 * (max(counts) * 4 + 4096) if "device" not in placement else 2 * weights
+    return dataclasses.replace(config, host_memory=host, gpu_memory=config.gpu_memory + exchange)
+
+
+def offload(model, device, swap_dir, placement="part-swap", dtype=None, **settings):
+    model = copy.deepcopy(model)
+    config = shared_budget(placement, model, device, swap_dir, dtype or torch.float32, **settings)
+    return fastoffload.prepare(model, adamw(model), config, dtype=dtype, device=device)
+
+
+def ddp(model, device):
+    model = copy.deepcopy(model).to(device)
+    return DistributedDataParallel(model, find_unused_parameters=True), adamw(model)
+
+
+def my_batches(count, device):
+    size = dist.get_world_size()
+    return batches(count * size, device)[dist.get_rank() :: size]
+
+
+def assert_follows_ddp(source, device, swap_dir, loss_of=None, placements=PLACEMENTS):
+    data = my_batches(6, device)
+    reference, optimizer = ddp(source, device)
+    expected = train(reference, optimizer, data, accumulate=2, loss_of=loss_of)
+    results = {}
+    for placement in placements:
+        model, optimizer = offload(source, device, swap_dir, placement)
+        log = train(model, optimizer, data, accumulate=2, loss_of=loss_of)
+        torch.testing.assert_close(log, expected, rtol=1e-5, atol=1e-6)
+        results[placement] = weights_of(model)
+        torch.testing.assert_close(
+            results[placement], weights_of(reference.module), rtol=1e-4, atol=2e-5
+        )
+    return results
+
+
+def follows_ddp(device, swap_dir):
+    device_update.LEAST_COUNT = {"cpu": 0, "cuda": 0}
+    reduction._LEAST_SPLIT_COUNT = 1000
+    _native.set_jitter(200)
+    # Ranks start from different weights, and rank 0's must win.
+    results = assert_follows_ddp(Net(seed=dist.get_rank()), device, swap_dir)
+    for weights in results.values():
+        assert_same_bits(weights, results["ram"])
+    return results["ram"]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_follow_ddp_with_the_same_bits_in_every_tier(device, tmp_path, ranks):
+    first, *others = launch(follows_ddp, ranks, device, tmp_path, device=device)
+    for weights in others:
+        assert_same_bits(weights, first)
+
+
+class Experts(Net):
+    """Each batch takes two of the layers, in an order of its own."""
+
+    def hidden(self, tokens, skip=()):
+        x = self.embed(tokens)
+        for index in tokens[0, :2].tolist():
+            x = x + self.layers[index % len(self.layers)](x)
+        return x
+
+
+def skips_by_batch(model, batch):
+    return model(batch, skip={3, *(batch[0, :2] % 4).tolist()})
+
+
+def takes_other_paths(device, swap_dir):
+    reduction._LEAST_SPLIT_COUNT = 1000
+    placements = ("all-swap", "device")
+    skipping = assert_follows_ddp(Net(), device, swap_dir, skips_by_batch, placements)
+    assert_follows_ddp(Experts(depth=6), device, swap_dir, placements=placements)
+    # No rank used this layer, so it has not even decayed.
+    assert_same_bits(skipping["device"]["layers.3.1.weight"], Net().layers[3][1].weight.detach())
+
+    for reentrant in (True, False):
+        model, optimizer = offload(Net(reentrant=reentrant), device, swap_dir, "ram")
+
+        def with_a_collective_between(model, batch):
+            dist.all_reduce(torch.ones(1, device=device))
+            return skips_by_batch(model, batch)
+
+        data = my_batches(6, device)
+        train(model, optimizer, data, accumulate=2, loss_of=with_a_collective_between)
+        torch.testing.assert_close(weights_of(model), skipping["device"], rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_may_skip_layers_and_route_to_different_experts(device, tmp_path, ranks):
+    launch(takes_other_paths, ranks, device, tmp_path, device=device)
+
+
+def runs_more_passes(device, swap_dir):
+    data = batches(3, device)
+    model, optimizer = offload(Net(), device, swap_dir)
+    for batch in data[:2] if dist.get_rank() else data[2:]:
+        model(batch).backward()
+    reference = Net().to(device)
+    for batch in data:
+        (reference(batch) / 2).backward()
+    for param, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(optimizer.gradient(param), expected.grad.cpu())
+
+
+def test_a_rank_may_run_more_backward_passes_than_another(device, tmp_path):
+    launch(runs_more_passes, 2, device, tmp_path, device=device)
+
+
+def overflows_on_one(device, swap_dir):
+    model, optimizer = offload(Net(), device, swap_dir, dtype=torch.float16, initial_loss_scale=64)
+    masters = [optimizer.master_weight(param) for param in model.parameters()]
+    torch.testing.assert_close(masters, list(Net().parameters()), rtol=0, atol=2**-40)
+    before, (first, second) = weights_of(model), my_batches(2, device)
+    train(model, optimizer, [first], loss_of=lambda m, b: m(b) * 1e9 ** dist.get_rank())
+    assert optimizer.step_was_skipped
+    assert optimizer.loss_scale == 32
+    assert_same_bits(weights_of(model), before)
+    train(model, optimizer, [second])
+    assert not optimizer.step_was_skipped
+
+    masters = [optimizer.master_weight(param) for param in model.parameters()]
+    config = shared_budget("all-swap", model, device, swap_dir)
+    model, optimizer = fastoffload.prepare(model, adamw(model), config, device=device)
+    assert_same_bits([optimizer.master_weight(param) for param in model.parameters()], masters)
+    return masters
+
+
+def test_an_overflow_on_one_rank_skips_the_step_on_all(device, tmp_path):
+    assert_same_bits(*launch(overflows_on_one, 2, device, tmp_path, device=device))
+
+
+def on_machines(device, swap_dir):
+    device_update.LEAST_COUNT = {"cpu": 0, "cuda": 0}
+    results = {}
+    for placement in ("ram", "all-swap", "device-state"):
+        source = Net(seed=dist.get_rank())
+        model, optimizer = offload(source, device, swap_dir, placement, torch.bfloat16)
+        results[placement] = train(model, optimizer, my_batches(4, device), accumulate=2)
+        with torch.no_grad():
+            model.layers[0][1].weight.mul_(2)
+        results[placement] += (weights_of(model),)
+        if placement == "ram":
+            held = optimizer.stats()["host_bytes"]
+            maps = Path("/proc/self/maps").read_text().splitlines()
+            files = {line.split()[4] for line in maps if "memfd:fastoffload" in line}
+    return results, held, files
+
+
+def test_two_machines_of_two_ranks_match_one_of_four(device, tmp_path):
+    one = launch(on_machines, 4, device, tmp_path, device=device)
+    two = launch(on_machines, 4, device, tmp_path, machines=2, device=device)
+    assert_same_bits([results for results, _, _ in two], [results for results, _, _ in one])
+    files = [files for _, _, files in two]
+    assert files[0] == files[1] != files[2] == files[3]
+    assert not files[0] & files[2]
+    assert two[0][1] + two[1][1] < 0.6 * sum(held for _, held, _ in one)
+
+
+def edits(device, swap_dir):
+    def edit(model, optimizer):
+        model = getattr(model, "module", model)
+        torch.manual_seed(7)
+        with torch.no_grad():
+            for param in model.parameters():
+                param.mul_(0.9)
+            model.embed.weight.data[3] += 1
+            model.layers[1][1].weight.data = model.layers[2][1].weight.data * 2
+            torch._foreach_add_(list(model.layers[0].parameters()), 0.01)
+
+    data = my_batches(3, device)
+    reference, optimizer = ddp(Net(), device)
+    train(reference, optimizer, data, after_step=edit)
+    for placement in ("all-swap", "device"):
+        model, optimizer = offload(Net(), device, swap_dir, placement)
+        train(model, optimizer, data, after_step=edit)
+        torch.testing.assert_close(
+            weights_of(model), weights_of(reference.module), rtol=1e-4, atol=2e-5
+        )
+    nn.init.normal_(model.embed.weight)
+    drawn = torch.rand(1).item()
+
+    with pytest.raises(fastoffload.UnsupportedError, match=r"rank 0 is editing embed.weight while"):
+        model.embed.weight.data.zero_() if dist.get_rank() == 0 else optimizer.step()
+
+    before = weights_of(fastoffload.release(model))
+    with torch.no_grad():
+        model.embed.weight.add_(1)
+    dist.barrier()
+    assert_same_bits(model.embed.weight.detach(), before["embed.weight"] + 1)
+    return drawn
+
+
+def test_an_edit_that_every_rank_makes_takes_effect_once(device, tmp_path):
+    first, second = launch(edits, 2, device, tmp_path, device=device)
+    assert first == second
+
+
+def touches_gradients(device, swap_dir):
+    (batch,) = my_batches(1, device)
+    (reference, _), (model, optimizer) = ddp(Net(), device), offload(Net(), device, swap_dir)
+    for each in (reference, model):
+        each(batch).backward()
+        nn.utils.clip_grad_value_(each.parameters(), 0.01)
+        for param in each.parameters():
+            param.grad *= 3
+    for param, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(optimizer.gradient(param), expected.grad.cpu())
+    with pytest.raises(fastoffload.UnsupportedError, match=r"embed.weight.*optimizer.gradient"):
+        model.embed.weight.grad.norm()
+    with pytest.raises(fastoffload.UnsupportedError, match=r"optimizer\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    model.zero_grad(set_to_none=False)
+    assert optimizer.clip_grad_norm_(1.0) == 0
+    model.zero_grad()
+    assert optimizer.gradient(model.embed.weight) is None
+
+
+def test_gradients_take_simple_edits_and_are_read_through_the_optimizer(device, tmp_path):
+    launch(touches_gradients, 2, device, tmp_path, device=device)
+
+
+def refusals(swap_dir):
+    device, rank = torch.device("cpu"), dist.get_rank()
+    with pytest.raises(fastoffload.ConfigError, match=r"Rank 0 has .*\[101, 48\].*\[102, 48\]"):
+        offload(Net(vocabulary=101 + rank), device, swap_dir)
+    model = Net()
+    config = fastoffload.Config(gpu_memory=2048 if rank else "auto", verbose=False)
+    with pytest.raises(fastoffload.BudgetError, match="Raise gpu_memory"):
+        fastoffload.prepare(model, adamw(model), config, device=device)
+    with pytest.raises(fastoffload.UnsupportedError, match="DistributedDataParallel"):
+        fastoffload.prepare(DistributedDataParallel(model), None, device=device)
+    assert_same_bits(weights_of(model), weights_of(Net()))
+
+    model.embed.max_norm = 0.1
+    model, optimizer = offload(model, device, swap_dir, "ram")
+    with pytest.raises(fastoffload.UnsupportedError, match=r"forward pass changed embed\.weight"):
+        train(model, optimizer, my_batches(1, device))
+
+
+def test_what_ranks_cannot_do_is_refused_on_all(tmp_path):
+    launch(refusals, 2, tmp_path)
+
+
+def reads_swapped_weights(swap_dir):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(80)))
+    config = fastoffload.Config(swap_dir=swap_dir, host_memory="16MiB", threads=1, verbose=False)
+    model, _ = fastoffload.prepare(model, None, config, device="cpu")
+    for layer in model:
+        layer.register_forward_hook(lambda *_: dist.barrier())  # They keep pace.
+    with torch.no_grad():
+        model(torch.ones(1, 256))
+    (engine,) = engines_of(model)
+    fetched, _, read, _ = engine.pipeline.traffic()
+    return fetched, read, engine.plan.total_nbytes(Tier.SWAP)
+
+
+def test_a_swapped_weight_is_read_once_per_machine(tmp_path):
+    fetched, read, swapped = zip(*launch(reads_swapped_weights, 3, tmp_path), strict=True)
+    assert fetched == (20 << 20,) * 3
+    assert sum(read) == sum(swapped) > 5 << 20
+
+
+def outlives_the_other(swap_dir, report):
+    model, optimizer = offload(Net(), torch.device("cpu"), swap_dir, "ram")
+    (batch,) = my_batches(1, "cpu")
+    model(batch).backward()
+    if dist.get_rank():
+        optimizer._engine.pipeline.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    optimizer.step()
+    with pytest.raises(fastoffload.EngineError, match="another rank on this machine") as error:
+        model(batch)
+    report.write_text(str(error.value))
+
+
+def test_a_rank_that_dies_in_its_update_stops_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr("launch.GRACE_SECONDS", 60)
+    with pytest.raises(AssertionError, match="-9"):
+        launch(outlives_the_other, 2, tmp_path, tmp_path / "report")
+    assert "resume from the last checkpoint" in (tmp_path / "report").read_text()
