@@ -1,7 +1,7 @@
 """Adam in stock torch operations, for state whose home is the GPU.
 
-It gives the bits of csrc/adam, by the same IEEE operations in the same order. That rules out torch's
-fused ones (addcmul, lerp, an `alpha` on floats) and division by a scalar, which is a multiplication
+It gives the bits of csrc/adam, by the same IEEE operations in the same order. That rules out
+fused ones on floats (addcmul, lerp, an `alpha`) and division by a scalar, which is a multiplication
 on a GPU. Memory traffic is its whole cost, so integers are kept as narrow as they can be.
 """
 

@@ -10,7 +10,7 @@ from fastoffload._engine.entry import Entry
 from fastoffload._engine.pipeline import AdamStep, Pipeline
 from fastoffload._planning.layout import Array, Tier
 
-# Below this, dozens of kernel launches cost more than a trip to the core, which gives the same bits.
+# Below this, dozens of kernel launches cost more than a trip to the core. The bits are the same.
 LEAST_COUNT = {"cuda": 1 << 18}
 _PIECE_COUNT_RANGE = (1 << 16, 1 << 24)
 

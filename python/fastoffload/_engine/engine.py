@@ -173,7 +173,7 @@ class Engine:
 
     @contextmanager
     def overwrite(self, entries: Sequence[Entry], purpose: str) -> Iterator[None]:
-        """On every rank. In this block each writes the weights that it owns, and their low halves."""
+        """On every rank. In this block each writes the weights it owns, and their low halves."""
         for entry in entries:
             self.weights.forget(entry)
         with self._changing(purpose, entries):

@@ -27,7 +27,7 @@ class _Gradient:
 
 
 class Gradients:
-    """Every rank knows which gradients exist and how they were clipped. The owner has the values."""
+    """Every rank knows which gradients exist and how they were clipped. Owners have the values."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Gradients:
             self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
 
     def add(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
-        """Autograd's gradients are averaged over the ranks. Of `assigned` ones the owner's counts."""
+        """Autograd's are averaged over the ranks. Of `assigned` ones, only the owner's counts."""
         if not entry.has_grad:
             raise UnsupportedError(
                 f"{entry.name} has a gradient, but was not being trained when the model was "

@@ -60,7 +60,7 @@ class MoveIn:
         return [(e, a) for e in entries for a in arrays if a in self._plan.tiers[e.index]]
 
     def run(self, old_lows: dict[nn.Parameter, Tensor]) -> None:
-        """`old_lows` has the low halves that this rank held under an earlier engine. It is emptied."""
+        """`old_lows`, which is emptied, has this rank's low halves from an earlier engine."""
         ranks, plan = self._ranks, self._plan
         if ranks.rank:
             for entry in self._entries:

@@ -242,7 +242,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         if self._engine.ranks.size > 1:
             raise UnsupportedError(
                 f"state_dict() would hold one part in {self._engine.ranks.size} of the optimizer's "
-                "state, since each rank has its own. Call fastoffload.save_checkpoint() on every rank."
+                "state, since each rank has its own. Call fastoffload.save_checkpoint() on every "
+                "rank."
             )
         return super().state_dict() | optimizer_state.header(self._loss_scale)
 

@@ -71,7 +71,7 @@ class Ranks:
 
     @classmethod
     def current(cls) -> Ranks:
-        """Those of torch.distributed's default group. The first call under a group is collective."""
+        """Those of torch.distributed's default group. The first call under one is collective."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return cls()
         if cls._latest is None or cls._latest[0] is not dist.group.WORLD:

@@ -1,0 +1,149 @@
+"""The room for activations follows what passes use. Without a GPU, a fake gauge measures."""
+
+import copy
+import dataclasses
+import gc
+import weakref
+
+import pytest
+import torch
+
+import fastoffload
+from fastoffload._engine import budgets
+from fastoffload._engine.prepare import engines_of
+from fastoffload._planning.layout import Tier
+from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
+
+DEPTH = 16
+SHORT, LONG = (4, 8), (4, 56)
+
+
+class Gpu:
+    """A GPU of 1.5 times the model's state, on which a LONG batch's activations take 70%."""
+
+    def __init__(self, device, monkeypatch):
+        self.device = device
+        self.source = Net(width=1024 if device.type == "cuda" else 96, depth=DEPTH)
+        self.state = 16 * sum(param.numel() for param in self.source.parameters())
+        self.total = self.state * 3 // 2
+        self._live, self._peak, self._model = weakref.WeakSet(), 0, None
+        if device.type == "cpu":
+            monkeypatch.setattr(budgets, "gauge_for", lambda _: self if self._model else None)
+            real = budgets.device_budget
+            monkeypatch.setattr(budgets, "device_budget", lambda *a: self._budget(real(*a)))
+
+    def _budget(self, real):
+        if not self._model:
+            return real
+        return dataclasses.replace(real, activations=real.total // 2, from_evidence=True)
+
+    def allocated(self):
+        (engine,) = engines_of(self._model)
+        held = engine.plan.homed_nbytes(Tier.DEVICE) + engine.weights.slot_nbytes()
+        return held + sum(tensor.nbytes for tensor in self._live)
+
+    def peak(self):
+        return self._peak
+
+    def reset_peak(self):
+        self._peak = self.allocated()
+
+    def _save_activations(self, module, inputs, output):
+        tokens = output.shape[0] * output.shape[1]
+        nbytes = int(0.7 * self.total / DEPTH * tokens / (LONG[0] * LONG[1]))
+        ballast = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        if output.requires_grad:
+            held = [ballast]
+            output.register_hook(lambda _: held.clear())
+        if self.device.type == "cpu":
+            self._live.add(ballast)
+            self._peak = max(self._peak, self.allocated())
+            if self._peak > self.total:
+                raise torch.OutOfMemoryError("out of memory")
+
+    def prepare(self, *, training=True, **settings):
+        gc.collect()
+        self._model = model = copy.deepcopy(self.source)
+        for layer in model.layers:
+            layer.register_forward_hook(self._save_activations)
+        taken = torch.cuda.memory_allocated() if self.device.type == "cuda" else 0
+        config = fastoffload.Config(gpu_memory=self.total + taken, threads=1, **settings)
+        optimizer = adamw(model) if training else None
+        return fastoffload.prepare(model, optimizer, config, device=self.device)
+
+    def data(self, *shapes):
+        return [batches(1, self.device, shape=shape)[0] for shape in shapes]
+
+    def reference(self, data, swap_dir, accumulate=1):
+        model, optimizer = offload(self.source, self.device, swap_dir, "ram")
+        return train(model, optimizer, data, accumulate=accumulate), weights_of(model)
+
+
+@pytest.fixture
+def gpu(device, monkeypatch):
+    return Gpu(device, monkeypatch)
+
+
+@pytest.mark.parametrize("spare_tier", ["ram", "swap"])
+def test_memory_is_taken_from_evidence_and_given_back_for_a_longer_batch(
+    gpu, tmp_path, spare_tier, capsys
+):
+    data = gpu.data(SHORT, SHORT, SHORT, LONG, SHORT, LONG)
+    expected = gpu.reference(data, tmp_path, accumulate=2)
+    settings = {"swap_dir": tmp_path, "host_memory": gpu.state // 4} if spare_tier == "swap" else {}
+    model, optimizer = gpu.prepare(**settings)
+    cached = model.layers[-1][1].weight.data[3]
+    held = []
+    log = train(
+        model, optimizer, data, accumulate=2, after_step=lambda _, o: held.append(o.stats())
+    )
+
+    assert held[0]["gpu_bytes"] > gpu.state > gpu.total / 2
+    assert held[1]["gpu_bytes"] < 0.3 * gpu.total
+    assert (held[1]["swap_bytes"] > 0) == (spare_tier == "swap")
+    assert held[2]["gpu_bytes"] == held[1]["gpu_bytes"]
+    assert_same_bits((log, weights_of(model)), expected)
+    assert_same_bits(cached.cpu(), expected[1][f"layers.{DEPTH - 1}.1.weight"][3])
+    assert "for activations, as measured" in capsys.readouterr().err
+
+
+def test_a_first_pass_may_need_more_than_half(gpu, tmp_path):
+    data = gpu.data(LONG, LONG)
+    expected = gpu.reference(data, tmp_path)
+    model, optimizer = gpu.prepare()
+    assert_same_bits((train(model, optimizer, data), weights_of(model)), expected)
+
+
+def test_with_nowhere_to_give_memory_the_setting_is_named(gpu):
+    model, optimizer = gpu.prepare(host_memory=gpu.state // 4)
+    train(model, optimizer, gpu.data(SHORT))
+    with pytest.raises(torch.OutOfMemoryError, match="raise host_memory or set swap_dir"):
+        train(model, optimizer, gpu.data(LONG))
+
+
+def test_state_can_be_loaded_before_there_is_evidence(gpu, tmp_path):
+    data = gpu.data(SHORT, SHORT)
+    expected = gpu.reference(data, tmp_path)[1]
+    first, optimizer = offload(gpu.source, gpu.device, tmp_path, "ram")
+    train(first, optimizer, data[:1])
+    gpu.source, saved = copy.deepcopy(first).cpu(), copy.deepcopy(optimizer.state_dict())
+    del first, optimizer
+    model, optimizer = gpu.prepare()
+    optimizer.load_state_dict(saved)
+    train(model, optimizer, data[1:])
+    assert_same_bits(weights_of(model), expected)
+
+
+def test_repeated_inference_keeps_as_many_weights_as_fit(gpu):
+    gpu.total = gpu.state * 2 // 5  # Half of it does not hold the weights, but all of it does.
+    model, _ = gpu.prepare(training=False)
+    (engine,) = engines_of(model)
+    fetched, losses = [], []
+    with torch.no_grad():
+        for batch in gpu.data(*[SHORT] * 5):
+            losses.append(model(batch).item())
+            engine.pipeline.wait()
+            fetched.append(engine.pipeline.traffic()[0])
+    assert fetched[0] > 0
+    assert fetched[2] == fetched[4]
+    assert len(set(losses)) == 1
