@@ -350,3 +350,45 @@ def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(loop, 
     if loop == "manual":
         missing = [name for name, rate in summary["ceilings"]["gb_per_s"].items() if not rate]
         assert missing == ["reduction"], summary["notes"]
+
+
+def run_row(row, path, *flags):
+    tiny = ["--model=opt-tiny", "--sequence=32", "--learning-rate=1e-3", "--no-ceilings"]
+    # Other programs may keep a small machine so busy that importing torch looks like a hang.
+    limits = ["--process-memory=2GiB", "--idle-timeout=0"]
+    assert cli.main([row, *tiny, *limits, f"--json={path}", *flags]) == 0
+    return json.loads(path.read_text())["systems"]
+
+
+def test_row_b_loads_trains_and_saves_on_two_ranks(tmp_path):
+    ours = run_row("b", tmp_path / "b.json", "--systems=fastoffload")["fastoffload"]
+    assert len(ours["losses"]) == 3
+    assert ours["losses"] == sorted(set(ours["losses"]), reverse=True)
+    assert [own["stats"]["swap_bytes"] for own in ours["ranks"]] == [0, 0]
+    assert ours["reduced_bytes_per_step"] >= 2 * SHAPES["opt-tiny"].parameters
+    assert ours["facts"]["saved_bytes"] >= 2 * SHAPES["opt-tiny"].parameters
+
+
+@pytest.mark.slow
+def test_row_a_follows_stock_ddp(tmp_path):
+    flags = [
+        "--dtype=bf16",
+        f"--swap-dir={tmp_path}",
+        "--systems",
+        "compute",
+        "fastoffload",
+        "stock",
+    ]
+    systems = run_row("a", tmp_path / "a.json", *flags)
+    ours = systems["fastoffload"]
+    assert ours["losses"] == pytest.approx(systems["stock"]["losses"], abs=5e-3)
+    assert ours["losses"][0] == pytest.approx(systems["compute"]["losses"][0], abs=2e-3)
+    assert ours["facts"]["eval_losses"] == pytest.approx(ours["losses"][1:], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_row_c_from_drawn_weights_has_the_losses_of_row_b_from_its_checkpoint(tmp_path):
+    run_row("b", tmp_path / "b.json", "--systems=fastoffload")
+    flags = ["--no-load", f"--swap-dir={tmp_path}", f"--compare={tmp_path / 'b.json'}"]
+    ours = run_row("c", tmp_path / "c.json", "--systems=fastoffload", *flags)["fastoffload"]
+    assert ours["loss_gaps"] == [0, 0, 0]

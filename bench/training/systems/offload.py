@@ -50,8 +50,7 @@ def _start(clock: StepClock, optimizer: Any) -> None:
         return {name: value for name, value in optimizer.stats().items() if name in names}
 
     def waits() -> dict[str, float]:
-        stalls: dict[str, float] = getattr(optimizer, "stalls", dict)()
-        return {f"{cause}_wait_seconds": seconds for cause, seconds in stalls.items()}
+        return {f"{cause}_wait_seconds": seconds for cause, seconds in optimizer.stalls().items()}
 
     clock.counters = lambda: pick(_TRAFFIC) | waits()
     clock.state = lambda: {"homes": pick(_HOMES), "stats": optimizer.stats(), "waits": waits()}
