@@ -34,11 +34,11 @@ def hostile(monkeypatch, device):
         stall_compute()
         return poisoned_when_freed(torch.full((nbytes,), POISON, dtype=torch.uint8, device=device))
 
-    def add_gradient(self, entry, grad, add=Gradients.add):
+    def add_gradient(self, entry, grad, add=Gradients.add, **options):
         # And one that does not wait for the gradient reads the NaNs before it.
         late = poisoned_when_freed(torch.full_like(grad.contiguous(), torch.nan))
         stall_compute()
-        add(self, entry, late.copy_(grad))
+        add(self, entry, late.copy_(grad), **options)
 
     def switch_on():
         monkeypatch.setattr(weights, "allocate_slot", allocate_slot)

@@ -17,7 +17,7 @@ from fastoffload._engine.pipeline import AdamStep
 from fastoffload._planning.layout import SCALE_COUNT, Array, scale_count
 from fastoffload.errors import EngineError
 
-SCRATCH_PER_ELEMENT = 48  # The bytes of temporaries, at most.
+SCRATCH_PER_ELEMENT = 40  # The bytes of temporaries, at most.
 
 _EXPONENT = 0x7F800000
 _MAGNITUDE = 0x7FFFFFFF

@@ -12,7 +12,7 @@ from fastoffload._planning.layout import Array, Tier
 
 # Below this, dozens of kernel launches cost more than a trip to the core. The bits are the same.
 LEAST_COUNT = {"cuda": 1 << 18}
-_PIECE_COUNT_RANGE = (1 << 16, 1 << 24)
+_PIECE_COUNT_RANGE = (1 << 16, 1 << 23)
 
 
 def is_for_device(entry: Entry, device: torch.device) -> bool:

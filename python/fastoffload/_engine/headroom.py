@@ -34,8 +34,9 @@ def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
     return fitting.roomiest(device, postponed=MOMENTS)
 
 
-def with_margin(need: int, total: int) -> int:
-    return need + need // _MARGIN_SHARE + total // _SLACK_SHARE
+def with_margin(need: int, total: int, largest_block: int = 0) -> int:
+    """A small tensor that is cut from a freed slot can strand all the rest of it."""
+    return need + need // _MARGIN_SHARE + total // _SLACK_SHARE + largest_block
 
 
 class Headroom:
@@ -75,7 +76,7 @@ class Headroom:
             if not size.training and self._evidence.knows_inference:
                 plan = self._engine.plan
                 free = self._total - self._homed - plan.slot_nbytes
-                spare = max(free - with_margin(need, self._total), 0)
+                spare = max(free - self._with_margin(need), 0)
         had_extra = self._engine.weights.keep_extra(spare)
         if spare:
             return  # The peak would tell nothing: the weights fill whatever is free.
@@ -104,7 +105,7 @@ class Headroom:
         if self._highest is None or not self._room.from_evidence:
             self.require_state()
             return
-        wanted = self._beside_exchange(with_margin(self._highest, self._total))
+        wanted = self._beside_exchange(self._with_margin(self._highest))
         if self._postponed or wanted < self._asked - self._total // _SLACK_SHARE:
             self._replan(wanted, least=self._beside_exchange(self._highest), postponed=())
         if self._unannounced:
@@ -125,6 +126,9 @@ class Headroom:
     def _in_use(self) -> int:
         return self._gauge.allocated() - self._homed - self._engine.weights.slot_nbytes()
 
+    def _with_margin(self, need: int) -> int:
+        return with_margin(need, self._total, max(self._blocks.values()))
+
     def _beside_exchange(self, need: int) -> int:
         """The plan sets room aside for the exchange of gradients, which a peak includes."""
         return max(need - self._engine.plan.exchange_nbytes, 0)
@@ -140,7 +144,7 @@ class Headroom:
 
     def _give_back(self, need: int) -> None:
         if self._room.from_evidence:
-            wanted = self._beside_exchange(with_margin(need, self._total))
+            wanted = self._beside_exchange(self._with_margin(need))
             if wanted > self._asked:
                 self._replan(wanted, least=0, postponed=self._postponed)
 

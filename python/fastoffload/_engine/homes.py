@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -13,18 +14,25 @@ import torch
 from fastoffload import _native
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._planning.layout import MOMENTS, STATE, Array, Plan, Tier, scale_count
-from fastoffload._sizes import GIB, MIB, parse_size
+from fastoffload._sizes import MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
 _ANY_NODE = -1
 _HOST_DEVICE = -1
 
 # A pool is the unit of NUMA placement, of pinning (which fails for very large ranges on some
-# systems) and of freeing. With this many, a large array has its own, and frees it if it moves.
-_POOL_NBYTES_RANGE = (4 * MIB, GIB)
-_POOLS_WANTED = 1024
+# systems) and of freeing. Arrays share one only with their like, so that a bias that stays cannot
+# hold the memory of a matrix that moves. On a GPU torch would give the middle class 20 MiB each.
+_SIZE_CLASSES = {MIB: 2 * MIB, 16 * MIB: 32 * MIB}  # Below the key, a pool is filled to the value.
+_MOST_POOLS = 4096  # Of one class. Each is a mapping, and a process may have about 65,000.
 
 Wanted = tuple[Entry, Array]
+
+
+class _Kind(NamedTuple):
+    tier: Tier
+    array: Array
+    pool_nbytes: int
 
 
 class Extent(NamedTuple):
@@ -61,17 +69,15 @@ def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorag
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
-def pack(sizes: Sequence[int], pools_wanted: int = _POOLS_WANTED) -> Iterator[list[int]]:
-    least, most = _POOL_NBYTES_RANGE
-    limit = min(max(sum(sizes) // pools_wanted, least), most)
+def pack(sizes: Sequence[int], enough: int) -> Iterator[list[int]]:
     pool: list[int] = []
     used = 0
     for nbytes in sizes:
-        if pool and used + nbytes > limit:
-            yield pool
-            pool, used = [], 0
         pool.append(nbytes)
         used += nbytes
+        if used >= enough:
+            yield pool
+            pool, used = [], 0
     if pool:
         yield pool
 
@@ -141,23 +147,27 @@ class Homes:
         self, wanted: Sequence[Wanted], plan: Plan, reserved: dict[Wanted, Extent]
     ) -> Iterator[Home]:
         """A home for each of `wanted`. A pool is made only when its first piece is asked for."""
-        # State in RAM never crosses the link, and pinning it would only slow the start.
-        kinds = [(plan.tiers[e.index][array], array not in STATE) for e, array in wanted]
-        sources = {}
-        for tier, pinned in set(kinds):
-            alike = [w for w, kind in zip(wanted, kinds, strict=True) if kind == (tier, pinned)]
-            sources[tier, pinned] = self._carve(tier, sizes_in(tier, alike, plan), pinned)
+        kinds = []
+        sizes = defaultdict(list)
+        for entry, array in wanted:
+            nbytes = plan.tensors[entry.index].nbytes(array)
+            enough = next((fill for below, fill in _SIZE_CLASSES.items() if nbytes < below), 0)
+            kinds.append(_Kind(plan.tiers[entry.index][array], array, enough))
+            sizes[kinds[-1]].append(nbytes)
+        sources = {kind: self._carve(kind, sizes[kind]) for kind in sizes}
         for (entry, array), kind in zip(wanted, kinds, strict=True):
-            extent = reserved.pop((entry, array)) if kind[0] is Tier.SWAP else next(sources[kind])
+            extent = reserved.pop((entry, array)) if kind.tier is Tier.SWAP else next(sources[kind])
             yield extent.as_home(entry, array, plan)
 
-    def _carve(self, tier: Tier, sizes: Sequence[int], pinned: bool) -> Iterator[Extent]:
-        for pool_sizes in pack(sizes):
+    def _carve(self, kind: _Kind, sizes: Sequence[int]) -> Iterator[Extent]:
+        tier = kind.tier
+        for pool_sizes in pack(sizes, max(kind.pool_nbytes, sum(sizes) // _MOST_POOLS)):
             if tier is Tier.DEVICE:
                 memory = torch.zeros(sum(pool_sizes), dtype=torch.uint8, device=self._torch_device)
                 extent = Extent(memory.untyped_storage(), tier, memory.data_ptr())
             else:
                 pool, extent = self.in_ram(sum(pool_sizes))
-                if pinned:
+                # State in RAM never crosses the link, and pinning it would only slow the start.
+                if kind.array not in STATE:
                     _native.pin_pool(pool)
             yield from extent.cut(pool_sizes)

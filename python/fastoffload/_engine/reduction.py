@@ -152,6 +152,7 @@ class Reducer:
             held = [mine] * len(rows) if alike else self._ranks.gather(mine)
         if not any(held):
             while self._exchanges:
+                self._finish_transfers()
                 self._advance()
             return Status(min(row[0] for row in rows))
         excess = {
@@ -161,7 +162,9 @@ class Reducer:
         }
         chosen = choose(held, excess, lambda index: self._entries[index].weight.nbytes)
         items = [self._take(index, held) for index in chosen]
-        # Started before the last one is finished, so that the wire never rests.
+        # The wire starts again before the last exchange's sums are made, but not before its memory
+        # is free.
+        self._finish_transfers()
         exchange = _Exchange(items, self._exchange(items))
         exchange.transfer = next(exchange.stages)
         self._advance()
@@ -178,12 +181,15 @@ class Reducer:
         senders = [rank for rank, indices in enumerate(held) if index in indices]
         return _Item(self._entries[index], senders, grad)
 
-    def _advance(self) -> None:
-        for exchange in list(self._exchanges):
+    def _finish_transfers(self) -> None:
+        for exchange in self._exchanges:
             if exchange.transfer:
                 with self._stalls.on("reduction"):
                     self._wire.finish(exchange.transfer)
-            exchange.transfer = None  # What it sent is freed before the sums are made.
+            exchange.transfer = None
+
+    def _advance(self) -> None:
+        for exchange in list(self._exchanges):
             exchange.transfer = next(exchange.stages, None)
             if exchange.transfer is None:
                 self._exchanges = deque(each for each in self._exchanges if each is not exchange)
@@ -243,7 +249,11 @@ class Reducer:
                 if mine:
                     sends.append((_average(mine, size, torch.empty_like(mine[0])), entry.owner))
                 continue
-            results.append(whole := self._wire.buffer(entry.shape.numel(), entry.dtype))
+            # The sum may overwrite what was received, but autograd may have shared its own.
+            theirs = [part for part, rank in zip(mine, item.senders, strict=True) if rank != me]
+            reusable = theirs and len(theirs[0]) == entry.shape.numel()
+            whole = theirs[0] if reusable else self._wire.buffer(entry.shape.numel(), entry.dtype)
+            results.append(whole)
             for adder, span in self._spans(entry):
                 if adder == me:
                     _average(mine, size, whole[span])

@@ -17,6 +17,7 @@ from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.homes import Extent, Homes, pack, sizes_in
 from fastoffload._engine.ranks import Ranks
 from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._sizes import GIB
 from fastoffload.errors import EngineError
 
 _POOLS_WANTED = 16  # Each takes a descriptor for a while.
@@ -58,7 +59,8 @@ class SharedHomes:
         self._is_first = ranks.local_rank == 0
         self._pools: list[_native.Pool] = []
         wanted = [(entry, Array.WEIGHT) for entry in order]
-        self._pool_sizes = list(pack(sizes_in(Tier.HOST, wanted, plan), _POOLS_WANTED))
+        in_ram = sizes_in(Tier.HOST, wanted, plan)
+        self._pool_sizes = list(pack(in_ram, min(sum(in_ram) // _POOLS_WANTED, GIB)))
         swapped = sizes_in(Tier.SWAP, wanted, plan)
 
         files: list[IO[bytes]] = []

@@ -16,7 +16,7 @@ from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Plan, Seat, Te
 from fastoffload._planning.placement import Placement, by_tensor, singly, spread
 
 SLOT_BLOCKS = 3  # One in use and two on their way.
-EXCHANGE_BLOCKS = 4  # Two exchanges at once, each with gradients going and gradients coming.
+EXCHANGE_BLOCKS = 3  # One being collected, one going out and one coming in.
 _LEAST_STAGING_BUFFERS = 2
 _SMALL_BLOCK_SHARE = 64
 _CACHE_SHARE = 16
