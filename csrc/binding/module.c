@@ -54,6 +54,7 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, fo_py_resource_methods) < 0 ||
+                   PyModule_AddFunctions(module, fo_py_transfer_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_adam_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_pipeline_methods) < 0))
         Py_CLEAR(module);

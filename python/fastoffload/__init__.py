@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fastoffload._engine.prepare import prepare, release
     from fastoffload._hf.patches import disable, enable
     from fastoffload._hf.trainer import Seq2SeqTrainer, Trainer, TrainerMixin
+    from fastoffload._saving import export_fp32, load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
 
@@ -41,9 +42,12 @@ __all__ = [
     "UnsupportedError",
     "disable",
     "enable",
+    "export_fp32",
+    "load_checkpoint",
     "loading",
     "prepare",
     "release",
+    "save_checkpoint",
 ]
 
 _LAZY = {
@@ -57,6 +61,9 @@ _LAZY = {
     "Seq2SeqTrainer": "_hf.trainer",
     "Trainer": "_hf.trainer",
     "TrainerMixin": "_hf.trainer",
+    "export_fp32": "_saving",
+    "load_checkpoint": "_saving",
+    "save_checkpoint": "_saving",
 }
 
 

@@ -1,6 +1,6 @@
 """The optimizer's state: torch.optim.AdamW's, plus the low halves and the loss scale.
 
-docs/architecture.md describes the saved format. Every version must stay readable.
+This is the layout of `state_dict()`, and of checkpoints of format 1, which must stay readable.
 """
 
 from collections.abc import Mapping, Sequence
@@ -36,6 +36,14 @@ class StateViews:
         self._views: dict[tuple[Entry, str], torch.Tensor] = {}
         engine.on_release.append(self._views.clear)
 
+    def as_is(self, entry: Entry, step: int) -> dict[str, Any]:
+        """A state that says what the homes say."""
+        own = moments.PACKED_KEYS if Array.SCALES in entry.homes else moments.FP32_KEYS
+        state: dict[str, Any] = {key: self._views.get((entry, key)) for key in own}
+        state["step"] = step
+        self.adopt(entry, state)
+        return state
+
     def adopt(self, entry: Entry, state: dict[str, Any]) -> None:
         """Make the homes say what `state` says, which a load or the user may have changed."""
         own, other, convert = moments.FP32_KEYS, moments.PACKED_KEYS, moments.unpack
@@ -66,16 +74,20 @@ def saved_loss_scale(state_dict: Mapping[str, Any]) -> LossScale | None:
     return LossScale(**saved) if saved else None
 
 
-def match(
-    groups: Sequence[Mapping[str, Any]], state_dict: Mapping[str, Any]
-) -> dict[Entry, dict[str, Any]]:
-    """The saved state of each trained parameter that has some. Raises rather than give a part."""
+def check_version(state_dict: Mapping[str, Any]) -> None:
     version = state_dict.get(_HEADER, {}).get("version", _VERSION)
     if version > _VERSION:
         raise ConfigError(
             f"The optimizer state has format version {version}, and this fastoffload reads up to "
             f"{_VERSION}. Upgrade fastoffload."
         )
+
+
+def match(
+    groups: Sequence[Mapping[str, Any]], state_dict: Mapping[str, Any]
+) -> dict[Entry, dict[str, Any]]:
+    """The saved state of each trained parameter that has some. Raises rather than give a part."""
+    check_version(state_dict)
     saved_groups = state_dict["param_groups"]
     sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from torch import nn
-from torch.utils.serialization import config as serialization_config
 from transformers.training_args import OptimizerNames
 
 from fastoffload._engine import scope
 from fastoffload._engine.loading import loading
 from fastoffload._hf.accelerator import OffloadAccelerator
+from fastoffload._hf.checkpointing import Checkpointing
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
 
@@ -71,6 +71,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     It adds one keyword argument, `offload`: a `Config`.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        Checkpointing.insert_into(cls)
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
@@ -134,11 +138,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         stack.enter_context(super().compute_loss_context_manager())
         stack.enter_context(scope.forward())
         return stack
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Mapped, since the state may be larger than RAM."""
-        with serialization_config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
-            super()._load_optimizer_and_scheduler(checkpoint)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -1,0 +1,175 @@
+"""The engine's arrays as streams. No other file of this package looks inside the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from fastoffload import _native
+from fastoffload._checkpoint import sources
+from fastoffload._checkpoint.jobs import scratch
+from fastoffload._checkpoint.sources import Read, Source, Write
+from fastoffload._engine.engine import Engine
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.guard import link_of
+from fastoffload._engine.loss_scale import LossScale
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._planning.layout import ALIGNMENT, Array, Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Param:
+    """A parameter that an engine has."""
+
+    engine: Engine
+    entry: Entry
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.entry.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.entry.shape
+
+    @property
+    def is_trained(self) -> bool:
+        """By any rank."""
+        return self.entry.has_state
+
+    def has(self, array: Array) -> bool:
+        """On this rank."""
+        return array in self.entry.homes
+
+    def _swap(self, array: Array) -> tuple[_native.Swap, int] | None:
+        """Waits for the array. If it is in swap, readies that for direct transfers."""
+        self.engine.read(self.entry, array)
+        home, pipeline = self.entry.homes[array], self.engine.pipeline
+        if home.tier is not Tier.SWAP:
+            return None
+        pipeline._submitting()
+        assert pipeline._swap is not None
+        return pipeline._swap, home.address
+
+    def source(self, array: Array) -> Source:
+        def open_() -> Read:
+            if place := self._swap(array):
+                return _swap_reader(*place)
+            return sources.reader(self.entry.homes[array].tensor)
+
+        form = self.entry.homes[array].tensor
+        return Source(form.dtype, form.shape, open_)
+
+    def writer(self, array: Array) -> Write:
+        """Within `overwriting`. A piece starts aligned, and ends so or with the array."""
+        if place := self._swap(array):
+            return _swap_writer(*place)
+        return sources.writer(self.entry.homes[array].tensor)
+
+
+def _swap_reader(swap: _native.Swap, address: int) -> Read:
+    def read(start: int, out: Tensor) -> None:
+        offset = address + start * out.itemsize
+        skipped = offset % ALIGNMENT
+        if not (skipped or out.nbytes % ALIGNMENT or out.data_ptr() % ALIGNMENT):
+            _native.swap_read(swap, out.data_ptr(), out.nbytes, offset)
+            return
+        buffer = scratch("swap", skipped + out.nbytes)
+        _native.swap_read(swap, buffer.data_ptr(), buffer.nbytes, offset - skipped)
+        sources.copy(out, buffer[skipped : skipped + out.nbytes])
+
+    return read
+
+
+def _swap_writer(swap: _native.Swap, address: int) -> Write:
+    def write(start: int, piece: Tensor) -> None:
+        offset = address + start * piece.itemsize
+        if piece.nbytes % ALIGNMENT or piece.data_ptr() % ALIGNMENT:
+            buffer = scratch("swap", piece.nbytes)
+            sources.copy(buffer[: piece.nbytes], piece)
+            buffer[piece.nbytes :] = 0
+            piece = buffer
+        _native.swap_write(swap, piece.data_ptr(), piece.nbytes, offset)
+
+    return write
+
+
+def param_of(tensor: object) -> Param | None:
+    """The parameter that `tensor` is, or is a view of."""
+    link = link_of(tensor)
+    return Param(link.engine, link.entry) if link and link.array is Array.WEIGHT else None
+
+
+def source_of(tensor: Tensor) -> Source:
+    param = param_of(tensor)
+    if param is None:
+        return sources.from_tensor(tensor)
+    with DisableTorchFunctionSubclass():
+        if tensor.is_contiguous() and tensor.dtype == param.dtype:
+            weight = param.source(Array.WEIGHT)
+            return sources.window(weight, int(tensor.storage_offset()), tensor.shape)
+    return sources.computed(tensor.dtype, tensor.shape, lambda: tensor.to("cpu", copy=True))
+
+
+@contextmanager
+def overwriting(engine: Engine, *, weights: bool) -> Iterator[Callable[[Param], bool]]:
+    """Collective. Gives a test of whether this rank is the one to write a parameter's weight."""
+    if weights:
+        engine.weights.forget_all()
+    engine.pipeline.wait()
+    engine.pipeline.read_ahead([])
+    try:
+        yield lambda param: True
+    finally:
+        if engine.device.type == "cuda":
+            torch.cuda.synchronize(engine.device)
+        if weights:  # So that autograd notices a graph from before.
+            with DisableTorchFunctionSubclass():
+                changed = [t for entry in engine.entries for t in (entry.param, entry.weight)]
+                torch.autograd.graph.increment_version(changed)
+
+
+class State:
+    """What an optimizer holds beside its arrays."""
+
+    def __init__(self, optimizer: OffloadOptimizer) -> None:
+        self._optimizer = optimizer
+        self.engine = optimizer._engine
+
+    def trained(self, group: dict[str, Any]) -> list[Param]:
+        params = (Param(self.engine, entry) for entry in self._optimizer._entries(group["params"]))
+        return [param for param in params if param.is_trained]
+
+    def step(self, param: Param) -> int | None:
+        """None before its first. Otherwise its arrays now hold what `optimizer.state` shows."""
+        state = self._optimizer.state.get(param.entry.param)
+        if not state:
+            return None
+        self._optimizer._views.adopt(param.entry, state)
+        return int(state["step"])
+
+    def set_steps(self, steps: dict[Param, int]) -> None:
+        """After their moments were written. All others start again from zeros."""
+        self._optimizer.state.clear()
+        for param, step in steps.items():
+            self._optimizer.state[param.entry.param] = self._optimizer._views.as_is(
+                param.entry, step
+            )
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return self._optimizer._loss_scale
+
+    def set_loss_scale(self, saved: LossScale | None) -> None:
+        if self.loss_scale and saved:
+            self._optimizer._loss_scale = saved

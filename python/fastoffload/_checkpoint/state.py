@@ -1,0 +1,144 @@
+"""Saving and restoring an optimizer. Each rank moves the state of the parameters that it owns."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fastoffload._checkpoint import filling, homes, jobs, state_files
+from fastoffload._checkpoint.homes import Param
+from fastoffload._checkpoint.ranks import Ranks
+from fastoffload._checkpoint.sources import Source
+from fastoffload._checkpoint.state_files import Saved
+from fastoffload._engine import moments
+from fastoffload._engine.hyperparameters import check_group
+from fastoffload._engine.masters import LOW_KEYS
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._planning.layout import STATE, Array, scale_count
+from fastoffload.errors import ConfigError
+
+_MEMBERS = ("params", "param_names")
+_WHOLE_DTYPES = {
+    Array.EXP_AVG: torch.uint8,
+    Array.EXP_AVG_SQ: torch.uint8,
+    Array.SCALES: torch.int32,
+}
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _MEMBERS}
+
+
+def owned(optimizer: OffloadOptimizer) -> list[Param]:
+    state = homes.State(optimizer)
+    trained = (param for group in optimizer.param_groups for param in state.trained(group))
+    return [param for param in dict.fromkeys(trained) if param.has(Array.EXP_AVG)]
+
+
+def own_nbytes(optimizer: OffloadOptimizer) -> int:
+    return sum(p.source(array).nbytes for p in owned(optimizer) for array in STATE if p.has(array))
+
+
+def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
+    state = homes.State(optimizer)
+    arrays: dict[str, dict[str, Source]] = {}
+    for param in owned(optimizer):
+        own = arrays[param.name] = {}
+        if (step := state.step(param)) is not None:
+            own["step"] = state_files.scalar(step, torch.int64)
+            own |= {key: param.source(array) for key, array in filling.moment_keys(param).items()}
+        if param.has(Array.LOW):
+            own[LOW_KEYS[param.dtype]] = param.source(Array.LOW)
+    groups = [
+        _settings(group) | {"params": [param.name for param in state.trained(group)]}
+        for group in optimizer.param_groups
+    ]
+    state_files.write(directory, ranks, groups, arrays, state.loss_scale)
+
+
+class _Match(NamedTuple):
+    step: int | None
+    moments: dict[str, Source]
+    low: Source | None
+
+
+class Restore:
+    """Making one checks that all of `saved` fits the optimizer, and changes nothing."""
+
+    def __init__(self, optimizer: OffloadOptimizer, saved: Saved) -> None:
+        self._optimizer = optimizer
+        self._saved = saved
+        self._state = homes.State(optimizer)
+        groups = optimizer.param_groups
+        if len(groups) != len(saved.groups):
+            raise self._misfit(f"has {len(saved.groups)} parameter groups, not {len(groups)}")
+        self._matches: dict[Param, _Match] = {}
+        for group, saved_group in zip(groups, saved.groups, strict=True):
+            check_group(saved_group)
+            for param, key in self._pair(group, saved_group["params"]):
+                if param.has(Array.EXP_AVG):
+                    self._matches[param] = self._match(param, saved.arrays.get(key, {}))
+
+    def _misfit(self, cause: str) -> ConfigError:
+        return ConfigError(
+            f"{str(self._saved.path)!r} {cause}. Resume with the model, the frozen parameters and "
+            "the parameter groups that it was saved from, or load only the model."
+        )
+
+    def _pair(self, group: dict[str, Any], keys: list[Any]) -> list[tuple[Param, Any]]:
+        if all(isinstance(key, str) for key in keys):
+            params = self._state.trained(group)
+            if differing := sorted({param.name for param in params} ^ set(keys)):
+                had = "had" if differing[0] in keys else "did not have"
+                raise self._misfit(f"{had} {differing[0]} in a group, unlike this optimizer")
+            return [(param, param.name) for param in params]
+        if len(keys) != len(group["params"]):  # A pickle numbers them, the frozen ones too.
+            raise self._misfit(f"has a group of {len(keys)} parameters, not {len(group['params'])}")
+        pairs = zip(group["params"], keys, strict=True)
+        return [(param, key) for each, key in pairs if (param := homes.param_of(each))]
+
+    def _match(self, param: Param, arrays: Mapping[str, Source]) -> _Match:
+        def checked(key: str, shape: list[int], dtype: torch.dtype | None) -> Source:
+            if (source := arrays.get(key)) is None:
+                raise self._misfit(f"has no {key} for {param.name}, only {list(arrays)}")
+            if list(source.shape) != shape:
+                shapes = f"shape {list(source.shape)}, not {shape}"
+                raise self._misfit(f"gives the {key} of {param.name} {shapes}")
+            if not (source.dtype == dtype if dtype else source.dtype.is_floating_point):
+                raise self._misfit(f"has the {key} of {param.name} as {source.dtype}")
+            return source
+
+        shape, low_key = list(param.shape), LOW_KEYS.get(param.dtype, "")
+        low = checked(low_key, shape, torch.int16) if low_key in arrays else None
+        if not arrays.keys() - LOW_KEYS.values():
+            return _Match(None, {}, low)
+        if moments.PACKED_KEYS.keys() & arrays.keys():
+            shapes = {Array.SCALES: [scale_count(param.shape.numel())]}
+            both = {
+                key: checked(key, shapes.get(array, shape), _WHOLE_DTYPES[array])
+                for key, array in moments.PACKED_KEYS.items()
+            }
+        else:
+            both = {key: checked(key, shape, None) for key in moments.FP32_KEYS}
+        step = state_files.number(arrays.get("step"), f"the step of {param.name}", self._saved.path)
+        return _Match(int(step), both, low)
+
+    def _jobs(self) -> Iterator[jobs.Job]:
+        for param, match in self._matches.items():
+            if match.low:
+                yield from filling.array(param, Array.LOW, match.low)
+            if match.moments:
+                yield from filling.both_moments(param, match.moments)
+
+    def run(self) -> None:
+        """After the weights, which reset their low halves."""
+        matches = self._matches.values()
+        nbytes = sum(s.nbytes for each in matches for s in (each.low, *each.moments.values()) if s)
+        with homes.overwriting(self._state.engine, weights=False):
+            jobs.run(self._jobs(), "loading the optimizer's state", nbytes)
+        steps = {p: match.step for p, match in self._matches.items() if match.step is not None}
+        self._state.set_steps(steps)
+        self._state.set_loss_scale(self._saved.loss_scale)
+        for group, saved in zip(self._optimizer.param_groups, self._saved.groups, strict=True):
+            group.update(_settings(saved))

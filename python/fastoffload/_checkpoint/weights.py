@@ -1,0 +1,158 @@
+"""Loading a checkpoint's weights into a model that exists, straight to where each one lives."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fastoffload._checkpoint import filling, homes, jobs, manifest, sources, tensor_file
+from fastoffload._checkpoint.files import damaged, inside
+from fastoffload._checkpoint.homes import Param
+from fastoffload._checkpoint.layout import Convert, Layout
+from fastoffload._checkpoint.sources import Source
+from fastoffload._checkpoint.state_files import Saved, load_pickle
+from fastoffload._engine.masters import LOW_KEYS
+from fastoffload._planning.layout import Array
+from fastoffload.errors import ConfigError
+
+FILE_NAME = "model.safetensors"
+_FILE_NAMES = (FILE_NAME, "pytorch_model.bin")
+_NAMES_SHOWN = 3
+
+
+def files(directory: Path, names: Sequence[str] = _FILE_NAMES) -> list[Path]:
+    """One, or the shards that an index lists. Empty if there is none."""
+    for name in names:
+        if (directory / name).exists():
+            return [directory / name]
+        if (index := directory / f"{name}.index.json").exists():
+            shards = manifest.read_object(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise damaged(index, "has no weight_map")
+            return sorted({inside(directory, shard, index) for shard in shards.values()})
+    return []
+
+
+def read(paths: Sequence[Path]) -> dict[str, Source]:
+    found: dict[str, Source] = {}
+    for path in paths:
+        if path.suffix == ".safetensors":
+            found |= tensor_file.read(path)[0]
+        else:
+            loaded = load_pickle(path).items()
+            found |= {name: sources.from_tensor(t) for name, t in loaded if isinstance(t, Tensor)}
+    return found
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def with_low_half(weight: Source, name: str, state: Saved | None) -> Source:
+    """The master weight, if `state` has the rest of it."""
+    low = state and state.low_half(name, weight.dtype)
+    if not (state and low):
+        return weight
+    if (low.dtype, low.shape) != (torch.int16, weight.shape):
+        raise damaged(state.path, f"has a low half that does not fit {name}")
+    return sources.master(weight, low)
+
+
+class Restore:
+    """Making one checks that the files fit the model, and changes nothing.
+
+    `converts` are the ways in which the model may have been saved, the likeliest first. `state`
+    keeps the precision of master weights that were saved in another dtype.
+    """
+
+    def __init__(
+        self, model: nn.Module, directory: Path, converts: Sequence[Convert], state: Saved | None
+    ) -> None:
+        self._model = model
+        if not (paths := files(directory)):
+            raise ConfigError(
+                f"{str(directory)!r} has no {FILE_NAME}, or other weights. Name a checkpoint's "
+                "own directory, such as output_dir/checkpoint-500."
+            )
+        saved = read(paths)
+        everything = model.state_dict(keep_vars=True)
+        self._tensors = {name: t for name, t in everything.items() if isinstance(t, Tensor)}
+        own = {name: homes.source_of(tensor) for name, tensor in self._tensors.items()}
+        layouts = (Layout(convert, own) for convert in (*converts, lambda same: same))
+        layout = max(layouts, key=lambda each: sum(each.is_in(name, saved) for name in own))
+        # By tensor, since a tied one has several names and is saved under one.
+        found = {id(t): name for name, t in self._tensors.items() if layout.is_in(name, saved)}
+        self._check(directory, layout, saved, [n for n in own if id(self._tensors[n]) not in found])
+
+        self._on_engine: dict[Param, Source] = {}
+        self._others: dict[str, Source] = {}
+        for name in found.values():
+            source, tensor = layout.restored(name, saved), self._tensors[name]
+            param = homes.param_of(tensor)
+            if param is None or param.shape != tensor.shape or not tensor.is_contiguous():
+                self._others[name] = source
+            elif source.dtype != param.dtype:
+                self._on_engine[param] = with_low_half(source, param.name, state)
+            else:
+                self._on_engine[param] = source
+
+    def _check(
+        self, directory: Path, layout: Layout, saved: Mapping[str, Source], missing: list[str]
+    ) -> None:
+        never_saved = getattr(self._model, "_keys_to_ignore_on_save", None) or ()
+        missing = [name for name in missing if name not in never_saved]
+        cause = None
+        for each in (
+            each for name in missing for each in layout.saved_names(name) if each in saved
+        ):
+            if (shape := layout.parts[each].form.shape) != saved[each].shape:
+                cause = f"has {each} of shape {list(saved[each].shape)}, not {list(shape)}"
+        if trained := [name for name in missing if self._tensors[name].requires_grad]:
+            cause = cause or f"has no {some(trained)}"
+        if cause:
+            raise ConfigError(f"{str(directory)!r} {cause}. Use the model that it was saved from.")
+        if missing:
+            warnings.warn(f"fastoffload: {directory} has no {some(missing)}.", stacklevel=2)
+        if unused := [name for name in saved if name not in layout.parts]:
+            message = f"fastoffload: the model has no place for {some(unused)} in {directory}."
+            warnings.warn(message, stacklevel=2)
+
+    def _jobs(self, writes_weight: Callable[[Param], bool]) -> Iterator[jobs.Job]:
+        for param, source in self._on_engine.items():
+            with_weight, with_low = writes_weight(param), param.has(Array.LOW)
+            if param.is_trained and param.dtype in LOW_KEYS and source.dtype != param.dtype:
+                if with_weight or with_low:
+                    yield from filling.halves(param, source, with_weight=with_weight)
+                continue
+            if with_weight:
+                yield from filling.array(param, Array.WEIGHT, source)
+            if with_low:
+                yield from filling.zero_low(param)
+
+    def run(self) -> None:
+        """Collective."""
+        with ExitStack() as stack:
+            writers = {
+                engine: stack.enter_context(homes.overwriting(engine, weights=True))
+                for engine in dict.fromkeys(param.engine for param in self._on_engine)
+            }
+
+            def writes_weight(param: Param) -> bool:
+                return writers[param.engine](param)
+
+            nbytes = sum(s.nbytes for param, s in self._on_engine.items() if writes_weight(param))
+            jobs.run(self._jobs(writes_weight), "loading the weights", nbytes)
+        small = {}
+        for name, source in self._others.items():
+            tensor = self._tensors[name]
+            if type(tensor) is nn.Parameter and tensor.is_contiguous():
+                work = filling.copy(source, tensor.dtype, sources.writer(tensor))
+                jobs.run(work, f"loading {name}", source.nbytes)
+            else:  # Buffers, extra state, and whatever the model's own hooks take apart.
+                small[name] = source.whole()
+        if small:
+            self._model.load_state_dict(small, strict=False)
