@@ -25,10 +25,13 @@ CPU = torch.device("cpu")
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.mark.parametrize("moments", ["fp32", "8bit"])
-def test_a_version_1_checkpoint_opens_whole(moments, tmp_path):
-    """Two fp16 steps of a one-layer GPT-2, beside the masters and moments that it had then."""
-    checkpoint = FIXTURES / f"checkpoint-v1-{moments}"
+@pytest.mark.parametrize("name", ["v1-fp32", "v1-8bit", "v2-8bit"])
+def test_a_checkpoint_of_each_format_opens_whole(name, tmp_path):
+    """Two fp16 steps of a one-layer GPT-2, beside the masters and moments that it had then.
+
+    That of format 2 is from two ranks, and its small tensors have fp32 moments.
+    """
+    checkpoint = FIXTURES / f"checkpoint-{name}"
     expected = load_file(checkpoint / "expected.safetensors")
     seen = {}
 

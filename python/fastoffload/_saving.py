@@ -23,10 +23,10 @@ from fastoffload._checkpoint import (
     weights,
 )
 from fastoffload._checkpoint.files import writing
-from fastoffload._checkpoint.ranks import Ranks
 from fastoffload._checkpoint.sources import Source
 from fastoffload._engine.masters import LOW_KEYS
 from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._engine.ranks import Ranks
 from fastoffload._planning.layout import Array
 from fastoffload.errors import ConfigError, UnsupportedError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastoffload._checkpoint import manifest, staging, state_files
 from fastoffload._checkpoint.files import damaged
-from fastoffload._checkpoint.ranks import Ranks
+from fastoffload._engine.ranks import Ranks
 from fastoffload._sizes import format_size
 from fastoffload.errors import BudgetError, ConfigError
 
@@ -57,15 +57,18 @@ def peak_growth(existing: Sequence[int], nbytes: int, save_count: int, kept: int
     return peak
 
 
-def check_room(directory: Path, needed: int, why: str, swap_dirs: Sequence[Path]) -> None:
-    """After swap has reserved its space."""
+def check_room(
+    directory: Path, needed: int, why: str, swap_dirs: Sequence[Path], swap_to_come: int
+) -> None:
+    """What swap has reserved already is not free. The rest is striped evenly over `swap_dirs`."""
     nearest = next(each for each in (directory, *directory.absolute().parents) if each.exists())
+    shares = [each.exists() and each.stat().st_dev == nearest.stat().st_dev for each in swap_dirs]
     disk = os.statvfs(nearest)
-    free = disk.f_bavail * disk.f_frsize
+    free = max(disk.f_bavail * disk.f_frsize - swap_to_come * sum(shares) // (len(shares) or 1), 0)
     if disk.f_blocks and needed > free:  # A file system with no size of its own reports none.
-        shares = any(each.stat().st_dev == nearest.stat().st_dev for each in swap_dirs)
         raise BudgetError(
             f"output_dir={str(directory)!r} needs {format_size(needed, round_up=True)} for {why}, "
-            f"and has {format_size(free)} free{' beside swap' if shares else ''}. Choose a larger "
-            "disk, set a lower save_total_limit, or set save_only_model=True or save_strategy='no'."
+            f"and has {format_size(free)} free{' beside swap' if any(shares) else ''}. Choose a "
+            "larger disk, set a lower save_total_limit, or set save_only_model=True or "
+            "save_strategy='no'."
         )

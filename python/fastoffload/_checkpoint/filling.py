@@ -59,20 +59,18 @@ def zero_low(param: Param) -> Iterator[Job]:
     return _in_pieces(work, param.shape.numel(), PIECE_NBYTES // 2, 0)
 
 
-def halves(param: Param, master: Source, *, with_weight: bool) -> Iterator[Job]:
-    """A master weight of any precision, into those of its halves that this rank writes."""
+def halves(param: Param, master: Source) -> Iterator[Job]:
+    """A master weight of any precision, into its two halves."""
     read = sources.cast(master, torch.float32).open()
-    write_weight = param.writer(Array.WEIGHT) if with_weight else None
-    write_low = param.writer(Array.LOW) if param.has(Array.LOW) else None
+    write_weight, write_low = param.writer(Array.WEIGHT), param.writer(Array.LOW)
 
     def work(start: int, count: int) -> None:
         exact = _piece(read, "block", torch.float32, start, count)
         high = typed_scratch("high half", count, param.dtype)
         low = typed_scratch("low half", count, torch.int16)
         masters.split(exact, high, low)
-        for write, piece in ((write_weight, high), (write_low, low)):
-            if write:
-                write(start, piece)
+        write_weight(start, high)
+        write_low(start, low)
 
     return _in_pieces(work, master.count, PIECE_NBYTES // 4, master.nbytes)
 

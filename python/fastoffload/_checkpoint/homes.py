@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.loss_scale import LossScale
 from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._planning.layout import ALIGNMENT, Array, Tier
+from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Tier
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,16 @@ class Param:
     @property
     def is_trained(self) -> bool:
         """By any rank."""
-        return self.entry.has_state
+        return self.entry.is_trained
+
+    @property
+    def is_mine(self) -> bool:
+        """This rank writes its weight and, if it is trained, holds its state."""
+        return self.engine.writes(self.entry)
+
+    @property
+    def state_nbytes(self) -> int:
+        return sum(map(self.engine.plan.tensors[self.entry.index].nbytes, STATE))
 
     def has(self, array: Array) -> bool:
         """On this rank."""
@@ -54,12 +63,11 @@ class Param:
     def _swap(self, array: Array) -> tuple[_native.Swap, int] | None:
         """Waits for the array. If it is in swap, readies that for direct transfers."""
         self.engine.read(self.entry, array)
-        home, pipeline = self.entry.homes[array], self.engine.pipeline
-        if home.tier is not Tier.SWAP:
+        home = self.entry.homes[array]
+        if home.swap is None:
             return None
-        pipeline._submitting()
-        assert pipeline._swap is not None
-        return pipeline._swap, home.address
+        self.engine.pipeline.leave_views()
+        return home.swap, home.address
 
     def source(self, array: Array) -> Source:
         def open_() -> Read:
@@ -71,7 +79,7 @@ class Param:
         return Source(form.dtype, form.shape, open_)
 
     def writer(self, array: Array) -> Write:
-        """Within `overwriting`. A piece starts aligned, and ends so or with the array."""
+        """While overwriting. A piece starts aligned, and ends so or with the array."""
         if place := self._swap(array):
             return _swap_writer(*place)
         return sources.writer(self.entry.homes[array].tensor)
@@ -122,21 +130,23 @@ def source_of(tensor: Tensor) -> Source:
 
 
 @contextmanager
-def overwriting(engine: Engine, *, weights: bool) -> Iterator[Callable[[Param], bool]]:
-    """Collective. Gives a test of whether this rank is the one to write a parameter's weight."""
-    if weights:
-        engine.weights.forget_all()
-    engine.pipeline.wait()
-    engine.pipeline.read_ahead([])
-    try:
-        yield lambda param: True
-    finally:
+def _written_directly(engine: Engine) -> Iterator[None]:
+    with engine.ranks.together():
+        engine.pipeline.wait()
+        engine.pipeline.read_ahead([])
+        yield
         if engine.device.type == "cuda":
             torch.cuda.synchronize(engine.device)
-        if weights:  # So that autograd notices a graph from before.
-            with DisableTorchFunctionSubclass():
-                changed = [t for entry in engine.entries for t in (entry.param, entry.weight)]
-                torch.autograd.graph.increment_version(changed)
+
+
+@contextmanager
+def overwriting_weights(params: Sequence[Param]) -> Iterator[None]:
+    """Collective, for those of one engine. Each rank writes its own, and their low halves."""
+    engine, entries = params[0].engine, [param.entry for param in params]
+    with engine.overwrite(entries, "loading a checkpoint"), _written_directly(engine):
+        yield
+    with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
+        torch.autograd.graph.increment_version([t for e in entries for t in (e.param, e.weight)])
 
 
 class State:
@@ -144,11 +154,31 @@ class State:
 
     def __init__(self, optimizer: OffloadOptimizer) -> None:
         self._optimizer = optimizer
-        self.engine = optimizer._engine
+        self._engine = optimizer._engine
 
     def trained(self, group: dict[str, Any]) -> list[Param]:
-        params = (Param(self.engine, entry) for entry in self._optimizer._entries(group["params"]))
+        params = (Param(self._engine, entry) for entry in self._optimizer._entries(group["params"]))
         return [param for param in params if param.is_trained]
+
+    def all_trained(self) -> list[Param]:
+        groups = self._optimizer.param_groups
+        return list(dict.fromkeys(param for group in groups for param in self.trained(group)))
+
+    @contextmanager
+    def overwriting(self) -> Iterator[None]:
+        """Collective."""
+        with self._engine.ranks.together():
+            self._engine.require_state()
+        with _written_directly(self._engine):
+            yield
+
+    def swap_to_come(self) -> int:
+        """The least that this rank will yet reserve, for moments that wait for the first step."""
+        engine, headroom = self._engine, self._engine.headroom
+        if not (headroom and headroom._postponed):
+            return 0
+        plan = headroom._fitting.plan(replace(headroom._room, activations=0))
+        return max(plan.total_nbytes(Tier.SWAP) - engine.plan.total_nbytes(Tier.SWAP), 0)
 
     def step(self, param: Param) -> int | None:
         """None before its first. Otherwise its arrays now hold what `optimizer.state` shows."""

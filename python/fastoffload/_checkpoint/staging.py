@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastoffload._checkpoint import manifest
 from fastoffload._checkpoint.files import sync, writing
-from fastoffload._checkpoint.ranks import Ranks
+from fastoffload._engine.ranks import Ranks
 from fastoffload.errors import ConfigError, UnsupportedError
 
 _AT_FDCWD = -100

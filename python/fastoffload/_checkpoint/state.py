@@ -8,14 +8,14 @@ import torch
 
 from fastoffload._checkpoint import filling, homes, jobs, state_files
 from fastoffload._checkpoint.homes import Param
-from fastoffload._checkpoint.ranks import Ranks
 from fastoffload._checkpoint.sources import Source
 from fastoffload._checkpoint.state_files import Saved
 from fastoffload._engine import moments
 from fastoffload._engine.hyperparameters import check_group
 from fastoffload._engine.masters import LOW_KEYS
 from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._planning.layout import STATE, Array, scale_count
+from fastoffload._engine.ranks import Ranks
+from fastoffload._planning.layout import Array, scale_count
 from fastoffload.errors import ConfigError
 
 _MEMBERS = ("params", "param_names")
@@ -30,20 +30,10 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
-def owned(optimizer: OffloadOptimizer) -> list[Param]:
-    state = homes.State(optimizer)
-    trained = (param for group in optimizer.param_groups for param in state.trained(group))
-    return [param for param in dict.fromkeys(trained) if param.has(Array.EXP_AVG)]
-
-
-def own_nbytes(optimizer: OffloadOptimizer) -> int:
-    return sum(p.source(array).nbytes for p in owned(optimizer) for array in STATE if p.has(array))
-
-
 def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
     state = homes.State(optimizer)
     arrays: dict[str, dict[str, Source]] = {}
-    for param in owned(optimizer):
+    for param in (each for each in state.all_trained() if each.is_mine):
         own = arrays[param.name] = {}
         if (step := state.step(param)) is not None:
             own["step"] = state_files.scalar(step, torch.int64)
@@ -77,7 +67,7 @@ class Restore:
         for group, saved_group in zip(groups, saved.groups, strict=True):
             check_group(saved_group)
             for param, key in self._pair(group, saved_group["params"]):
-                if param.has(Array.EXP_AVG):
+                if param.is_trained and param.is_mine:
                     self._matches[param] = self._match(param, saved.arrays.get(key, {}))
 
     def _misfit(self, cause: str) -> ConfigError:
@@ -132,10 +122,10 @@ class Restore:
                 yield from filling.both_moments(param, match.moments)
 
     def run(self) -> None:
-        """After the weights, which reset their low halves."""
+        """Collective. After the weights, which reset their low halves."""
         matches = self._matches.values()
         nbytes = sum(s.nbytes for each in matches for s in (each.low, *each.moments.values()) if s)
-        with homes.overwriting(self._state.engine, weights=False):
+        with self._state.overwriting():
             jobs.run(self._jobs(), "loading the optimizer's state", nbytes)
         steps = {p: match.step for p, match in self._matches.items() if match.step is not None}
         self._state.set_steps(steps)

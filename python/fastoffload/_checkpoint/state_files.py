@@ -13,11 +13,11 @@ import torch
 
 from fastoffload._checkpoint import manifest, plain_data, sources, tensor_file
 from fastoffload._checkpoint.files import damaged, writing
-from fastoffload._checkpoint.ranks import Ranks
 from fastoffload._checkpoint.sources import Source
 from fastoffload._engine import optimizer_state
 from fastoffload._engine.loss_scale import LossScale
 from fastoffload._engine.masters import LOW_KEYS
+from fastoffload._engine.ranks import Ranks
 
 FOLDER = "optimizer"
 PICKLE_NAMES = ("optimizer.pt", "optimizer.bin")

@@ -1,8 +1,7 @@
 """Loading a checkpoint's weights into a model that exists, straight to where each one lives."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -14,7 +13,6 @@ from fastoffload._checkpoint.homes import Param
 from fastoffload._checkpoint.layout import Convert, Layout
 from fastoffload._checkpoint.sources import Source
 from fastoffload._checkpoint.state_files import Saved, load_pickle
-from fastoffload._engine.masters import LOW_KEYS
 from fastoffload._planning.layout import Array
 from fastoffload.errors import ConfigError
 
@@ -121,31 +119,24 @@ class Restore:
             message = f"fastoffload: the model has no place for {some(unused)} in {directory}."
             warnings.warn(message, stacklevel=2)
 
-    def _jobs(self, writes_weight: Callable[[Param], bool]) -> Iterator[jobs.Job]:
-        for param, source in self._on_engine.items():
-            with_weight, with_low = writes_weight(param), param.has(Array.LOW)
-            if param.is_trained and param.dtype in LOW_KEYS and source.dtype != param.dtype:
-                if with_weight or with_low:
-                    yield from filling.halves(param, source, with_weight=with_weight)
+    def _jobs(self, params: Sequence[Param]) -> Iterator[jobs.Job]:
+        for param in params:
+            source = self._on_engine[param]
+            if param.has(Array.LOW) and source.dtype != param.dtype:
+                yield from filling.halves(param, source)
                 continue
-            if with_weight:
-                yield from filling.array(param, Array.WEIGHT, source)
-            if with_low:
+            yield from filling.array(param, Array.WEIGHT, source)
+            if param.has(Array.LOW):
                 yield from filling.zero_low(param)
 
     def run(self) -> None:
         """Collective."""
-        with ExitStack() as stack:
-            writers = {
-                engine: stack.enter_context(homes.overwriting(engine, weights=True))
-                for engine in dict.fromkeys(param.engine for param in self._on_engine)
-            }
-
-            def writes_weight(param: Param) -> bool:
-                return writers[param.engine](param)
-
-            nbytes = sum(s.nbytes for param, s in self._on_engine.items() if writes_weight(param))
-            jobs.run(self._jobs(writes_weight), "loading the weights", nbytes)
+        for engine in dict.fromkeys(param.engine for param in self._on_engine):
+            params = [param for param in self._on_engine if param.engine is engine]
+            mine = [param for param in params if param.is_mine]
+            nbytes = sum(self._on_engine[param].nbytes for param in mine)
+            with homes.overwriting_weights(params):
+                jobs.run(self._jobs(mine), "loading the weights", nbytes)
         small = {}
         for name, source in self._others.items():
             tensor = self._tensors[name]

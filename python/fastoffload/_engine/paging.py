@@ -119,6 +119,10 @@ class CheckpointPages:
         self._floor = resident_nbytes("RssFile")
 
 
+# Mappings of a file that is itself RAM, and that this process answers for.
+made_here: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
 class MappedFiles:
     """Remembers what it has found, since one checkpoint mapping backs hundreds of tensors."""
 
@@ -128,6 +132,8 @@ class MappedFiles:
     def back(self, tensor: torch.Tensor) -> bool:
         storage = tensor.untyped_storage()
         if not tensor.is_cpu or storage.resizable():  # Then torch's own allocator made it.
+            return False
+        if storage in made_here:
             return False
         address = storage.data_ptr()
         if not any(address in known for known in self._ranges):

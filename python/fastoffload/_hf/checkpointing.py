@@ -14,11 +14,11 @@ import transformers
 from torch import nn
 from transformers import trainer_utils
 
-from fastoffload._checkpoint import checks, manifest, staging, state, state_files
+from fastoffload._checkpoint import checks, homes, manifest, staging, state, state_files
 from fastoffload._checkpoint.files import writing
-from fastoffload._checkpoint.ranks import Ranks
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of
+from fastoffload._engine.ranks import Ranks
 from fastoffload._hf import model_files
 from fastoffload._sizes import format_size
 from fastoffload.config import _swap_dirs
@@ -78,12 +78,20 @@ def _model_nbytes(model: nn.Module) -> int:
     return sum(t.nbytes for t in distinct if t.requires_grad or not only_trained)
 
 
-class _BeforeFirstStep(transformers.TrainerCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+class _AroundFirstStep(transformers.TrainerCallback):
+    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        self._before = before
+        self._after = after
+        self._step_count = 0
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._action()
+        self._step_count = 0
+        self._before()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._step_count += 1
+        if self._step_count == 2:
+            self._after()
 
 
 class Checkpointing(_Trainer):  # type: ignore[misc]
@@ -106,7 +114,8 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             with ranks.together():
                 last = _last_whole(Path(self.args.output_dir)) if ranks.rank == 0 else None
             resume_from_checkpoint = ranks.gather(last)[0]
-        callback = _BeforeFirstStep(self._before_first_step)
+        # Twice, since the first step may decide how much swap there is.
+        callback = _AroundFirstStep(self._before_first_step, self._check_output_dir)
         self.callback_handler.callbacks.insert(0, callback)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -117,14 +126,17 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     def _before_first_step(self) -> None:
         if self._awaits_weights:  # A subclass chose not to load the optimizer.
             self._load(self._awaits_weights, with_optimizer=False)
-        if count := _save_count(self.args, self.state):
-            self._check_output_dir(count)
+        self._check_output_dir()
 
-    def _check_output_dir(self, save_count: int) -> None:
+    def _check_output_dir(self) -> None:
+        save_count = _save_count(self.args, self.state)
+        if not (save_count and isinstance(self.optimizer, OffloadOptimizer)):
+            return
         args, ranks, run_dir = self.args, Ranks.current(), Path(self.args.output_dir)
-        nbytes = _model_nbytes(self.model)
-        if isinstance(self.optimizer, OffloadOptimizer) and not args.save_only_model:
-            nbytes += sum(ranks.gather(state.own_nbytes(self.optimizer)))
+        nbytes, held = _model_nbytes(self.model), homes.State(self.optimizer)
+        swap_to_come = ranks.gather(held.swap_to_come())
+        if not args.save_only_model:
+            nbytes += sum(param.state_nbytes for param in held.all_trained())
             staging.check_shared(run_dir, ranks)
         kept = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
         if kept == 1 and args.metric_for_best_model:
@@ -140,7 +152,8 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
                 most = save_count if kept is None else min(save_count, kept + 1)
                 why = f"{most} checkpoint{'s' * (most > 1)} of {format_size(nbytes)}"
                 why += f" ({kept} kept and one being written)" if kept and most > kept else ""
-                checks.check_room(run_dir, needed, why, _swap_dirs(self._offload))
+                swap = sum(swap_to_come[rank] for rank in ranks.neighbours)
+                checks.check_room(run_dir, needed, why, _swap_dirs(self._offload), swap)
 
     def _to_be_replaced(self, existing: dict[Path, int]) -> int:
         """The bytes of an earlier run's checkpoints that have the names of those to come."""

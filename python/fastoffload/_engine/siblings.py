@@ -1,0 +1,110 @@
+"""One copy, between a machine's ranks, of each tensor that loading had to cast or fuse.
+
+Every rank computes the tensor. The first to get there puts it in a nameless file, and the others
+find that among its open files. All map it copy-on-write, so each still has a tensor of its own.
+This needs no process group, which often does not exist yet, and no rank waits for another to come.
+"""
+
+import fcntl
+import os
+import resource
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from fastoffload._engine.paging import drop_file_pages, made_here
+from fastoffload._sizes import MIB
+
+_PREFIX = "fastoffload-loaded"
+_PIECE_NBYTES = 4 * MIB
+
+
+def _launched_together() -> list[int]:
+    """The other children of this process's parent, whose files it may open."""
+    found = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        with suppress(OSError):
+            parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            is_sibling = parent == os.getppid() and pid != os.getpid()
+            if is_sibling and os.stat(f"/proc/{pid}/fd").st_uid == os.geteuid():
+                found.append(pid)
+    return found
+
+
+def _map_if_equal(path: str, data: torch.Tensor) -> torch.Tensor | None:
+    with open(path, "rb") as file:  # Held, in case its maker lets go meanwhile.
+        if os.fstat(file.fileno()).st_size != len(data):
+            return None
+        held = f"/proc/self/fd/{file.fileno()}"
+        mapped = torch.from_file(held, False, len(data), dtype=torch.uint8, device="cpu")
+    for theirs, ours in zip(mapped.split(_PIECE_NBYTES), data.split(_PIECE_NBYTES), strict=True):
+        if not (theirs.numpy() == ours.numpy()).all():
+            return None
+        drop_file_pages(theirs)
+    return mapped
+
+
+def _create(name: str, directory: Path | None) -> IO[bytes]:
+    if directory is None:
+        return open(os.memfd_create(name), "wb")
+    descriptor, path = tempfile.mkstemp(prefix=name, dir=directory)
+    os.unlink(path)
+    return open(descriptor, "wb")
+
+
+class Siblings:
+    def __init__(self, rank_count: int) -> None:
+        self._rank_count = rank_count
+        self._pids: list[int] = []
+
+    def _candidates(self, name: str) -> Iterator[str]:
+        for pid in self._pids:
+            with suppress(OSError):
+                for number in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(OSError):
+                        if name in os.readlink(path := f"/proc/{pid}/fd/{number}"):
+                            yield path
+
+    def can_share(self) -> bool:
+        if len(self._pids) < self._rank_count - 1:
+            self._pids = _launched_together()
+        return 0 < self._rank_count - 1 <= len(self._pids)
+
+    def share(self, tensor: torch.Tensor, directory: Path | None) -> torch.Tensor | None:
+        """An equal of `tensor`, in RAM or in a file in `directory`. None if that cannot be."""
+        data = tensor.detach().view(-1).view(torch.uint8)
+        place = "ram" if directory is None else "disk"
+        name = f"{_PREFIX}-{place}-{zlib.crc32(data.numpy().data):08x}"
+        try:
+            with ExitStack() as stack:
+                lock = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
+                stack.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX)  # The one thing that all have in common.
+                found = (_map_if_equal(path, data) for path in self._candidates(name))
+                mapped = next((each for each in found if each is not None), None)
+                if mapped is None:
+                    mapped = self._offer(name, data, directory)
+        except (OSError, RuntimeError):  # The caller keeps its own copy, within its own share.
+            return None
+        return None if mapped is None else mapped.view(tensor.dtype).view(tensor.shape)
+
+    def _offer(self, name: str, data: torch.Tensor, directory: Path | None) -> torch.Tensor | None:
+        with ExitStack() as stack:
+            file = stack.enter_context(_create(name, directory))
+            if file.fileno() > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+                return None
+            file.write(data.numpy().data)
+            file.flush()
+            path = f"/proc/self/fd/{file.fileno()}"
+            mapped = torch.from_file(path, False, len(data), dtype=torch.uint8, device="cpu")
+            if directory is None:
+                mapped[:: resource.getpagesize()].max()  # So that it shows as this rank's memory.
+                made_here.add(mapped.untyped_storage())
+            weakref.finalize(mapped.untyped_storage(), stack.pop_all().close)
+        return mapped
