@@ -120,6 +120,15 @@ def test_buffers_frozen_weights_and_extras_come_back(tmp_path):
     assert_same_bits(copy.deepcopy(other[0].state_dict()), copy.deepcopy(model.state_dict()))
 
 
+def test_a_group_setting_that_needs_pickle_is_left_out_and_said_so(tmp_path):
+    model, optimizer = trained(tmp_path, "ram")
+    optimizer.param_groups[0]["decay_of"] = print
+    with pytest.warns(UserWarning, match="decay_of"):
+        fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert optimizer.param_groups[0]["decay_of"] is print
+
+
 def test_the_weights_load_into_a_model_that_no_engine_has(tmp_path):
     model, _ = trained(tmp_path)
     fastoffload.save_checkpoint(tmp_path / "saved", model)

@@ -315,8 +315,12 @@ def test_a_subclass_wraps_saving_and_loading_as_it_does_in_stock(finished, tmp_p
 
     class Theirs(transformers.Trainer):
         def _save_checkpoint(self, model, trial):
+            folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            folder.mkdir(exist_ok=True)
+            for name in ("before", "optimizer.pt"):  # The second, as an earlier run left it.
+                (folder / name).touch()
             super()._save_checkpoint(model, trial)
-            Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", "own").touch()
+            (folder / "after").touch()
 
         def _load_from_checkpoint(self, *args):
             super()._load_from_checkpoint(*args)
@@ -328,7 +332,8 @@ def test_a_subclass_wraps_saving_and_loading_as_it_does_in_stock(finished, tmp_p
     make_trainer(gpt2(), tmp_path, cls=Mine, bf16=True).train()
     resumed = make_trainer(gpt2(seed=1), tmp_path, cls=Mine, bf16=True)
     resumed.train(resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2"))
-    assert (tmp_path / "out" / "checkpoint-2" / "own").exists()
+    names = set(names_in(tmp_path / "out" / "checkpoint-4"))
+    assert names & {"before", "after", "optimizer.pt"} == {"before", "after"}
     assert_same_bits(seen, [{name: finished[1][2][name] for name in seen[0]}])
     assert_same_bits(state_of(resumed), finished[1][4])
 

@@ -1,6 +1,7 @@
 """Whether a checkpoint is whole, and whether the disk has room for those to come."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._sizes import format_size
 from fastoffload.errors import BudgetError, ConfigError
 
-_WEIGHT_FILES = (".safetensors", ".bin", ".index.json")
+_WEIGHT_FILE = re.compile(r"(.*/)?(pytorch_|adapter_)?model[^/]*\.(safetensors|bin|index\.json)")
 
 
 def missing_file(directory: Path) -> str | None:
@@ -34,7 +35,7 @@ def verify(directory: Path, ranks: Ranks, *, only_weights: bool) -> None:
                 records = {
                     name: record
                     for name, record in records.items()
-                    if name.endswith(_WEIGHT_FILES) and Path(name).parent.name != state_files.FOLDER
+                    if _WEIGHT_FILE.fullmatch(name)
                 }
             manifest.verify(directory, records, *part)
         elif not only_weights and missing_file(directory):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fastoffload._checkpoint.sources import Source, cast, computed, joined, window
+from fastoffload._checkpoint.sources import Source, cast, computed, from_tensor, joined, window
 from fastoffload.errors import UnsupportedError
 
 Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -73,8 +73,10 @@ def _trace(convert: Convert, sources: Mapping[str, Source], keep_views: bool) ->
     for name, form in converted.items():
         storage = form.untyped_storage()
         origins = tuple(sorted(tracer.origins.get(storage, ())))
+        if form.is_meta and not origins:
+            raise RuntimeError(f"{name} comes from no weight that can be told")
         is_view = storage in tracer.untouched and form.dtype == forms[origins[0]].dtype
-        parts[name] = _Part(form, origins or tuple(sources), is_view)
+        parts[name] = _Part(form, origins, is_view)
     return parts
 
 
@@ -102,6 +104,8 @@ class Layout:
             return self._convert({name: self._sources[name].whole() for name in origins})
 
         def source_of(name: str, part: _Part) -> Source:
+            if not part.origins:  # A constant.
+                return from_tensor(part.form)
             form, origin = part.form, self._sources[part.origins[0]]
             if part.is_window:
                 return window(origin, int(form.storage_offset()), form.shape)

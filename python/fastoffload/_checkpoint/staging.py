@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,11 @@ from fastoffload.errors import ConfigError, UnsupportedError
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+# What an older checkpoint of any format has, and would contradict the new one.
+_STATE_FILE = re.compile(
+    r"optimizer/state-.*|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
 _libc = ctypes.CDLL(None)
 
 
@@ -47,15 +53,18 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _keep_additions(old: Path, new: Path) -> None:
-    """Files that someone put into a checkpoint after it was saved outlive its replacement."""
+    """Files that someone else put there, as a subclass of Trainer may before a save, stay."""
     try:
         saved = manifest.read(old)
     except ConfigError:
-        return
+        saved = {}
     for name in manifest.files_in(old):
-        if name not in saved and not (new / name).exists():
+        if not (name in saved or _STATE_FILE.fullmatch(name) or (new / name).exists()):
             (new / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(old / name, new / name)
+            try:
+                os.link(old / name, new / name)
+            except OSError:
+                shutil.copy2(old / name, new / name)
 
 
 def _publish(written: Path, final: Path) -> None:

@@ -1,12 +1,13 @@
 """Saving and restoring an optimizer. Each rank moves the state of the parameters that it owns."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fastoffload._checkpoint import filling, homes, jobs, state_files
+from fastoffload._checkpoint import filling, homes, jobs, plain_data, state_files
 from fastoffload._checkpoint.homes import Param
 from fastoffload._checkpoint.sources import Source
 from fastoffload._checkpoint.state_files import Saved
@@ -30,6 +31,18 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
+def _savable(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Adam reads only plain values, and anything else in a group is not worth a run."""
+    settings = _settings(group)
+    for key in list(settings):
+        try:
+            plain_data.encode({key: settings[key]}, "param_groups[...]")
+        except ConfigError as error:
+            warnings.warn(f"fastoffload: left out of the checkpoint: {error}", stacklevel=2)
+            del settings[key]
+    return settings
+
+
 def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
     state = homes.State(optimizer)
     arrays: dict[str, dict[str, Source]] = {}
@@ -41,7 +54,7 @@ def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
         if param.has(Array.LOW):
             own[LOW_KEYS[param.dtype]] = param.source(Array.LOW)
     groups = [
-        _settings(group) | {"params": [param.name for param in state.trained(group)]}
+        _savable(group) | {"params": [param.name for param in state.trained(group)]}
         for group in optimizer.param_groups
     ]
     state_files.write(directory, ranks, groups, arrays, state.loss_scale)

@@ -115,6 +115,8 @@ def read_files(paths: Sequence[Path]) -> Saved:
     if _LOSS_SCALE in shared:
         keys = _LOSS_SCALE, f"{_LOSS_SCALE}_clean_steps"
         value, clean_steps = (number(shared.get(key), key, path) for key in keys)
+        if not value:
+            raise damaged(path, "has a loss scale of 0")
         loss_scale = LossScale(value, int(clean_steps))
     return Saved(path.parent, _checked_groups(groups, path), dict(arrays), loss_scale)
 
