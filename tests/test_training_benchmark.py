@@ -372,7 +372,6 @@ def test_row_b_loads_trains_and_saves_on_two_ranks(tmp_path):
 @pytest.mark.slow
 def test_row_a_follows_stock_ddp(tmp_path):
     flags = [
-        "--dtype=bf16",
         f"--swap-dir={tmp_path}",
         "--systems",
         "compute",
@@ -381,7 +380,7 @@ def test_row_a_follows_stock_ddp(tmp_path):
     ]
     systems = run_row("a", tmp_path / "a.json", *flags)
     ours = systems["fastoffload"]
-    assert ours["losses"] == pytest.approx(systems["stock"]["losses"], abs=5e-3)
+    assert ours["losses"] == pytest.approx(systems["stock"]["losses"], abs=2e-3)
     assert ours["losses"][0] == pytest.approx(systems["compute"]["losses"][0], abs=2e-3)
     assert ours["facts"]["eval_losses"] == pytest.approx(ours["losses"][1:], abs=1e-3)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import multiprocessing
 import os
 import queue
@@ -16,6 +17,7 @@ from . import curves, loop, source_text
 from .small_gpt import HEAD_WIDTH, SmallGPT
 
 _HELD_OUT_BATCH = 64
+_PADDING_NBYTES = 1 << 18
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,6 +56,17 @@ def run(args: argparse.Namespace) -> None:
     print(curves.compare([*latest.values()]))
 
 
+def _weights_only_nbytes(model: SmallGPT, dtype: torch.dtype) -> int:
+    """Room for the weights and one layer's gradient on its way, so that the state stays in RAM.
+
+    Tensors this small take longer to update by torch's kernels, which give the same bits.
+    """
+    whole, *layers = (
+        sum(p.numel() for p in part.parameters()) for part in (model, model.head, model.blocks[0])
+    )
+    return (whole + max(layers)) * dtype.itemsize + _PADDING_NBYTES
+
+
 def _train(
     args: argparse.Namespace,
     seed: int,
@@ -69,8 +82,14 @@ def _train(
     size = max(n for n in range(1, _HELD_OUT_BATCH + 1) if len(held_out) % n == 0)
     held_out = held_out.view(-1, size, held_out.shape[1])
 
-    threads = max(len(os.sched_getaffinity(0)) // (args.seeds * len(curves.MOMENTS)), 1)
+    runs = args.seeds * len(curves.MOMENTS)
+    threads = max(len(os.sched_getaffinity(0)) // runs, 1)
     config = fastoffload.Config(moments=moments, threads=threads, verbose=seed == 0)
-    dtype = torch.bfloat16 if loop.DEVICE.type == "cuda" else None
+    dtype = None
+    if loop.DEVICE.type == "cuda":
+        dtype = torch.bfloat16
+        share = torch.cuda.get_device_properties(0).total_memory // (2 * runs)
+        rest = share - _weights_only_nbytes(model, dtype)
+        config = dataclasses.replace(config, gpu_memory=share, activation_memory=rest)
     for curve in loop.train(model, model, batches, held_out, args, seed, config, dtype):
         reports.put(copy.deepcopy(curve))  # A thread pickles it later, while it grows.

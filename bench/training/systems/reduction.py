@@ -8,28 +8,37 @@ import torch.distributed as dist
 
 from ..job import Job
 from ..model import DTYPES
-from ..ranks import DEVICE
+from ..ranks import DEVICE, RANK
 
 _ROUNDS = 3
 
 
 def measure(job: Job) -> dict[str, float]:
-    """GB/s of each collective, counting the fewest bytes that all ranks together must send."""
+    """GB/s of each way to send, counting the fewest bytes that all ranks together must send."""
     count = job.shape.layer_parameters // job.ranks
     gradient = torch.zeros(job.ranks, count, dtype=DTYPES[job.dtype], device=DEVICE)
-    share = torch.empty_like(gradient[0])
+    inbox = torch.empty_like(gradient)
 
     def reduce() -> None:
         for owner, part in enumerate(gradient):
             dist.reduce(part, owner)
 
     def reduce_scatter() -> None:
-        dist.reduce_scatter(share, list(gradient))
+        dist.reduce_scatter(inbox[RANK], list(gradient))
+
+    def send_and_receive() -> None:
+        operations = []
+        for distance in range(1, job.ranks):
+            target, source = (RANK + distance) % job.ranks, (RANK - distance) % job.ranks
+            operations.append(dist.P2POp(dist.irecv, inbox[source], source))
+            operations.append(dist.P2POp(dist.isend, gradient[target], target))
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
 
     sent_nbytes = (job.ranks - 1) * gradient.nbytes
     return {
         way.__name__: sent_nbytes / min(_time(way) for _ in range(_ROUNDS)) / 1e9
-        for way in (reduce, reduce_scatter)
+        for way in (reduce, reduce_scatter, send_and_receive)
     }
 
 
