@@ -1,9 +1,12 @@
 """What people do around Trainer's loop: enable, evaluate, save, resume, and what is refused."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,28 +20,16 @@ from support import (
     assert_same_bits,
     budget,
     logged,
+    next_token_loss,
     offload,
     tiny_gpt2,
     tiny_t5,
     token_dataset,
     weights_of,
 )
+from trainers import both, trainer_for
 
 CPU = torch.device("cpu")
-
-
-def trainer_for(
-    model, device, tmp_path, placement="part-swap", cls=fastoffload.Trainer, **overrides
-):
-    seq2seq = issubclass(cls, transformers.Seq2SeqTrainer)
-    kind = transformers.Seq2SeqTrainingArguments if seq2seq else transformers.TrainingArguments
-    args = arguments(tmp_path / "out", device, kind, **{"adam_epsilon": 1e-5} | overrides)
-    extra = {}
-    if issubclass(cls, fastoffload.TrainerMixin):
-        dtype = torch.float16 if args.fp16 or args.bf16 else torch.float32
-        extra["offload"] = budget(placement, model, device, tmp_path, dtype)
-    data = token_dataset()
-    return cls(model, args, train_dataset=data, eval_dataset=data[:4], **extra)
 
 
 def test_importing_patches_nothing_and_loads_no_torch():
@@ -242,3 +233,192 @@ def test_what_cannot_be_honoured_is_refused_by_name(overrides, named, tmp_path):
     vars(args).update(overrides)  # Afterwards, since torch_compile=True changes global settings.
     with pytest.raises(fastoffload.UnsupportedError, match=named):
         fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset()).train()
+
+
+def test_a_quantised_or_dispatched_model_is_refused_from_model_init_too(tmp_path):
+    for attribute, named in (("quantization_method", "quantization"), ("hf_device_map", "device_map")):
+
+        def build(attribute=attribute):
+            model = tiny_gpt2()
+            setattr(model, attribute, "set")
+            return model
+
+        for source in ({"model": build()}, {"model_init": lambda: build()}):
+            with pytest.raises(fastoffload.UnsupportedError, match=f"{named}='set'"):
+                fastoffload.Trainer(args=arguments(tmp_path, CPU), **source)
+
+
+def test_several_visible_gpus_get_the_command_that_uses_them(tmp_path):
+    args = arguments(tmp_path, CPU)
+    args._n_gpu = 3
+    with pytest.warns(fastoffload.FallbackWarning, match="torchrun --nproc-per-node 3"):
+        trainer = fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset())
+    trainer.train()
+    assert trainer.model_wrapped is trainer.model
+    assert trainer.state.train_batch_size == 2
+
+
+def test_the_launchers_precision_counts_as_trainers_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    trainer = trainer_for(tiny_gpt2(), CPU, tmp_path, "ram", max_steps=1)
+    trainer.train()
+    assert trainer.model.dtype == torch.float16
+    assert trainer.optimizer.loss_scale > 1
+
+
+@pytest.mark.parametrize("overrides", [{}, {"fp16_full_eval": True}])
+def test_prediction_without_training(overrides, device, tmp_path):
+    stock, ours = both(tiny_gpt2, device, tmp_path, **overrides)
+    expected, actual = (trainer.predict(token_dataset()[:3]) for trainer in (stock, ours))
+    assert_same_bits(actual.predictions, expected.predictions)
+    assert actual.metrics["test_loss"] == expected.metrics["test_loss"]
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+def test_auto_find_batch_size_starts_clean_after_running_out(during, device, tmp_path):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def limit(module, inputs, output):
+        if len(output) > 3:
+            run_out() if during == "forward" else output.register_hook(run_out)
+
+    settings = {"auto_find_batch_size": True, "per_device_train_batch_size": 5}
+    stock, ours = both(tiny_gpt2, device, tmp_path, **settings)
+    for trainer in (stock, ours):
+        trainer.model.transformer.h[1].mlp.register_forward_hook(limit)
+        torch.manual_seed(0)
+        trainer.train()
+    assert ours.state.train_batch_size == stock.state.train_batch_size <= 3
+    assert_close_weights(ours.model, stock.model)
+
+
+def test_model_init_frees_each_model_before_it_builds_the_next(device, tmp_path):
+    built = []
+
+    def build():
+        assert not any(reference() for reference in built)
+        model = tiny_gpt2()
+        built.append(weakref.ref(model.transformer.h[0].mlp))
+        return model
+
+    stock = trainer_for(tiny_gpt2(), device, tmp_path, cls=transformers.Trainer)
+    stock = transformers.Trainer(
+        args=stock.args, model_init=lambda: tiny_gpt2(), train_dataset=token_dataset()
+    )
+    stock.train()
+    config = budget("part-swap", tiny_gpt2(), device, tmp_path)
+    ours = fastoffload.Trainer(
+        args=stock.args, model_init=build, train_dataset=token_dataset(), offload=config
+    )
+    for _ in range(2):
+        ours.train()
+        assert_close_weights(ours.model, stock.model)
+    assert len(built) == 3
+
+
+def grouped_adam(model):
+    matrices = [param for param in model.parameters() if param.ndim > 1]
+    vectors = [param for param in model.parameters() if param.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": 0.05}, {"params": vectors, "lr": 3e-3}]
+    return torch.optim.Adam(groups, lr=1e-3, betas=(0.8, 0.95), eps=1e-5)
+
+
+class OwnOptimizerAndScheduler(transformers.Trainer):
+    def __init__(self, model, *args, **kwargs):
+        adam = grouped_adam(model.to(args[0].device))
+        schedule = torch.optim.lr_scheduler.OneCycleLR(adam, 3e-3, total_steps=8)  # Moves beta1.
+        super().__init__(model, *args, optimizers=(adam, schedule), **kwargs)
+
+
+class OwnOptimizerClass(transformers.Trainer):
+    def __init__(self, *args, **kwargs):
+        kind = torch.optim.AdamW, {"lr": 2e-3, "eps": 1e-4}
+        super().__init__(*args, optimizer_cls_and_kwargs=kind, **kwargs)
+
+
+class OwnCreateOptimizer(transformers.Trainer):
+    def create_optimizer(self):
+        self.optimizer = self.optimizer or grouped_adam(self.model)
+        return self.optimizer
+
+
+class OwnLoss(transformers.Trainer):
+    """It reads the head's weight outside the head, and penalises every parameter."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        hidden = model.transformer(inputs["input_ids"]).last_hidden_state
+        logits = torch.nn.functional.linear(hidden, model.lm_head.weight)
+        penalty = sum(param.square().sum() for param in model.parameters())
+        return next_token_loss(logits, inputs["labels"]) + 1e-3 * penalty
+
+
+class OwnStep(transformers.Trainer):
+    """Adversarial training: a second pass, with the embeddings moved along their gradient."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        weight = model.get_input_embeddings().weight
+        backup = weight.data.clone()
+        weight.data.add_(0.1 * weight.grad / weight.grad.norm())
+        self.accelerator.backward(model(**self._prepare_inputs(inputs)).loss)
+        weight.data = backup
+        return loss
+
+
+@pytest.mark.parametrize(
+    "cls", [OwnOptimizerAndScheduler, OwnOptimizerClass, OwnCreateOptimizer, OwnLoss, OwnStep]
+)
+def test_a_subclass_does_what_it_does_in_stock(cls, device, tmp_path):
+    stock, ours = both(tiny_gpt2, device, tmp_path, cls=cls, gradient_accumulation_steps=2)
+    for trainer in (stock, ours):
+        torch.manual_seed(0)
+        trainer.train()
+    assert logged(ours, "learning_rate") == logged(stock, "learning_rate")
+    assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)
+    assert_close_weights(ours.model, stock.model)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"dataloader_num_workers": 2, "dataloader_persistent_workers": True},
+        {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"},
+        {"neftune_noise_alpha": 5.0, "label_smoothing_factor": 0.1},
+    ],
+    ids=["workers", "plateau", "neftune"],
+)
+def test_an_option_does_what_it_does_in_stock(overrides, device, tmp_path):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2}
+    stock, ours = both(tiny_gpt2, device, tmp_path, "all-swap", **evaluating, **overrides)
+    for trainer in (stock, ours):
+        torch.manual_seed(0)
+        trainer.train()
+    assert logged(ours, "eval_loss") == pytest.approx(logged(stock, "eval_loss"), rel=1e-5)
+    assert_close_weights(ours.model, stock.model)
+
+
+def test_two_trainers_take_turns(device, tmp_path):
+    pairs = [both(build, device, tmp_path, max_steps=2) for build in (tiny_gpt2, tiny_t5)]
+    for pair in pairs * 2:
+        for trainer in pair:
+            torch.manual_seed(0)
+            trainer.train()
+    for stock, ours in pairs:
+        assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"])
+        assert_close_weights(ours.model, stock.model)
+
+
+def test_dropping_a_trainer_frees_its_swap(device, tmp_path):
+    def swap_files():
+        held = Path("/proc/self/maps").read_text().splitlines()
+        held += [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        return [line for line in held if str(tmp_path) in line]
+
+    trainer = trainer_for(tiny_gpt2(), device, tmp_path, "all-swap", bf16=True)
+    trainer.train()
+    trainer.evaluate()
+    assert swap_files()
+    del trainer
+    gc.collect()
+    assert not swap_files()

@@ -26,6 +26,8 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         accelerator.offload_config = config
         accelerator.offload_dtype = dtype
         accelerator.scaler = None  # The optimizer scales the loss.
+        if accelerator.mixed_precision == "fp16":
+            accelerator.native_amp = True  # On a CPU too, since the weights are fp16 there as well.
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """The plan needs the model and its optimizer together, so it is made here."""

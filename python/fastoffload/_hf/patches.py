@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 
 from fastoffload._engine.loading import loading
-from fastoffload._hf.trainer import TrainerMixin, enabled
+from fastoffload._hf import hooks
+from fastoffload._hf.trainer import TrainerMixin, check_taken_over, enabled
 from fastoffload.config import Config, _from_keywords
 
 _undo = ExitStack()
@@ -30,6 +31,7 @@ def _patch_trainer() -> None:
             self.__class__ = _with_mixin(self.__class__)
             self._offload = enabled[0]
         original(self, *args, **kwargs)
+        check_taken_over(self)
 
     stock.__init__ = __init__
     _undo.callback(setattr, stock, "__init__", original)
@@ -41,6 +43,7 @@ def enable(config: Config | None = None, /, **settings: Any) -> None:
     Takes `Config`'s fields, a `Config`, or both. Calling it again replaces the settings.
     """
     config = _from_keywords(config, settings)
+    hooks.check_classes()
     disable()
     enabled.append(config)
     _undo.callback(enabled.clear)

@@ -1,7 +1,8 @@
 """Trainer on the engine. Its training loop runs unchanged."""
 
+import gc
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ from transformers.training_args import OptimizerNames
 
 from fastoffload._engine import scope
 from fastoffload._engine.loading import loading
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._hf import hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
@@ -29,20 +32,37 @@ _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_
 enabled: list[Config] = []
 
 
-def _check_arguments(args: Any, model: object) -> None:
-    refused = {
-        "deepspeed": (
-            args.deepspeed or args.deepspeed_plugin,
-            "Remove it: the engine takes its place",
-        ),
-        "fsdp": (args.fsdp, "Remove it: the engine takes its place"),
-        "torch_compile": (args.torch_compile, "Turn it off: it cannot follow weights that move"),
-        "device_map": (getattr(model, "hf_device_map", None), "Load the model without it"),
-        "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
-    }
+def _refuse_any(refused: dict[str, tuple[object, str]]) -> None:
     for name, (value, remedy) in refused.items():
         if value:
             raise UnsupportedError(f"{name}={value!r} is not supported by fastoffload. {remedy}.")
+
+
+def _check_arguments(args: Any) -> None:
+    replaced = "Remove it: the engine takes its place"
+    _refuse_any(
+        {
+            "deepspeed": (args.deepspeed or args.deepspeed_plugin, replaced),
+            "fsdp": (args.fsdp, replaced),
+            "parallelism_config": (getattr(args, "parallelism_config", None), replaced),
+            "torch_compile": (
+                args.torch_compile,
+                "Turn it off: it cannot follow weights that move",
+            ),
+        }
+    )
+
+
+def _check_model(model: object) -> None:
+    _refuse_any(
+        {
+            "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
+            "device_map": (
+                getattr(model, "hf_device_map", None),
+                "Load the model without it; give TRL model_init_kwargs={'device_map': None}",
+            ),
+        }
+    )
 
 
 def _check_accelerator(accelerator: Any) -> None:
@@ -56,6 +76,13 @@ def _check_accelerator(accelerator: Any) -> None:
             f"accelerate's distributed_type={kind} with dynamo_backend={compiler} is not supported "
             "by fastoffload. Set both to NO."
         )
+    if accelerator.mixed_precision == "fp8":
+        raise UnsupportedError("mixed_precision='fp8' is not supported by fastoffload. Use bf16.")
+
+
+def check_taken_over(trainer: object) -> None:
+    if not isinstance(getattr(trainer, "accelerator", None), OffloadAccelerator):
+        hooks.refuse("transformers", "did not call Trainer.create_accelerator_and_postprocess")
 
 
 def _script() -> str:
@@ -74,11 +101,17 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
-        super().__init__(*args, **kwargs)
+        hooks.check_classes()
+        loads = trl.will_load_models(args, kwargs)
+        with loading(self._offload) if loads and not enabled else nullcontext():
+            super().__init__(*args, **kwargs)
+        check_taken_over(self)
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
-        _check_arguments(args, getattr(self, "model", None))
+        _check_arguments(args)
+        _check_model(getattr(self, "model", None))
+        trl.avoid_device_map(args)
         if args.n_gpu > 1:
             _warn_fallbacks(
                 f"{args.n_gpu} GPUs are visible; training uses {args.device} alone. To use all, "
@@ -87,11 +120,26 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
         super().create_accelerator_and_postprocess()
         _check_accelerator(self.accelerator)
-        OffloadAccelerator.take_over(self.accelerator, self._offload, _dtype(args.fp16, args.bf16))
+        hooks.check_instances(args, self.accelerator)
+        launched = self.accelerator.mixed_precision  # As `accelerate launch` may set it.
+        dtype = _dtype(args.fp16, args.bf16) or _dtype(launched == "fp16", launched == "bf16")
+        OffloadAccelerator.take_over(self.accelerator, self._offload, dtype)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(self, "callback_handler"):
+            self._drop_model()
         with loading(self._offload):
-            return super().call_model_init(*args, **kwargs)
+            model = super().call_model_init(*args, **kwargs)
+        _check_model(model)
+        return model
+
+    def _drop_model(self) -> None:
+        """Trainer would hold the last trial's model, and its state, while it builds the next."""
+        for holder in (self, self.callback_handler):
+            holder.model = holder.optimizer = holder.lr_scheduler = None
+        self.model_wrapped = None
+        self.accelerator.free_memory()
+        gc.collect()
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """It would not fit. The plan decides what goes there."""
@@ -107,6 +155,24 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().evaluation_loop(*args, **kwargs)
         finally:
             settings.fp16_full_eval, settings.bf16_full_eval = flags
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """generate() calls the encoder past the model's autocast, with fp32 audio or pixels."""
+        generates = getattr(self.args, "predict_with_generate", False)
+        with self.accelerator.autocast() if generates else nullcontext():
+            return super().prediction_step(*args, **kwargs)
+
+    def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL may run the model before training, and expects to find it on the GPU."""
+        if getattr(self, "ref_model", None) is None:
+            self.accelerator.offload_for_inference(self.model)
+        return super().compute_ref_log_probs(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Each step begins here."""
+        if not isinstance(self.optimizer, OffloadOptimizer):
+            hooks.refuse("transformers", "did not pass its optimizer to Accelerator.prepare")
+        return super().get_batch_samples(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Names that need bitsandbytes or torchao get torch's AdamW, to be run in 8 bits."""

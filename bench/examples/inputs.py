@@ -1,0 +1,104 @@
+"""A model directory without weights, and data files, so that nothing has to be downloaded."""
+
+import json
+import random
+import wave
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+_SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_FIRST_WORD = 8
+_WORD_COUNT = 200
+_SAMPLE_RATE = 16000
+
+
+def _whisper(width: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
+    stack = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+    both = {f"{side}_{key}": stack[key] for side in ("encoder", "decoder") for key in stack}
+    return both | {"d_model": width, "vocab_size": vocabulary, "decoder_start_token_id": 1}
+
+
+def _flan_t5(width: int, layers: int, heads: int, inner: int, vocabulary: int) -> dict[str, Any]:
+    shape = {"d_model": width, "num_layers": layers, "num_heads": heads, "d_ff": inner}
+    kind = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    return shape | kind | {"vocab_size": vocabulary, "decoder_start_token_id": 0}
+
+
+_TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256}
+# By name: the model type, the dtype of the published checkpoint, and the configuration.
+SHAPES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "whisper": ("whisper", "float32", _whisper(1280, 32, 20, 51865)),
+    "whisper-tiny": ("whisper", "float32", _whisper(16, 1, 1, 256)),
+    "glm": ("glm", "bfloat16", {}),  # transformers' defaults are GLM-4-9B.
+    "glm-tiny": ("glm", "float32", _TINY | {"intermediate_size": 128, "head_dim": 16}),
+    "flan_t5": ("t5", "float32", _flan_t5(4096, 24, 64, 10240, 32128)),
+    "flan_t5-tiny": ("t5", "float32", _flan_t5(64, 2, 1, 128, 256)),
+    "opt-tiny": ("opt", "float32", _TINY | {"ffn_dim": 128, "word_embed_proj_dim": 64}),
+}
+
+
+def write_tokenizer(directory: Path, size: int) -> None:
+    """One token to a word: w8, w9 and so on."""
+    names = [*_SPECIAL.values(), *(f"w{index}" for index in range(len(_SPECIAL), size))]
+    backend = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    inputs = ["input_ids", "attention_mask"]
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_input_names=inputs, **_SPECIAL
+    ).save_pretrained(directory)
+
+
+def write_model(directory: Path, shape: str) -> None:
+    kind, dtype, settings = SHAPES[shape]
+    config = transformers.AutoConfig.for_model(kind, dtype=dtype, **settings, **_IDS)
+    generation = transformers.GenerationConfig(
+        decoder_start_token_id=settings.get("decoder_start_token_id"), **_IDS
+    )
+    if kind == "whisper":
+        config.begin_suppress_tokens = None
+        generation.is_multilingual = True
+        generation.lang_to_id = {"<|en|>": 4}
+        generation.task_to_id = {"transcribe": 5}
+        generation.no_timestamps_token_id = config.vocab_size - 1
+        transformers.WhisperFeatureExtractor().save_pretrained(directory)
+    config.save_pretrained(directory)
+    generation.save_pretrained(directory)
+    write_tokenizer(directory, config.vocab_size)
+
+
+def words(count: int, seed: int) -> str:
+    draw = random.Random(seed)
+    return " ".join(f"w{_FIRST_WORD + draw.randrange(_WORD_COUNT)}" for _ in range(count))
+
+
+def write_noise(path: Path, seconds: float, seed: int) -> str:
+    with wave.open(str(path), "wb") as clip:
+        clip.setparams((1, 2, _SAMPLE_RATE, 0, "NONE", ""))
+        clip.writeframes(random.Random(seed).randbytes(2 * int(seconds * _SAMPLE_RATE)))
+    return str(path)
+
+
+def write_lines(path: Path, rows: Iterable[object]) -> str:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def rows(job: str, directory: Path, count: int, length: int) -> list[dict[str, str]]:
+    """`length` is the tokens in a row's longest sequence."""
+    make: dict[str, Callable[[int], dict[str, str]]] = {
+        "whisper": lambda seed: {
+            "audio": write_noise(directory / f"{seed}.wav", 30, seed),
+            "text": words(length - 2, seed),
+        },
+        "glm": lambda seed: {"prompt": words(length, seed), "response": words(length, ~seed)},
+        "flan_t5": lambda seed: {"input": words(length, seed), "target": words(length // 4, ~seed)},
+    }
+    return [make[job](seed) for seed in range(count)]

@@ -1,0 +1,58 @@
+"""What fastoffload relies on in other libraries without their promise, checked at start-up.
+
+An override of a method that is gone would never be called, and the model would go to the GPU whole
+or train without the engine.
+"""
+
+from collections.abc import Iterable
+from typing import NoReturn
+
+import accelerate
+import torch
+import transformers
+
+from fastoffload.errors import UnsupportedError
+
+# The oldest and the newest release that the tests have run on.
+TRIED = {"transformers": ("4.57", "5.27"), "accelerate": ("1.4", "1.16"), "torch": ("2.7", "2.14")}
+
+TRAINER = (
+    "_load_optimizer_and_scheduler",
+    "_maybe_log_save_evaluate",
+    "_move_model_to_device",
+    "call_model_init",
+    "compute_loss_context_manager",
+    "create_accelerator_and_postprocess",
+    "evaluation_loop",
+    "get_batch_samples",
+)
+_ACCELERATOR = ("prepare_model", "prepare_optimizer", "unscale_gradients", "clip_grad_norm_")
+_ACCELERATOR_STATE = ("_models", "_optimizers", "native_amp", "scaler")
+_MODULE = ("_compiled_call_impl", "_call_impl")
+_TORCH_C = ("_current_graph_task_id", "_disabled_torch_function_impl")
+
+
+def refuse(library: str, what: str) -> NoReturn:
+    version = {"transformers": transformers, "accelerate": accelerate, "torch": torch}[library]
+    oldest, newest = TRIED[library]
+    raise UnsupportedError(
+        f"{library} {version.__version__} {what}, which fastoffload needs. Upgrade fastoffload, or "
+        f"install {library} {oldest} to {newest}: pip install '{library}=={newest}.*'"
+    )
+
+
+def _require(library: str, owner: object, label: str, names: Iterable[str]) -> None:
+    if missing := [f"{label}.{name}" for name in names if not hasattr(owner, name)]:
+        refuse(library, f"has no {', '.join(missing)}")
+
+
+def check_classes() -> None:
+    _require("transformers", transformers.Trainer, "Trainer", TRAINER)
+    _require("accelerate", accelerate.Accelerator, "Accelerator", _ACCELERATOR)
+    _require("torch", torch.nn.Module, "nn.Module", _MODULE)
+    _require("torch", torch._C, "torch._C", _TORCH_C)
+
+
+def check_instances(args: object, accelerator: object) -> None:
+    _require("transformers", args, "TrainingArguments", ["_n_gpu"])
+    _require("accelerate", accelerator, "Accelerator", _ACCELERATOR_STATE)
