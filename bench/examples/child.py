@@ -26,6 +26,7 @@ _PR_SET_PDEATHSIG = 1
 _CHUNK_COUNT = 1 << 24
 _WARM_UP_STEPS = 1
 _EVENTS_FD = int(sys.argv[-1])
+_peaks: dict[str, int] = {}
 
 
 def _emit(event: str, **facts: object) -> None:
@@ -42,7 +43,7 @@ class _Reporter(transformers.TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         _emit("ready", parameters=sum(p.numel() for p in kwargs["model"].parameters()))
-        _emit("phase", phase="step")
+        _emit("phase", phase="step", **_gpu_peaks())
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._ends.append(time.perf_counter())  # Clipping has waited for the gradients.
@@ -54,7 +55,7 @@ class _Reporter(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         if "eval_loss" in logs:
-            _emit("note", evaluation=logs)
+            _emit("note", evaluation=logs, **_gpu_peaks())
             _emit("phase", phase="save")
         elif "loss" in logs and len(self._ends) == 1:
             _emit("first_pass", first_loss=logs["loss"])
@@ -138,12 +139,11 @@ def _run(request: dict[str, Any]) -> None:
 
 
 def _gpu_peaks() -> dict[str, int]:
-    if not torch.cuda.is_available():
-        return {}
-    return {
-        "gpu_allocated_bytes": torch.cuda.max_memory_allocated(),
-        "gpu_reserved_bytes": torch.cuda.max_memory_reserved(),
-    }
+    """The engine resets torch's peak to measure activations, so this keeps the largest seen."""
+    if torch.cuda.is_available():
+        reserved = torch.cuda.max_memory_reserved()
+        _peaks["gpu_reserved_bytes"] = max(reserved, _peaks.get("gpu_reserved_bytes", 0))
+    return _peaks
 
 
 def main() -> None:
