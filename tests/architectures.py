@@ -28,7 +28,6 @@ WIDTH, HEADS, VOCABULARY, LENGTH, DEPTH = 64, 4, 128, 16, 8
 # The most that a setting may be, by its name. The first pattern that matches wins.
 _LIMITS = {
     r".*vocab(_size.*)?": VOCABULARY,
-    r"(num_hidden|num|n|(num_)?(en|de)coder)_layers?": DEPTH,
     r"(qk_rope|qk_nope|rotary)(_head)?_dim": 8,
     r".*(head_dim|head_size|d_head|d_kv|dim_head|kv_channels)": WIDTH // HEADS,
     r".*(heads|n_head|num_head)": HEADS,
@@ -75,6 +74,7 @@ _SETTINGS = {
     "blenderbot": {"decoder_layers": 2},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": HEADS}},
+    "dory": {"n_input_layers": 2, "n_output_layers": 2, "n_recurrent_layers": DEPTH - 4},
     "encoder-decoder": {"encoder": _BERT, "decoder": _DECODER},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * WIDTH, "mamba_d_head": 16},
     "gemma3n_text": {"intermediate_size": WIDTH, "num_kv_shared_layers": 2},
@@ -85,7 +85,9 @@ _SETTINGS = {
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "qwen4_exp_text": _INDEXER,
-    "reformer": {"axial_pos_embds_dim": (16, 48), "axial_pos_shape": (4, 4), "hash_seed": 0},
+    "reformer": {"axial_pos_embds_dim": (16, 48), "axial_pos_shape": (4, 4), "hash_seed": 0}
+    # Its layers reseed the generator from the clock.
+    | {f"{kind}_dropout_prob": 0.0 for kind in ("hidden", "local_attention_probs")},
     "speech-encoder-decoder": {"encoder": _WAV2VEC, "decoder": _DECODER},
     "whisper": {"max_source_positions": 32},
     "xlstm": {"qk_dim_factor": 1.0},
@@ -94,34 +96,37 @@ _SETTINGS = {
 }
 
 
-def _narrow(name, value):
+def _narrow(name, value, shallow):
     if type(value) is not int or value <= 0:
         return value
     if re.fullmatch(r".*(token_id|token_index|_idx)", name):
         return value if value < VOCABULARY else VOCABULARY - 1 - value % 16
+    if shallow and re.fullmatch(r"(num_hidden|num|n|(num_)?(en|de)coder)_layers?", name):
+        return min(value, DEPTH)
     limits = (limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, name))
     return min(value, next(limits, value))
 
 
-def _settings(config):
+def _settings(config, shallow):
     """The arguments that make a narrow config of the same kind. Derived ones follow from them."""
     settings = {}
     for name, parameter in inspect.signature(type(config).__init__).parameters.items():
         value = vars(config).get(config.attribute_map.get(name, name))
         if isinstance(value, transformers.PretrainedConfig):
             kind = {"model_type": value.model_type} if value.model_type else {}
-            settings[name] = _settings(value) | kind
+            settings[name] = _settings(value, shallow) | kind
         elif value is None and name in _REQUIRED:
             settings[name] = _REQUIRED[name]
-        elif type(value) in (int, bool) and _narrow(name, value) != parameter.default:
-            settings[name] = _narrow(name, value)
+        elif type(value) in (int, bool) and _narrow(name, value, shallow) != parameter.default:
+            settings[name] = _narrow(name, value, shallow)
     return settings | _SETTINGS.get(config.model_type, {})
 
 
-def build(case):
+def build(case, shallow=True):
     task, name = case.split("/")
     kind = transformers.CONFIG_MAPPING[name]
-    settings = _SETTINGS[name] if name.endswith("encoder-decoder") else _settings(kind())
+    is_composite = name.endswith("encoder-decoder")
+    settings = _SETTINGS[name] if is_composite else _settings(kind(), shallow)
     config = kind(**copy.deepcopy(settings))
     if name == "reformer":
         config.is_decoder = task == "causal"
@@ -135,7 +140,9 @@ def build(case):
                 setattr(config, token, 0)
     torch.manual_seed(0)
     if name.startswith("musicgen"):
-        return getattr(transformers, type(config).__name__.replace("DecoderConfig", "ForCausalLM"))(config)
+        return getattr(transformers, type(config).__name__.replace("DecoderConfig", "ForCausalLM"))(
+            config
+        )
     return _TASKS[task][0].from_config(config).float().train()
 
 

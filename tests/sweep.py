@@ -73,10 +73,10 @@ def _is_finite(loss, gradients):
     return all(tensor.isfinite().all() for tensor in (loss, *gradients.values()))
 
 
-def compare(case, mode, device, swap_dir):
+def compare(case, mode, device, swap_dir, shallow=True):
     """Raises unless a model whose weights are streamed gets stock's loss and gradients."""
     try:
-        model = architectures.build(case)
+        model = architectures.build(case, shallow)
         inputs = {key: value.to(device) for key, value in architectures.batch(case, model).items()}
         if mode == "checkpointed":
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -87,6 +87,8 @@ def compare(case, mode, device, swap_dir):
         if expected and not _is_finite(*expected):
             raise ArithmeticError("the loss or a gradient is not finite")
     except Exception as error:
+        if shallow and "does not support" not in str(error):  # Some need their default depth.
+            return compare(case, mode, device, swap_dir, shallow=False)
         raise NotInStock(f"{type(error).__name__}: {error}") from error
 
     dtype = torch.bfloat16 if mode == "bf16" else None

@@ -26,5 +26,5 @@ SAMPLE = [
 def test_gradients_are_those_of_stock_torch(case, mode, device, tmp_path):
     if case not in architectures.CASES:
         pytest.skip("this release of transformers does not have it")
-    is_exact = (case, mode) != ("causal/musicgen", "bf16")
-    assert sweep.compare(case, mode, device, tmp_path) == "matches" or not is_exact
+    outcome = sweep.compare(case, mode, device, tmp_path)
+    assert outcome == "matches" or (case, mode) == ("causal/musicgen", "bf16")  # Stock's fails.

@@ -146,7 +146,9 @@ def test_an_example_follows_fp32_in_its_own_precision(job, device, tmp_path, mon
 @pytest.mark.timeout(3600)
 def test_pretrained_flan_t5_base_trains_in_fp16(device, tmp_path, monkeypatch):
     flags = f"{flan_t5(tmp_path, 'google/flan-t5-base')} --bf16 false --fp16 --max_steps 16"
-    settings = "--eval_strategy steps --eval_steps 16 --eval_on_start --logging_nan_inf_filter false"
+    settings = (
+        "--eval_strategy steps --eval_steps 16 --eval_on_start --logging_nan_inf_filter false"
+    )
     trainer, _ = run(flan_t5, f"{flags} {settings}", tmp_path / "out", device, monkeypatch)
     losses, (before, after) = logged(trainer, "loss"), logged(trainer, "eval_loss")
     print(f"losses {losses}, evaluation {before} to {after}, scale {trainer.optimizer.loss_scale}")

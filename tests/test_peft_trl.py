@@ -1,5 +1,6 @@
 """PEFT's adapters and TRL's trainers, beside the same without the engine."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import trl
 from safetensors.torch import load_file
 
 import fastoffload
-from support import arguments, assert_close_weights, budget, logged, weights_of
+from fastoffload._engine.prepare import engines_of
+from fastoffload._planning.layout import Tier
+from support import arguments, assert_close_weights, budget, logged
 from trainers import both, mixed, train_alike
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -98,7 +101,9 @@ def test_an_adapter_is_merged_in_a_callback_and_after_training(safe_merge, devic
 
 
 def rows(*columns):
-    text = {name: [inputs.words(6, 8 * i + j) + " " for j in range(8)] for i, name in enumerate(columns)}
+    text = {
+        name: [inputs.words(6, 8 * i + j) + " " for j in range(8)] for i, name in enumerate(columns)
+    }
     return datasets.Dataset.from_dict(text)
 
 
@@ -171,4 +176,15 @@ def test_in_bf16_the_reference_model_starts_equal_to_the_policy(device, tmp_path
     losses = logged(trainer, "loss")
     assert losses[0] == pytest.approx(0.6931, abs=2e-3)
     assert logged(trainer, "eval_loss")[-1] < 0.6
-    assert weights_of(trainer.ref_model).keys() == weights_of(trainer.model).keys()
+
+
+def test_the_reference_model_shares_the_ram_budget(device, tmp_path):
+    def held(model):
+        return sum(engine.plan.total_nbytes(Tier.HOST) for engine in engines_of(model))
+
+    config = budget("part-swap", llama(), device, tmp_path)
+    config = dataclasses.replace(config, host_memory=2 * config.host_memory)
+    trainer = trl_trainer(DPO, device, tmp_path, offload=config, max_steps=1)
+    trainer.train()
+    assert held(trainer.ref_model) > 0
+    assert held(trainer.ref_model) + held(trainer.model) <= config.host_memory

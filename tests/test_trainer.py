@@ -14,6 +14,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import fastoffload
+from fastoffload._engine.loss_scale import LossWatch
 from support import (
     arguments,
     assert_close_weights,
@@ -27,7 +28,7 @@ from support import (
     token_dataset,
     weights_of,
 )
-from trainers import both, trainer_for
+from trainers import both, train_alike, trainer_for
 
 CPU = torch.device("cpu")
 
@@ -236,7 +237,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(overrides, named, tmp_path):
 
 
 def test_a_quantised_or_dispatched_model_is_refused_from_model_init_too(tmp_path):
-    for attribute, named in (("quantization_method", "quantization"), ("hf_device_map", "device_map")):
+    for attribute, named in (
+        ("quantization_method", "quantization"),
+        ("hf_device_map", "device_map"),
+    ):
 
         def build(attribute=attribute):
             model = tiny_gpt2()
@@ -371,12 +375,28 @@ class OwnStep(transformers.Trainer):
 )
 def test_a_subclass_does_what_it_does_in_stock(cls, device, tmp_path):
     stock, ours = both(tiny_gpt2, device, tmp_path, cls=cls, gradient_accumulation_steps=2)
-    for trainer in (stock, ours):
-        torch.manual_seed(0)
-        trainer.train()
+    train_alike(stock, ours)
     assert logged(ours, "learning_rate") == logged(stock, "learning_rate")
     assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)
     assert_close_weights(ours.model, stock.model)
+
+
+@pytest.mark.parametrize("through_module", [True, False])
+def test_a_loss_that_feeds_fp32_outputs_to_a_bf16_head(through_module, device, tmp_path):
+    class HeadApart(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            hidden = model(inputs["input_ids"], output_hidden_states=True).hidden_states[-1].float()
+            head = model.lm_head
+            logits = head(hidden) if through_module else hidden @ head.weight.T
+            return next_token_loss(logits, inputs["labels"])
+
+    stock, ours = both(tiny_gpt2, device, tmp_path, cls=HeadApart, bf16=True, max_steps=2)
+    if not through_module:
+        with pytest.raises(RuntimeError, match=r"weights are torch\.bfloat16.*autocast"):
+            ours.train()
+        return
+    train_alike(stock, ours)
+    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -391,9 +411,7 @@ def test_a_subclass_does_what_it_does_in_stock(cls, device, tmp_path):
 def test_an_option_does_what_it_does_in_stock(overrides, device, tmp_path):
     evaluating = {"eval_strategy": "steps", "eval_steps": 2}
     stock, ours = both(tiny_gpt2, device, tmp_path, "all-swap", **evaluating, **overrides)
-    for trainer in (stock, ours):
-        torch.manual_seed(0)
-        trainer.train()
+    train_alike(stock, ours)
     assert logged(ours, "eval_loss") == pytest.approx(logged(stock, "eval_loss"), rel=1e-5)
     assert_close_weights(ours.model, stock.model)
 
@@ -401,9 +419,7 @@ def test_an_option_does_what_it_does_in_stock(overrides, device, tmp_path):
 def test_two_trainers_take_turns(device, tmp_path):
     pairs = [both(build, device, tmp_path, max_steps=2) for build in (tiny_gpt2, tiny_t5)]
     for pair in pairs * 2:
-        for trainer in pair:
-            torch.manual_seed(0)
-            trainer.train()
+        train_alike(*pair)
     for stock, ours in pairs:
         assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"])
         assert_close_weights(ours.model, stock.model)
@@ -422,3 +438,88 @@ def test_dropping_a_trainer_frees_its_swap(device, tmp_path):
     del trainer
     gc.collect()
     assert not swap_files()
+
+
+def test_the_engines_figures_reach_the_logs_and_tensorboard(device, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    class Clock(transformers.TrainerCallback):
+        """Each step takes 3 s, and each evaluation 100 s."""
+
+        now = 0.0
+
+        def perf_counter(self):
+            return self.now
+
+        def on_optimizer_step(self, *args, **kwargs):
+            self.now += 3
+
+        def on_evaluate(self, *args, **kwargs):
+            self.now += 100
+
+    monkeypatch.setattr("fastoffload._hf.figures.time", clock := Clock())
+    settings = {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = trainer_for(tiny_gpt2(), device, tmp_path, report_to="tensorboard", **settings)
+    trainer.add_callback(clock)
+    trainer.train()
+
+    assert logged(trainer, "offload/step_seconds") == [3, 3]
+    stats, stalls = trainer.optimizer.stats(), trainer.optimizer.stalls()
+    for tier in ("gpu", "host", "swap"):
+        held = logged(trainer, f"offload/{tier}_gib")[-1] * 2**30
+        assert held == pytest.approx(stats[f"{tier}_bytes"], rel=1e-4)
+    first, second = logged(trainer, "offload/swap_write_gib")
+    assert 0 < first < second <= stats["swap_write_bytes"] / 2**30 * 1.0001
+    for cause, seconds in stalls.items():
+        assert 2 * sum(logged(trainer, f"offload/stall_{cause}_seconds")) <= seconds * 1.0001
+    assert sum(logged(trainer, "offload/stall_weights_seconds")) > 0
+
+    events = EventAccumulator(str(next((tmp_path / "out").rglob("events.*")))).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("train/offload/step_seconds")] == [
+        (2, 3),
+        (4, 3),
+    ]
+
+
+def overflowing_gpt2():
+    """Its second layer's output passes 65504, as T5's does."""
+    model = tiny_gpt2()
+    with torch.no_grad():
+        model.transformer.h[1].mlp.c_proj.weight.mul_(3e6).clamp_(-6e4, 6e4)
+    return model
+
+
+def test_a_forward_overflow_is_named_and_its_remedy_works(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTOFFLOAD_INITIAL_LOSS_SCALE", "256")
+    trainer = trainer_for(overflowing_gpt2(), device, tmp_path, fp16=True, max_steps=100)
+    with (
+        pytest.warns(UserWarning, match="loss is not finite"),
+        pytest.raises(fastoffload.EngineError, match=r"forward pass.*_keep_in_fp32_modules"),
+    ):
+        trainer.train()
+    assert trainer.state.global_step == 15
+
+    settings = {"fp16": True, "debug": "underflow_overflow"}
+    with pytest.raises(ValueError, match="inf/nan detected"):
+        trainer_for(overflowing_gpt2(), device, tmp_path, **settings).train()
+
+    model = overflowing_gpt2()
+    model._keep_in_fp32_modules = ["h.1.mlp.c_proj", "ln_1", "ln_2", "ln_f"]
+    trainer = trainer_for(model, device, tmp_path, "ram", fp16=True, logging_nan_inf_filter=False)
+    trainer.train()
+    assert torch.tensor(logged(trainer, "loss")).isfinite().all()
+    assert trainer.optimizer.loss_scale == 256
+
+
+def test_only_frequent_bad_losses_stop_training():
+    def run(period):
+        watch = LossWatch()
+        for step in range(20 * period):
+            watch.see(torch.tensor(1.0))
+            watch.see(torch.tensor(1.0 if step % period else torch.inf))
+            watch.end_step(step % period == 0 or step % 7 == 0, lambda value: [value])
+
+    with pytest.warns(UserWarning, match="loss is not finite"):
+        run(2001)
+        with pytest.raises(fastoffload.EngineError, match="not finite in 16 steps"):
+            run(5)

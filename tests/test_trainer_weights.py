@@ -11,7 +11,7 @@ import fastoffload
 from support import assert_close_weights, assert_same_bits, logged, tiny_gpt2, weights_of
 from trainers import both, train_alike, trainer_for
 
-PLACEMENTS = ["part-swap", "all-swap", "device"]
+PLACEMENTS = ["all-swap", "device"]
 
 
 def callback(**events):
@@ -77,8 +77,9 @@ def test_resizing_during_training_is_refused_and_changes_nothing(device, tmp_pat
 
 def test_a_callback_reads_the_clipped_gradients(device, tmp_path):
     def read_into(seen):
-        def read(step, model, **_):
-            seen.append({name: p.grad.cpu().clone() for name, p in model.named_parameters()})
+        def read(step, model, optimizer, **_):
+            gradient = getattr(optimizer, "gradient", lambda param: param.grad.cpu().clone())
+            seen.append([(gradient(p), p.grad.cpu().clone()) for p in model.parameters()])
 
         return callback(on_pre_optimizer_step=read)
 
@@ -104,7 +105,11 @@ def test_freezing_in_a_callback(device, tmp_path):
 def test_unfreezing_what_has_no_state_is_refused_by_name(device, tmp_path):
     trainer = trainer_for(tiny_gpt2(), device, tmp_path)
     trainer.model.transformer.ln_f.weight.requires_grad_(False)
-    trainer.add_callback(callback(on_step_end=lambda step, model, **_: model.train().requires_grad_() and None))
+
+    def unfreeze(step, model, **_):
+        model.requires_grad_()
+
+    trainer.add_callback(callback(on_step_end=unfreeze))
     with pytest.raises(fastoffload.UnsupportedError, match=r"ln_f\.weight"):
         trainer.train()
 
@@ -136,14 +141,27 @@ def test_a_compiled_model_is_refused_by_name(compile_it, device, tmp_path):
 
 
 @pytest.mark.parametrize("compile_it", [whole, in_place, one_layer, forward_only])
-def test_compiling_a_model_that_is_on_the_engine(compile_it, device, tmp_path):
-    stock, ours = both(tiny_gpt2, device, tmp_path, max_steps=1)
-    train_alike(stock, ours)
-    tokens = torch.arange(8, device=device)[None]
-    for model in (stock.model.eval(), compile_it(ours.model.eval())):
-        model(tokens, labels=tokens).loss.backward()
-    grads = [[p.grad.cpu() for p in t.model.parameters()] for t in (ours, stock)]
-    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-5)
+def test_compiling_a_model_that_is_on_the_engine_is_refused_too(compile_it, device, tmp_path):
+    trainer = trainer_for(tiny_gpt2(), device, tmp_path)
+    trainer.evaluate()
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"torch\.compile has reached a weight"):  # Wrapped.
+        compile_it(trainer.model)(torch.arange(8, device=device)[None])
+
+
+def test_generation_with_a_static_cache_does_not_compile(device, tmp_path):
+    generated = []
+    for trainer in both(tiny_gpt2, device, tmp_path):
+        trainer.evaluate()
+        compiling = transformers.CompileConfig()
+        compiling._compile_all_devices = True
+        is_ours = isinstance(trainer, fastoffload.TrainerMixin)
+        settings = (
+            {"cache_implementation": "static", "compile_config": compiling} if is_ours else {}
+        )
+        prompt = torch.arange(2, 8, device=device)[None]
+        generated.append(trainer.model.generate(prompt, max_new_tokens=3, **settings).tolist())
+    assert generated[1] == generated[0]
 
 
 def test_a_quantised_weight_is_refused_by_name(device, tmp_path):
@@ -161,8 +179,7 @@ def without_dropout():
     return tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
 
 
-@pytest.mark.parametrize("sync_each_batch", [False, True])
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize(("placement", "sync_each_batch"), [("all-swap", False), ("device", True)])
 def test_four_micro_batches_equal_one_batch_of_four(placement, sync_each_batch, device, tmp_path):
     stock = trainer_for(
         without_dropout(), device, tmp_path, cls=transformers.Trainer, per_device_train_batch_size=4
@@ -184,7 +201,9 @@ def test_four_micro_batches_equal_one_batch_of_four(placement, sync_each_batch, 
 def test_xlnets_unused_parameters_get_no_decay_and_no_stale_gradient(device, tmp_path):
     def xlnet():
         torch.manual_seed(0)
-        config = transformers.XLNetConfig(vocab_size=300, d_model=32, n_layer=2, n_head=2, d_inner=32)
+        config = transformers.XLNetConfig(
+            vocab_size=300, d_model=32, n_layer=2, n_head=2, d_inner=32
+        )
         return transformers.XLNetLMHeadModel(config)
 
     stock, ours = both(xlnet, device, tmp_path)

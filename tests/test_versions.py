@@ -17,7 +17,8 @@ def start(tmp_path, cls=fastoffload.Trainer):
 
 
 def test_every_private_override_is_checked():
-    ours = {name for cls in fastoffload.TrainerMixin.__mro__[:-1] for name in vars(cls)}
+    classes = [cls for cls in fastoffload.Trainer.__mro__ if "fastoffload" in cls.__module__]
+    ours = {name for cls in classes for name in vars(cls)}
     overridden = {name for name in ours if hasattr(transformers.Trainer, name)}
     private = {name for name in overridden if name[0] == "_" and name[1] != "_"}
     assert private <= set(hooks.TRAINER)

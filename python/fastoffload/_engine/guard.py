@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch._guards import CompileContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._engine import scope
@@ -197,6 +198,11 @@ class Guarded(Tensor):
         if name in METADATA or (name in PLACE and not scope.computing()):
             with DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
+        if CompileContext.try_get():
+            raise UnsupportedError(
+                "torch.compile has reached a weight of fastoffload's, and cannot follow weights "
+                "that move. Call the plain module."
+            )
         call = _Call(func, name, args, kwargs or {})
         if name in _RESHAPING and _is_parameter(args[0]):
             raise UnsupportedError(

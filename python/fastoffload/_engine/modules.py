@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -70,12 +70,19 @@ class _Caller:
         self._module = weakref.ref(module)
         self._device = device
         self._in_fp32 = in_fp32
+        # CUDA's autocast widens a norm's weights to meet an fp32 input. The CPU's leaves it to fail.
+        self._narrows = device.type == "cpu" and isinstance(module, nn.LayerNorm | nn.GroupNorm)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._passes.inside:
             return self._in_scope(args, kwargs)
-        with self._passes.outermost((args, kwargs)):
+        with self._passes.outermost((args, kwargs)), self._autocast():
             return self._in_scope(args, kwargs)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        dtype, kind = scope.thread.autocast, self._device.type
+        wanted = dtype and not torch.is_autocast_enabled(kind) and not scope.in_backward()
+        return torch.autocast(kind, dtype) if wanted else nullcontext()
 
     def _in_scope(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if scope.thread.in_forward:
@@ -94,6 +101,9 @@ class _Caller:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self._module()
         assert module is not None
+        if self._narrows and args and torch.is_autocast_enabled("cpu"):
+            dtype = next(module.parameters()).dtype
+            args = args if dtype == torch.float32 else (args[0].to(dtype), *args[1:])
         if not (self._in_fp32 and torch.is_autocast_enabled(self._device.type)):
             return module._call_impl(*args, **kwargs)
         # Autocast would cast these weights down again, and T5's output would overflow after all.
@@ -115,6 +125,8 @@ def _overrides(cls: Any, device: torch.device) -> dict[str, object]:
         overrides["device"] = property(lambda _: device)
         if device.type == "cuda" and hasattr(cls, "save_pretrained"):
             overrides["save_pretrained"] = save_pretrained
+    if hasattr(cls, "_valid_auto_compile_criteria"):  # generate() would compile for a static cache.
+        overrides["_valid_auto_compile_criteria"] = lambda *_, **__: False
     if issubclass(cls, nn.RNNBase):  # It would move the weights into a buffer of cuDNN's.
         overrides["flatten_parameters"] = lambda _: None
     return overrides
@@ -139,7 +151,9 @@ def _restore(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    call = module._compiled_call_impl
+    call, forward = module._compiled_call_impl, vars(module).get("forward")
+    if hasattr(forward, "get_compiler_config"):
+        return True
     return hasattr(module, "_orig_mod") or not (call is None or isinstance(call, _Caller))
 
 

@@ -20,6 +20,7 @@ _ORIGIN = "_fastoffload_origin"
 
 class _ThreadState(threading.local):
     in_forward = False
+    autocast: torch.dtype | None = None
 
 
 thread = _ThreadState()
@@ -103,3 +104,13 @@ def forward() -> Iterator[None]:
             yield
         finally:
             thread.in_forward = outer
+
+
+@contextmanager
+def autocasting_calls(dtype: torch.dtype | None) -> Iterator[None]:
+    """Any part of a model that is called in this block runs under autocast, and nothing else."""
+    outer, thread.autocast = thread.autocast, dtype
+    try:
+        yield
+    finally:
+        thread.autocast = outer

@@ -1,6 +1,7 @@
 """The Accelerator that Trainer talks to: the engine in place of device moves and GradScaler."""
 
 import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of, prepare
+from fastoffload._hf.companions import Companions
 from fastoffload.config import Config
 from fastoffload.errors import UnsupportedError
 
@@ -19,12 +21,17 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
 
     offload_config: Config
     offload_dtype: torch.dtype | None
+    _trainer: "weakref.ref[Any]"
+    _companions: Companions
 
     @classmethod
-    def take_over(cls, accelerator: Any, config: Config, dtype: torch.dtype | None) -> None:
+    def take_over(cls, trainer: Any, config: Config, dtype: torch.dtype | None) -> None:
+        accelerator = trainer.accelerator
         accelerator.__class__ = cls
         accelerator.offload_config = config
         accelerator.offload_dtype = dtype
+        accelerator._trainer = weakref.ref(trainer)
+        accelerator._companions = Companions()
         accelerator.scaler = None  # The optimizer scales the loss.
         if accelerator.mixed_precision == "fp16":
             accelerator.native_amp = True  # On a CPU too, since the weights are fp16 there as well.
@@ -45,8 +52,9 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     def _offload(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> OffloadOptimizer:
         if isinstance(optimizer, OffloadOptimizer):  # train() again, or the user prepared it.
             return optimizer
-        config, dtype = self.offload_config, self.offload_dtype
-        return prepare(model, optimizer, config, dtype=dtype, device=self.device)[1]
+        with self._companions.what_is_left(self.offload_config) as config:
+            dtype = self.offload_dtype
+            return prepare(model, optimizer, config, dtype=dtype, device=self.device)[1]
 
     def offload_for_inference(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         """By default the dtype stays, so that later training finds the checkpoint's precision."""
@@ -54,7 +62,8 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         differs = dtype is not None and all(param.dtype != dtype for param in model.parameters())
         if not any(engine and engine.is_training for engine in engines):
             if None in engines or differs:
-                prepare(model, None, self.offload_config, dtype=dtype, device=self.device)
+                with self._companions.what_is_left(self.offload_config) as config:
+                    prepare(model, None, config, dtype=dtype, device=self.device)
         elif differs:
             warnings.warn(
                 f"fastoffload: evaluating in the dtype of training, since a cast to {dtype} would "
@@ -65,6 +74,9 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        is_companion = evaluation_mode and model is not getattr(self._trainer(), "model", model)
+        if is_companion and engines_of(model) == {None}:
+            self._companions.add(model, self.offload_config, self.offload_dtype, self.device)
         self.offload_for_inference(model)
         # What remains of it is autocast: evaluation mode leaves out the DDP wrapper.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)

@@ -17,9 +17,15 @@ from fastoffload.errors import UnsupportedError
 TRIED = {"transformers": ("4.57", "5.27"), "accelerate": ("1.4", "1.16"), "torch": ("2.7", "2.14")}
 
 TRAINER = (
+    "_get_output_dir",
+    "_load_best_model",
+    "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_maybe_log_save_evaluate",
     "_move_model_to_device",
+    "_push_from_checkpoint",
+    "_save_checkpoint",
+    "_save_optimizer_and_scheduler",
     "call_model_init",
     "compute_loss_context_manager",
     "create_accelerator_and_postprocess",

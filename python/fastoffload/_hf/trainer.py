@@ -1,8 +1,10 @@
 """Trainer on the engine. Its training loop runs unchanged."""
 
 import gc
+import re
 import sys
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from fastoffload._engine.loading import loading
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._hf import hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
+from fastoffload._hf.figures import Figures
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
 
@@ -27,6 +30,7 @@ else:
 
 _ADAMS = ("adamw_torch", "adamw_torch_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+_DTYPE_MISMATCH = re.compile("same dtype|expected scalar type|and (weight|bias) type")
 
 # The config of enable(), for Trainers that are given none.
 enabled: list[Config] = []
@@ -85,6 +89,19 @@ def check_taken_over(trainer: object) -> None:
         hooks.refuse("transformers", "did not call Trainer.create_accelerator_and_postprocess")
 
 
+@contextmanager
+def _explaining_mismatches(dtype: torch.dtype) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _DTYPE_MISMATCH.search(str(error)):
+            error.args = (
+                f"{error}\nfastoffload: the weights are {dtype}, where stock Trainer keeps fp32. "
+                "Use one outside its module under `with self.accelerator.autocast():`.",
+            )
+        raise
+
+
 def _script() -> str:
     return sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "script.py"
 
@@ -123,7 +140,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         hooks.check_instances(args, self.accelerator)
         launched = self.accelerator.mixed_precision  # As `accelerate launch` may set it.
         dtype = _dtype(args.fp16, args.bf16) or _dtype(launched == "fp16", launched == "bf16")
-        OffloadAccelerator.take_over(self.accelerator, self._offload, dtype)
+        OffloadAccelerator.take_over(self, self._offload, dtype)
+        self._figures = Figures()
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, "callback_handler"):
@@ -172,7 +190,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Each step begins here."""
         if not isinstance(self.optimizer, OffloadOptimizer):
             hooks.refuse("transformers", "did not pass its optimizer to Accelerator.prepare")
+        self._figures.start_step(self.optimizer)
         return super().get_batch_samples(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Each step ends here, on every rank. log() itself may be called by one alone."""
+        self._figures.end_step(self.optimizer, will_log=self.control.should_log)
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._figures.take())
+        super().log(logs, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Names that need bitsandbytes or torchao get torch's AdamW, to be run in 8 bits."""
@@ -199,6 +228,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         stack = ExitStack()
         stack.enter_context(super().compute_loss_context_manager())
         stack.enter_context(scope.forward())
+        if dtype := self.accelerator.offload_dtype:
+            # The model's outputs are widened to fp32, and a loss may feed them to a part of it.
+            stack.enter_context(scope.autocasting_calls(dtype))
+            stack.enter_context(_explaining_mismatches(dtype))
         return stack
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
