@@ -68,6 +68,15 @@ _INDEXER = {
     "indexer_budget": 8,
     "indexer_compress_ratio": 4,
 }
+_LATENT_ATTENTION = {
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": HEADS,
+    "q_lora_rank": 8,
+    "kv_lora_rank": 8,
+    "head_dim": 16,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
 # By model type, wherever it is nested: what the rules above leave inconsistent.
 _SETTINGS = {
     "bamba": _MAMBA | {"attn_layer_indices": [1, 5]},
@@ -75,6 +84,7 @@ _SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": HEADS}},
     "dory": {"n_input_layers": 2, "n_output_layers": 2, "n_recurrent_layers": DEPTH - 4},
+    "dots3_note_text": {f"swa_{name}": size for name, size in _LATENT_ATTENTION.items()},
     "encoder-decoder": {"encoder": _BERT, "decoder": _DECODER},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * WIDTH, "mamba_d_head": 16},
     "gemma3n_text": {"intermediate_size": WIDTH, "num_kv_shared_layers": 2},

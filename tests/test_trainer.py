@@ -236,20 +236,16 @@ def test_what_cannot_be_honoured_is_refused_by_name(overrides, named, tmp_path):
         fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset()).train()
 
 
-def test_a_quantised_or_dispatched_model_is_refused_from_model_init_too(tmp_path):
-    for attribute, named in (
-        ("quantization_method", "quantization"),
-        ("hf_device_map", "device_map"),
-    ):
-
-        def build(attribute=attribute):
-            model = tiny_gpt2()
-            setattr(model, attribute, "set")
-            return model
-
-        for source in ({"model": build()}, {"model_init": lambda: build()}):
-            with pytest.raises(fastoffload.UnsupportedError, match=f"{named}='set'"):
-                fastoffload.Trainer(args=arguments(tmp_path, CPU), **source)
+@pytest.mark.parametrize(
+    ("attribute", "named"),
+    [("quantization_method", "quantization"), ("hf_device_map", "device_map")],
+)
+def test_a_quantised_or_dispatched_model_is_refused_from_model_init_too(attribute, named, tmp_path):
+    model = tiny_gpt2()
+    setattr(model, attribute, "set")
+    for source in ({"model": model}, {"model_init": lambda: model}):
+        with pytest.raises(fastoffload.UnsupportedError, match=f"{named}='set'"):
+            fastoffload.Trainer(args=arguments(tmp_path, CPU), **source)
 
 
 def test_several_visible_gpus_get_the_command_that_uses_them(tmp_path):
@@ -307,9 +303,7 @@ def test_model_init_frees_each_model_before_it_builds_the_next(device, tmp_path)
         return model
 
     stock = trainer_for(tiny_gpt2(), device, tmp_path, cls=transformers.Trainer)
-    stock = transformers.Trainer(
-        args=stock.args, model_init=lambda: tiny_gpt2(), train_dataset=token_dataset()
-    )
+    stock.model_init = lambda trial: tiny_gpt2()
     stock.train()
     config = budget("part-swap", tiny_gpt2(), device, tmp_path)
     ours = fastoffload.Trainer(

@@ -70,7 +70,7 @@ class _Caller:
         self._module = weakref.ref(module)
         self._device = device
         self._in_fp32 = in_fp32
-        # CUDA's autocast widens a norm's weights to meet an fp32 input. The CPU's leaves it to fail.
+        # CUDA's autocast widens a norm's weights to meet an fp32 input. The CPU's lets it fail.
         self._narrows = device.type == "cpu" and isinstance(module, nn.LayerNorm | nn.GroupNorm)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
