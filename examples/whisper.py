@@ -47,6 +47,7 @@ parser.set_defaults(
     metric_for_best_model="wer",
     greater_is_better=False,
     remove_unused_columns=False,
+    average_tokens_across_devices=False,  # Whisper takes its own mean over each batch.
     report_to="tensorboard",
 )
 args, job = parser.parse_args_into_dataclasses()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastoffload
 from support import assert_same_bits, logged, weights_of
@@ -142,6 +143,15 @@ def test_an_example_follows_fp32_in_its_own_precision(job, device, tmp_path, mon
         assert logged(ours, key) == pytest.approx(logged(exact, key), rel=1e-2)
 
 
+class WideProducts(TorchDispatchMode):
+    """fp16 products as a GPU makes them, summed in fp32. A CPU's own are many times slower."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default and args[0].dtype == torch.float16 and args[0].is_cpu:
+            return func(args[0].float(), args[1].float()).half()
+        return func(*args, **(kwargs or {}))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_pretrained_flan_t5_base_trains_in_fp16(device, tmp_path, monkeypatch):
@@ -149,7 +159,8 @@ def test_pretrained_flan_t5_base_trains_in_fp16(device, tmp_path, monkeypatch):
     settings = (
         "--eval_strategy steps --eval_steps 16 --eval_on_start --logging_nan_inf_filter false"
     )
-    trainer, _ = run(flan_t5, f"{flags} {settings}", tmp_path / "out", device, monkeypatch)
+    with WideProducts():
+        trainer, _ = run(flan_t5, f"{flags} {settings}", tmp_path / "out", device, monkeypatch)
     losses, (before, after) = logged(trainer, "loss"), logged(trainer, "eval_loss")
     print(f"losses {losses}, evaluation {before} to {after}, scale {trainer.optimizer.loss_scale}")
     assert torch.tensor(losses).isfinite().all()
