@@ -28,3 +28,9 @@ def _default_settings(monkeypatch):
     yield
     if "fastoffload._hf.patches" in sys.modules:
         fastoffload.disable()
+
+
+def pytest_collection_finish():
+    """Trainer and prepare() collect garbage, which would walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
