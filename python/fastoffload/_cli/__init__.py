@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 
 from fastoffload import __version__
-from fastoffload._cli import bench, demo
+from fastoffload._cli import bench, demo, plan
 from fastoffload.errors import FastOffloadError
 
-COMMANDS = {"bench": bench, "demo": demo}
+COMMANDS = {"bench": bench, "demo": demo, "plan": plan}
 EXIT_REFUSED = 2  # As argparse exits on a bad argument.
 
 

@@ -1,0 +1,154 @@
+"""The decisions of `prepare` and of the first step, for a machine that need not be this one."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from fastoffload import _native
+from fastoffload._engine.budgets import DeviceBudget, HostBudget
+from fastoffload._engine.device_update import LEAST_COUNT
+from fastoffload._engine.fitting import Fitting
+from fastoffload._engine.headroom import first_plan, with_margin
+from fastoffload._engine.prepare import list_entries, list_specs, staging_buffer_nbytes
+from fastoffload._engine.ranks import Ranks
+from fastoffload._planning import hardware
+from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.planner import Budget, DoesNotFit
+from fastoffload._planning.scenario import Forecast, Scenario, Shortage, Workload, total_nbytes
+from fastoffload._sizes import GIB, resolve_size
+
+
+class _Absent(Ranks):
+    """A rank of the first machine, with nobody to talk to."""
+
+    def __init__(self, rank: int, scenario: Scenario) -> None:
+        self.rank, self.size = rank, scenario.ranks
+        self.neighbours, self.local_size = list(range(scenario.gpus)), scenario.gpus
+
+
+class _Fitting(Fitting):
+    """Its refusals stay figures."""
+
+    def plan(self, device: DeviceBudget, postponed: Collection[Array] = ()) -> Plan:
+        return self._make(device, postponed)
+
+
+def host_nbytes(scenario: Scenario) -> int:
+    """As `budgets.host_budget` decides, once the processes have started."""
+    total = scenario.ram
+    asked = resolve_size("host_memory", scenario.host_memory, total or 0)
+    if total is None:
+        assert asked is not None
+        return asked
+    free = total - scenario.ram_in_use - scenario.gpus * scenario.process_nbytes
+    if asked is None:
+        return max(free - max(min(2 * GIB, total // 8), total // 20), 0)
+    return min(asked, max(free - min(GIB, total // 16), 0))
+
+
+def _device_budget(scenario: Scenario) -> DeviceBudget:
+    if not scenario.on_gpu:
+        return DeviceBudget(resolve_size("gpu_memory", scenario.gpu_memory, scenario.ram or 0))
+    total = resolve_size("gpu_memory", scenario.gpu_memory, scenario.card_nbytes or 0)
+    if scenario.card_nbytes is not None:
+        unseen = hardware.CONTEXT_NBYTES + hardware.NCCL_DEVICE_NBYTES * (scenario.ranks > 1)
+        ceiling = max(scenario.card_nbytes // scenario.sharers - unseen, 0)
+        total = ceiling if total is None else min(total, ceiling)
+    assert total is not None
+    activations = resolve_size("activation_memory", scenario.activation_memory, total)
+    if activations is None:
+        return DeviceBudget(total, total // 2, from_evidence=True)
+    return DeviceBudget(total, activations)
+
+
+def _rehearse_rank(fitting: Fitting, activations: int) -> tuple[Plan, Plan, int]:
+    """The plans before and after the first step, and the latter's room for activations."""
+    first, room = first_plan(fitting)
+    if not room.from_evidence:
+        return first, first, room.activations
+    assert room.total is not None
+    # What is measured includes gradients on their way out, and on their way between ranks.
+    highest = activations + first.outbox_nbytes + first.exchange_nbytes
+    wanted = with_margin(highest, room.total) - first.exchange_nbytes
+    plan, room = fitting.roomiest(
+        replace(room, activations=wanted), highest - first.exchange_nbytes
+    )
+    return first, plan, room.activations
+
+
+def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Shortage:
+    if short.tier is Tier.HOST:
+        what = "the engine's buffers" if forecast.scenario.swap_dir else "the engine, without swap"
+        return Shortage("ram", short.needed, forecast.host_budget, what)
+    room = forecast.workload.activation_nbytes if device.from_evidence else device.activations
+    # The engine's refusal allows for gradients in flight both in its buffers and in the room.
+    needed = max(short.needed + room, (device.total or 0) + 1)
+    return Shortage("gpu", needed, device.total or 0, "the activations and the engine's buffers")
+
+
+def _shortages(forecast: Forecast, swap_nbytes: int) -> Iterator[Shortage]:
+    """Those that the engine finds only as it allocates or trains."""
+    scenario = forecast.scenario
+    if scenario.on_gpu and forecast.gpu_budget is not None:
+        held = max(plan.total_nbytes(Tier.DEVICE) for plan in forecast.plans)
+        needed, room = forecast.workload.activation_nbytes, forecast.gpu_budget - held
+        if needed > room:
+            yield Shortage("gpu", needed, room, "the activations")
+    if scenario.ram is not None and forecast.peak_ram > (
+        free := scenario.ram - scenario.ram_in_use
+    ):
+        yield Shortage("ram", forecast.peak_ram, free, "the whole job")
+    if scenario.disk_free is not None and swap_nbytes > scenario.disk_free:
+        yield Shortage("disk", swap_nbytes, scenario.disk_free, "swap")
+
+
+def _other_ram(forecast: Forecast, plans: Sequence[Plan], engine_ram: int) -> int:
+    scenario = forecast.scenario
+    nbytes = scenario.gpus * scenario.process_nbytes + engine_ram // hardware.PAGE_RECORD_SHARE
+    if not scenario.on_gpu:
+        nbytes += (
+            total_nbytes(plans, Tier.DEVICE) + len(plans) * forecast.workload.activation_nbytes
+        )
+    return nbytes
+
+
+def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Forecast:
+    """`model` has its final dtypes, and may be on the meta device. All of it is trained."""
+    device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
+    dtypes = {param: param.dtype for param in model.parameters()}
+    entries = list_entries(model, dtypes, set(dtypes), device.nbytes, scenario.ranks)
+    specs = list_specs(entries, scenario.moments, scenario.ranks)
+    commons = _native.commons_nbytes(len(specs), scenario.gpus) if scenario.ranks > 1 else 0
+    buffer = staging_buffer_nbytes(entries)
+    budget = Budget(None, host.nbytes, bool(scenario.swap_dir), buffer, scenario.threads, commons)
+    forecast = Forecast(
+        scenario=scenario,
+        workload=workload,
+        host_budget=host.nbytes,
+        gpu_budget=device.total,
+        shortages=(),
+    )
+    try:
+        fittings = (
+            _Fitting(specs, budget, host, device, _Absent(rank, scenario))
+            for rank in range(scenario.gpus)
+        )
+        outcomes = [_rehearse_rank(fitting, workload.activation_nbytes) for fitting in fittings]
+    except DoesNotFit as short:
+        return replace(forecast, shortages=[_refusal(short, forecast, device)])
+    firsts, plans, rooms = zip(*outcomes, strict=True)
+    engine_ram, swap = (
+        max(total_nbytes(firsts, tier), total_nbytes(plans, tier))
+        for tier in (Tier.HOST, Tier.SWAP)
+    )
+    forecast = replace(
+        forecast,
+        plans=plans,
+        activation_room=min(rooms),
+        engine_ram=engine_ram,
+        other_ram=_other_ram(forecast, plans, engine_ram),
+        least_gpu_update=LEAST_COUNT.get("cuda" if scenario.on_gpu else "cpu", math.inf),
+    )
+    return replace(forecast, shortages=list(_shortages(forecast, swap)))

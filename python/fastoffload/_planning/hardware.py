@@ -1,0 +1,59 @@
+"""What a forecast assumes about hardware that it was not told about. All its constants are here."""
+
+from dataclasses import dataclass
+
+from fastoffload._sizes import GIB, MIB
+
+# RAM beside the engine's.
+PROCESS_NBYTES = 1400 * MIB  # Python, torch, transformers and the CUDA libraries.
+CPU_PROCESS_NBYTES = 512 * MIB  # The same without CUDA.
+NCCL_NBYTES = 768 * MIB  # More for each of several ranks on GPUs.
+PAGE_RECORD_SHARE = 256  # Of the engine's RAM: page tables, and the driver's list of pinned pages.
+
+# GPU memory that torch's allocator never sees.
+CONTEXT_NBYTES = GIB  # The CUDA context, cuBLAS and cuDNN.
+NCCL_DEVICE_NBYTES = 512 * MIB
+
+SUSTAINED_SHARE = 0.5  # Of a data sheet's FLOP/s, over a whole pass.
+OPERATION_SECONDS = 25e-6  # For Python to launch one of torch's operations.
+# The GPU's memory traffic for one parameter, updated by a chain of stock torch operations.
+GPU_UPDATE_NBYTES = {"fp32": 370, "8bit": 670}
+# The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
+CPU_UPDATE_NBYTES = 26
+
+CPU_ADAM_RATE = 3.0  # Gparam/s: a server with about 80 GB/s of RAM bandwidth.
+DISK_RATE = 2.0  # GB/s, for each swap directory: one NVMe drive, past its write cache.
+NETWORK_RATE = 3.0  # GB/s, for each machine: 25 Gbit Ethernet.
+REDUCTION_SHARE = 0.5  # Of the link's rate, for ranks that have no NVLink.
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    nbytes: int  # As CUDA reports it.
+    tflops: float  # The data sheet's, dense, in 16 bits with fp32 accumulation.
+    fp32_tflops: float
+    memory_rate: float  # GB/s.
+    link_rate: float  # GB/s one way, as copies from pinned memory reach it.
+    has_bf16: bool = True
+
+
+NO_GPU = "none"
+USUAL_CARD = "a100"  # Whose rates stand in for those of a card that is not listed.
+CARDS = {
+    "t4": Card(14900 * MIB, 65, 8.1, 320, 12, has_bf16=False),
+    "v100": Card(32500 * MIB, 125, 15.7, 900, 12, has_bf16=False),
+    "v100-16gb": Card(16150 * MIB, 125, 15.7, 900, 12, has_bf16=False),
+    "rtx3090": Card(24150 * MIB, 71, 35.6, 936, 24),
+    "rtx4090": Card(24100 * MIB, 165, 82.6, 1008, 24),
+    "a100": Card(81100 * MIB, 312, 19.5, 2039, 24),
+    "a100-40gb": Card(40400 * MIB, 312, 19.5, 1555, 24),
+    "h100": Card(81000 * MIB, 989, 67, 3350, 50),
+    "h200": Card(143100 * MIB, 989, 67, 4800, 50),
+    NO_GPU: Card(0, 1, 1, 80, 20),  # The CPU computes, and the link is a copy within RAM.
+}
+
+
+def card_like(device_name: str) -> str:
+    """The listed card for a name such as "Tesla V100-SXM2-32GB"."""
+    words = device_name.lower().replace("rtx ", "rtx").replace("-", " ").split()
+    return next((name for name in CARDS if name in words), USUAL_CARD)

@@ -1,0 +1,159 @@
+"""A job on a machine, and what is forecast for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fastoffload._planning import hardware
+from fastoffload._planning.hardware import CARDS, NO_GPU
+from fastoffload._planning.layout import Plan, Tier
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Rates:
+    """Named as the flags are, in TFLOP/s, GB/s and Gparam/s."""
+
+    gpu_tflops: float
+    link_rate: float
+    reduction_rate: float
+    disk_rate: float
+    cpu_adam_rate: float
+    gpu_adam_rate: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Scenario:
+    """Fields are named as the flags are. A limit of None is not known, and so not checked."""
+
+    dtype: str
+    batch: int
+    seq_len: int
+    accumulate: int
+    gradient_checkpointing: bool
+    evaluate: bool
+    autocast: bool
+
+    gpu: str
+    gpus: int
+    share_gpu: bool
+    machines: int
+    ram: int | None
+    disk_free: int | None
+    process_memory: int | None  # None: the usual.
+
+    swap_dir: tuple[str, ...]
+    host_memory: int | str
+    gpu_memory: int | str
+    activation_memory: int | str
+    moments: str
+    threads: int
+
+    card_nbytes: int | None
+    ram_in_use: int  # By other programs.
+    known_rates: Mapping[str, float]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu != NO_GPU
+
+    @property
+    def ranks(self) -> int:
+        return self.gpus * self.machines
+
+    @property
+    def sharers(self) -> int:
+        """The ranks that compute on one device."""
+        return self.gpus if self.share_gpu or not self.on_gpu else 1
+
+    @property
+    def process_nbytes(self) -> int:
+        """The RAM that each rank needs for itself."""
+        if self.process_memory is not None:
+            return self.process_memory
+        if not self.on_gpu:
+            return hardware.CPU_PROCESS_NBYTES
+        return hardware.PROCESS_NBYTES + hardware.NCCL_NBYTES * (self.ranks > 1)
+
+    @property
+    def rates(self) -> Rates:
+        card = CARDS[self.gpu]
+        peak = card.fp32_tflops if self.dtype == "fp32" else card.tflops
+        link = self.known_rates.get("link_rate", card.link_rate)
+        reduction = link * hardware.REDUCTION_SHARE
+        if self.machines > 1:
+            reduction = min(reduction, hardware.NETWORK_RATE * self.sharers / self.gpus)
+        assumed = {
+            "gpu_tflops": peak * hardware.SUSTAINED_SHARE,
+            "link_rate": link,
+            "reduction_rate": reduction,
+            "disk_rate": hardware.DISK_RATE * max(len(self.swap_dir), 1),
+            "cpu_adam_rate": hardware.CPU_ADAM_RATE,
+            "gpu_adam_rate": card.memory_rate / hardware.GPU_UPDATE_NBYTES[self.moments],
+        }
+        return Rates(**{**assumed, **self.known_rates})
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    flops: int
+    operations: int
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """One rank's forward and backward pass over one micro-batch."""
+
+    activation_nbytes: int  # The peak, beside the weights and the gradients that have left.
+    forward: Work
+    backward: Work
+    untraced: str | None = None  # Why a formula stood in for a trace.
+
+
+def workload_by_formula(
+    scenario: Scenario, parameters: int, width: int, layers: int, vocabulary: int, why: str
+) -> Workload:
+    """For a dense transformer whose attention keeps no square matrix."""
+    tokens, itemsize = scenario.batch * scenario.seq_len, 4 if scenario.dtype == "fp32" else 2
+    layer = 20 * width * itemsize
+    saved = layers * width * itemsize + layer if scenario.gradient_checkpointing else layers * layer
+    # The logits, and three fp32 tensors of their size in the loss and its gradient.
+    nbytes = tokens * (saved + layer + vocabulary * (itemsize + 12)) + vocabulary * width * itemsize
+    forward = Work(tokens * (2 * parameters + 2 * layers * scenario.seq_len * width), 30 * layers)
+    passes = 2 + scenario.gradient_checkpointing
+    backward = Work(passes * forward.flops, passes * forward.operations)
+    return Workload(nbytes, forward, backward, why)
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    resource: str  # "gpu", "ram" or "disk".
+    needed: int
+    available: int
+    what: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Forecast:
+    """For the first machine. It has no plans if the engine would refuse the job."""
+
+    scenario: Scenario
+    workload: Workload
+    host_budget: int
+    gpu_budget: int | None
+    shortages: Sequence[Shortage]
+    plans: Sequence[Plan] = ()
+    activation_room: int = 0
+    engine_ram: int = 0  # At its highest, which may be before the activations are measured.
+    other_ram: int = 0
+    least_gpu_update: float = 0  # The elements from which a tensor is updated on the GPU.
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortages
+
+    @property
+    def peak_ram(self) -> int:
+        return self.engine_ram + self.other_ram
+
+
+def total_nbytes(plans: Sequence[Plan], tier: Tier) -> int:
+    return sum(plan.total_nbytes(tier) for plan in plans)
