@@ -1,19 +1,28 @@
 """Trainer on the engine. Its training loop runs unchanged."""
 
+import gc
+import re
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch import nn
-from torch.utils.serialization import config as serialization_config
 from transformers.training_args import OptimizerNames
 
 from fastoffload._engine import scope
 from fastoffload._engine.loading import loading
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._hf import hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
+<<<<<<< HEAD
+from fastoffload._hf.checkpointing import Checkpointing
+=======
+from fastoffload._hf.figures import Figures
+>>>>>>> jobs
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
 
@@ -24,25 +33,43 @@ else:
 
 _ADAMS = ("adamw_torch", "adamw_torch_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+_DTYPE_MISMATCH = re.compile("same dtype|expected scalar type|and (weight|bias) type")
 
 # The config of enable(), for Trainers that are given none.
 enabled: list[Config] = []
 
 
-def _check_arguments(args: Any, model: object) -> None:
-    refused = {
-        "deepspeed": (
-            args.deepspeed or args.deepspeed_plugin,
-            "Remove it: the engine takes its place",
-        ),
-        "fsdp": (args.fsdp, "Remove it: the engine takes its place"),
-        "torch_compile": (args.torch_compile, "Turn it off: it cannot follow weights that move"),
-        "device_map": (getattr(model, "hf_device_map", None), "Load the model without it"),
-        "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
-    }
+def _refuse_any(refused: dict[str, tuple[object, str]]) -> None:
     for name, (value, remedy) in refused.items():
         if value:
             raise UnsupportedError(f"{name}={value!r} is not supported by fastoffload. {remedy}.")
+
+
+def _check_arguments(args: Any) -> None:
+    replaced = "Remove it: the engine takes its place"
+    _refuse_any(
+        {
+            "deepspeed": (args.deepspeed or args.deepspeed_plugin, replaced),
+            "fsdp": (args.fsdp, replaced),
+            "parallelism_config": (getattr(args, "parallelism_config", None), replaced),
+            "torch_compile": (
+                args.torch_compile,
+                "Turn it off: it cannot follow weights that move",
+            ),
+        }
+    )
+
+
+def _check_model(model: object) -> None:
+    _refuse_any(
+        {
+            "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
+            "device_map": (
+                getattr(model, "hf_device_map", None),
+                "Load the model without it; give TRL model_init_kwargs={'device_map': None}",
+            ),
+        }
+    )
 
 
 def _check_accelerator(accelerator: Any) -> None:
@@ -56,6 +83,26 @@ def _check_accelerator(accelerator: Any) -> None:
             f"accelerate's distributed_type={kind} with dynamo_backend={compiler} is not supported "
             "by fastoffload. Set both to NO."
         )
+    if accelerator.mixed_precision == "fp8":
+        raise UnsupportedError("mixed_precision='fp8' is not supported by fastoffload. Use bf16.")
+
+
+def check_taken_over(trainer: object) -> None:
+    if not isinstance(getattr(trainer, "accelerator", None), OffloadAccelerator):
+        hooks.refuse("transformers", "did not call Trainer.create_accelerator_and_postprocess")
+
+
+@contextmanager
+def _explaining_mismatches(dtype: torch.dtype) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _DTYPE_MISMATCH.search(str(error)):
+            error.args = (
+                f"{error}\nfastoffload: the weights are {dtype}, where stock Trainer keeps fp32. "
+                "Use one outside its module under `with self.accelerator.autocast():`.",
+            )
+        raise
 
 
 def _script() -> str:
@@ -72,13 +119,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     It adds one keyword argument, `offload`: a `Config`.
     """
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        Checkpointing.insert_into(cls)
+
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
-        super().__init__(*args, **kwargs)
+        hooks.check_classes()
+        loads = trl.will_load_models(args, kwargs)
+        with loading(self._offload) if loads and not enabled else nullcontext():
+            super().__init__(*args, **kwargs)
+        check_taken_over(self)
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
-        _check_arguments(args, getattr(self, "model", None))
+        _check_arguments(args)
+        _check_model(getattr(self, "model", None))
+        trl.avoid_device_map(args)
         if args.n_gpu > 1:
             _warn_fallbacks(
                 f"{args.n_gpu} GPUs are visible; training uses {args.device} alone. To use all, "
@@ -87,11 +144,27 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
         super().create_accelerator_and_postprocess()
         _check_accelerator(self.accelerator)
-        OffloadAccelerator.take_over(self.accelerator, self._offload, _dtype(args.fp16, args.bf16))
+        hooks.check_instances(args, self.accelerator)
+        launched = self.accelerator.mixed_precision  # As `accelerate launch` may set it.
+        dtype = _dtype(args.fp16, args.bf16) or _dtype(launched == "fp16", launched == "bf16")
+        OffloadAccelerator.take_over(self, self._offload, dtype)
+        self._figures = Figures()
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(self, "callback_handler"):
+            self._drop_model()
         with loading(self._offload):
-            return super().call_model_init(*args, **kwargs)
+            model = super().call_model_init(*args, **kwargs)
+        _check_model(model)
+        return model
+
+    def _drop_model(self) -> None:
+        """Trainer would hold the last trial's model, and its state, while it builds the next."""
+        for holder in (self, self.callback_handler):
+            holder.model = holder.optimizer = holder.lr_scheduler = None
+        self.model_wrapped = None
+        self.accelerator.free_memory()
+        gc.collect()
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """It would not fit. The plan decides what goes there."""
@@ -107,6 +180,35 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().evaluation_loop(*args, **kwargs)
         finally:
             settings.fp16_full_eval, settings.bf16_full_eval = flags
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """generate() calls the encoder past the model's autocast, with fp32 audio or pixels."""
+        generates = getattr(self.args, "predict_with_generate", False)
+        with self.accelerator.autocast() if generates else nullcontext():
+            return super().prediction_step(*args, **kwargs)
+
+    def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL may run the model before training, and expects to find it on the GPU."""
+        if getattr(self, "ref_model", None) is None:
+            self.accelerator.offload_for_inference(self.model)
+        return super().compute_ref_log_probs(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Each step begins here."""
+        if not isinstance(self.optimizer, OffloadOptimizer):
+            hooks.refuse("transformers", "did not pass its optimizer to Accelerator.prepare")
+        self._figures.start_step(self.optimizer)
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Each step ends here, on every rank. log() itself may be called by one alone."""
+        self._figures.end_step(self.optimizer, will_log=self.control.should_log)
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._figures.take())
+        super().log(logs, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Names that need bitsandbytes or torchao get torch's AdamW, to be run in 8 bits."""
@@ -133,12 +235,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         stack = ExitStack()
         stack.enter_context(super().compute_loss_context_manager())
         stack.enter_context(scope.forward())
+        if dtype := self.accelerator.offload_dtype:
+            # The model's outputs are widened to fp32, and a loss may feed them to a part of it.
+            stack.enter_context(scope.autocasting_calls(dtype))
+            stack.enter_context(_explaining_mismatches(dtype))
         return stack
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Mapped, since the state may be larger than RAM."""
-        with serialization_config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
-            super()._load_optimizer_and_scheduler(checkpoint)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

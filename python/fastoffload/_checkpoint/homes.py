@@ -1,0 +1,205 @@
+"""The engine's arrays as streams. No other file of this package looks inside the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from fastoffload import _native
+from fastoffload._checkpoint import sources
+from fastoffload._checkpoint.jobs import scratch
+from fastoffload._checkpoint.sources import Read, Source, Write
+from fastoffload._engine.engine import Engine
+from fastoffload._engine.entry import Entry
+from fastoffload._engine.guard import link_of
+from fastoffload._engine.loss_scale import LossScale
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Param:
+    """A parameter that an engine has."""
+
+    engine: Engine
+    entry: Entry
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.entry.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.entry.shape
+
+    @property
+    def is_trained(self) -> bool:
+        """By any rank."""
+        return self.entry.is_trained
+
+    @property
+    def is_mine(self) -> bool:
+        """This rank writes its weight and, if it is trained, holds its state."""
+        return self.engine.writes(self.entry)
+
+    @property
+    def state_nbytes(self) -> int:
+        return sum(map(self.engine.plan.tensors[self.entry.index].nbytes, STATE))
+
+    def has(self, array: Array) -> bool:
+        """On this rank."""
+        return array in self.entry.homes
+
+    def _swap(self, array: Array) -> tuple[_native.Swap, int] | None:
+        """Waits for the array. If it is in swap, readies that for direct transfers."""
+        self.engine.read(self.entry, array)
+        home = self.entry.homes[array]
+        if home.swap is None:
+            return None
+        self.engine.pipeline.leave_views()
+        return home.swap, home.address
+
+    def source(self, array: Array) -> Source:
+        def open_() -> Read:
+            if place := self._swap(array):
+                return _swap_reader(*place)
+            return sources.reader(self.entry.homes[array].tensor)
+
+        form = self.entry.homes[array].tensor
+        return Source(form.dtype, form.shape, open_)
+
+    def writer(self, array: Array) -> Write:
+        """While overwriting. A piece starts aligned, and ends so or with the array."""
+        if place := self._swap(array):
+            return _swap_writer(*place)
+        return sources.writer(self.entry.homes[array].tensor)
+
+
+def _swap_reader(swap: _native.Swap, address: int) -> Read:
+    def read(start: int, out: Tensor) -> None:
+        offset = address + start * out.itemsize
+        skipped = offset % ALIGNMENT
+        if not (skipped or out.nbytes % ALIGNMENT or out.data_ptr() % ALIGNMENT):
+            _native.swap_read(swap, out.data_ptr(), out.nbytes, offset)
+            return
+        buffer = scratch("swap", skipped + out.nbytes)
+        _native.swap_read(swap, buffer.data_ptr(), buffer.nbytes, offset - skipped)
+        sources.copy(out, buffer[skipped : skipped + out.nbytes])
+
+    return read
+
+
+def _swap_writer(swap: _native.Swap, address: int) -> Write:
+    def write(start: int, piece: Tensor) -> None:
+        offset = address + start * piece.itemsize
+        if piece.nbytes % ALIGNMENT or piece.data_ptr() % ALIGNMENT:
+            buffer = scratch("swap", piece.nbytes)
+            sources.copy(buffer[: piece.nbytes], piece)
+            buffer[piece.nbytes :] = 0
+            piece = buffer
+        _native.swap_write(swap, piece.data_ptr(), piece.nbytes, offset)
+
+    return write
+
+
+def param_of(tensor: object) -> Param | None:
+    """The parameter that `tensor` is, or is a view of."""
+    link = link_of(tensor)
+    return Param(link.engine, link.entry) if link and link.array is Array.WEIGHT else None
+
+
+def source_of(tensor: Tensor) -> Source:
+    param = param_of(tensor)
+    if param is None:
+        return sources.from_tensor(tensor)
+    with DisableTorchFunctionSubclass():
+        if tensor.is_contiguous() and tensor.dtype == param.dtype:
+            weight = param.source(Array.WEIGHT)
+            return sources.window(weight, int(tensor.storage_offset()), tensor.shape)
+    return sources.computed(tensor.dtype, tensor.shape, lambda: tensor.to("cpu", copy=True))
+
+
+@contextmanager
+def _written_directly(engine: Engine) -> Iterator[None]:
+    with engine.ranks.together():
+        engine.pipeline.wait()
+        engine.pipeline.read_ahead([])
+        yield
+        if engine.device.type == "cuda":
+            torch.cuda.synchronize(engine.device)
+
+
+@contextmanager
+def overwriting_weights(params: Sequence[Param]) -> Iterator[None]:
+    """Collective, for those of one engine. Each rank writes its own, and their low halves."""
+    engine, entries = params[0].engine, [param.entry for param in params]
+    with engine.overwrite(entries, "loading a checkpoint"), _written_directly(engine):
+        yield
+    with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
+        torch.autograd.graph.increment_version([t for e in entries for t in (e.param, e.weight)])
+
+
+class State:
+    """What an optimizer holds beside its arrays."""
+
+    def __init__(self, optimizer: OffloadOptimizer) -> None:
+        self._optimizer = optimizer
+        self._engine = optimizer._engine
+
+    def trained(self, group: dict[str, Any]) -> list[Param]:
+        params = (Param(self._engine, entry) for entry in self._optimizer._entries(group["params"]))
+        return [param for param in params if param.is_trained]
+
+    def all_trained(self) -> list[Param]:
+        groups = self._optimizer.param_groups
+        return list(dict.fromkeys(param for group in groups for param in self.trained(group)))
+
+    @contextmanager
+    def overwriting(self) -> Iterator[None]:
+        """Collective."""
+        with self._engine.ranks.together():
+            self._engine.require_state()
+        with _written_directly(self._engine):
+            yield
+
+    def swap_to_come(self) -> int:
+        """The least that this rank will yet reserve, for moments that wait for the first step."""
+        engine, headroom = self._engine, self._engine.headroom
+        if not (headroom and headroom._postponed):
+            return 0
+        plan = headroom._fitting.plan(replace(headroom._room, activations=0))
+        return max(plan.total_nbytes(Tier.SWAP) - engine.plan.total_nbytes(Tier.SWAP), 0)
+
+    def step(self, param: Param) -> int | None:
+        """None before its first. Otherwise its arrays now hold what `optimizer.state` shows."""
+        state = self._optimizer.state.get(param.entry.param)
+        if not state:
+            return None
+        self._optimizer._views.adopt(param.entry, state)
+        return int(state["step"])
+
+    def set_steps(self, steps: dict[Param, int]) -> None:
+        """After their moments were written. All others start again from zeros."""
+        self._optimizer.state.clear()
+        for param, step in steps.items():
+            self._optimizer.state[param.entry.param] = self._optimizer._views.as_is(
+                param.entry, step
+            )
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return self._optimizer._loss_scale
+
+    def set_loss_scale(self, saved: LossScale | None) -> None:
+        if self.loss_scale and saved:
+            self._optimizer._loss_scale = saved
