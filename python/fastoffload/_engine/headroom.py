@@ -23,7 +23,7 @@ from fastoffload._planning.planner import block_sizes
 if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
 
-_MARGIN_SHARE = 8  # Of the need, for the allocator's fragments.
+_MARGIN_SHARE = 16  # Of the need, for the allocator's fragments.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
 
 
@@ -31,7 +31,8 @@ def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
     device = fitting.device
     if not device.from_evidence:
         return fitting.plan(device), device
-    return fitting.roomiest(device, postponed=MOMENTS)
+    plan, room = fitting.roomiest(device)
+    return plan.without(*MOMENTS), room
 
 
 def with_margin(need: int, total: int, largest_block: int = 0) -> int:
@@ -71,7 +72,7 @@ class Headroom:
         spare = 0
         if predicted is not None:
             need = before + predicted
-            if need + need // _MARGIN_SHARE // 4 > self._asked + self._engine.plan.exchange_nbytes:
+            if self._is_tight(need):
                 self._give_back(need)
             if not size.training and self._evidence.knows_inference:
                 plan = self._engine.plan
@@ -94,9 +95,9 @@ class Headroom:
         self._visited.add(entry.block)
         before = self._measured[1]
         grown = self._in_use() - before
-        if done and before + grown > self._asked // 2:
+        if done and self._is_tight(2 * (before + grown)):
             need = before + int(grown / done)
-            if need + need // _MARGIN_SHARE // 2 > self._asked:
+            if self._is_tight(need):
                 self._give_back(need + need // _MARGIN_SHARE + self._engine.plan.exchange_nbytes)
 
     def before_step(self) -> None:
@@ -126,6 +127,11 @@ class Headroom:
     def _in_use(self) -> int:
         return self._gauge.allocated() - self._homed - self._engine.weights.slot_nbytes()
 
+    def _is_tight(self, need: int) -> bool:
+        plan = self._engine.plan
+        free = self._total - self._homed - plan.slot_nbytes - plan.outbox_nbytes
+        return need + need // _MARGIN_SHARE // 2 > free
+
     def _with_margin(self, need: int) -> int:
         return with_margin(need, self._total, max(self._blocks.values()))
 
@@ -151,7 +157,8 @@ class Headroom:
     def _replan(self, activations: int, least: int, postponed: tuple[Array, ...]) -> None:
         # What others hold on the GPU is part of the evidence from here on.
         wanted = replace(self._room, activations=activations, taken=0)
-        plan, room = self._fitting.roomiest(wanted, least, postponed)
+        plan, room = self._fitting.roomiest(wanted, least)
+        plan = plan.without(*postponed)
         if plan != self._engine.plan:
             with torch.inference_mode(False), torch.no_grad():
                 self._engine.replan(plan)

@@ -79,6 +79,11 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
                 )
 
 
+def check_accumulation(steps: int | None) -> None:
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise ConfigError(f"accumulation_steps={steps!r} is not a count. Give 1 or more, or None.")
+
+
 def check_alike(descriptions: Sequence[Sequence[str]]) -> None:
     """`descriptions` has a line for each parameter of each rank."""
     for rank, theirs in enumerate(descriptions):

@@ -1,7 +1,7 @@
 """The planner's ledger: which arrays of one rank have a tier so far."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from fastoffload._planning.layout import Array, TensorSpec, Tier
 
@@ -14,16 +14,14 @@ def spread(index: int) -> str:
 
 
 class Placement:
-    def __init__(
-        self, tensors: Sequence[TensorSpec], rank: int, postponed: Collection[Array] = ()
-    ) -> None:
+    def __init__(self, tensors: Sequence[TensorSpec], rank: int) -> None:
         self.tensors = tensors
         self.tiers: list[dict[Array, Tier]] = [{} for _ in tensors]
         self._sizes = {
             (index, array): nbytes
             for index, tensor in enumerate(tensors)
             for array in (Array if tensor.owner == rank else [Array.WEIGHT])
-            if array not in postponed and (nbytes := tensor.nbytes(array))
+            if (nbytes := tensor.nbytes(array))
         }
 
     def homeless(self, *arrays: Array) -> list[Item]:
