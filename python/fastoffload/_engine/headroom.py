@@ -23,15 +23,25 @@ from fastoffload._planning.planner import block_sizes
 if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
 
+_SEARCH_STEPS = 5
 _MARGIN_SHARE = 16  # Of the need, for the allocator's fragments.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
 
 
 def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
+    """The nearest to a full GPU that leaves the guessed room free while the moments are missing."""
     device = fitting.device
     if not device.from_evidence:
         return fitting.plan(device), device
     plan, room = fitting.roomiest(device)
+    too_little = 0
+    for _ in range(_SEARCH_STEPS):
+        middle = replace(device, activations=(too_little + room.activations) // 2)
+        fuller = fitting.plan(middle)
+        if fuller.without(*MOMENTS).total_nbytes(Tier.DEVICE) <= (device.nbytes or 0):
+            plan, room = fuller, middle
+        else:
+            too_little = middle.activations
     return plan.without(*MOMENTS), room
 
 
@@ -51,7 +61,7 @@ class Headroom:
         self._gauge = gauge
         self._total = room.total
         self._room = room
-        self._asked = fitting.device.activations + fitting.device.taken
+        self._asked = room.activations + room.taken
         self._postponed = MOMENTS if room.from_evidence else ()
         self._unannounced = verbose and room.from_evidence
         self._evidence = Evidence(room.total)
@@ -117,7 +127,8 @@ class Headroom:
     def require_state(self) -> None:
         """A resume needs the moments before there is any evidence."""
         if self._postponed:
-            self._replan(self._asked, least=0, postponed=())
+            guess = self._fitting.device
+            self._replan(max(self._asked, guess.activations + guess.taken), least=0, postponed=())
 
     def remedy(self) -> str:
         if self._room.from_evidence and self._room.activations + self._room.taken >= self._asked:

@@ -102,6 +102,14 @@ def drop_file_pages(tensor: torch.Tensor) -> None:
         _unmap_file_pages(range(max(start, mapping.start), min(stop, mapping.stop)))
 
 
+def punch_hole(tensor: torch.Tensor) -> None:
+    """Give back the disk space under a contiguous view of a swap file, where the disk can."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    stop = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < stop:
+        _libc.madvise(start, stop - start, mmap.MADV_REMOVE)
+
+
 class CheckpointPages:
     """Drops the pages of mapped checkpoints whenever more than a few have been read."""
 

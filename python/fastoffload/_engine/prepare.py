@@ -170,7 +170,7 @@ def _start(
         homes = Homes(config, device, topology, workers, fitting.staging_nbytes)
     moving = MoveIn(entries, plan, homes, ranks)
     if config.verbose:
-        note = ", until they are measured" if room.from_evidence else ""
+        note = ": a first guess" if room.from_evidence else ""
         fitting.announce(room, homes, on_gpu, note)
 
     moving.run(_release_engines(model, unshare=False))

@@ -9,7 +9,7 @@ from torch._C import DisableTorchFunctionSubclass
 from fastoffload._engine import masters
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.homes import Homes, Wanted, sizes_in
-from fastoffload._engine.paging import Trimmer
+from fastoffload._engine.paging import Trimmer, punch_hole
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._planning.layout import Array, Plan, Tier
 
@@ -23,6 +23,12 @@ def _rebind(entry: Entry, array: Array, home: Home) -> None:
             moved = torch.empty(0, dtype=view.dtype, device=storage.device)
             moved.set_(storage, view.storage_offset(), view.shape, view.stride())
             Tensor.data.__set__(view, moved)  # type: ignore[attr-defined]
+
+
+def _vacate(home: Home) -> None:
+    """Memory goes with its last reference, but a swap file has other arrays."""
+    if home.tier is Tier.SWAP:
+        punch_hole(home.tensor)
 
 
 def _in_order(moves: Sequence[Wanted], plan: Plan) -> list[list[Wanted]]:
@@ -49,7 +55,7 @@ def relocate(
         for entry, array in planned
         if array in entry.homes and entry.homes[array].tier is not plan.tiers[entry.index][array]
     ]
-    reserved = homes.reserve_swap(moves + new, plan)
+    reserved = homes.reserve_swap(moves, plan)
     trimmer = Trimmer(homes.swap_dirs) if homes.swap_dirs else None
     try:
         for wanted in _in_order(moves, plan):
@@ -59,12 +65,13 @@ def relocate(
                 matters = array is not Array.GRAD or has_gradient(entry) or entry.aliases[array]
                 if matters:
                     _copy(pipeline.claim(entry, array), home.tensor)
+                _vacate(entry.homes[array])
                 entry.homes[array] = home
                 _rebind(entry, array, home)
                 if matters:
                     pipeline.claim(entry, array)  # So that a swap file's view is written out.
         # All or none, since a tensor cannot have half of its moments.
-        fresh = list(homes.supply(new, plan, reserved))
+        fresh = list(homes.supply(new, plan, homes.reserve_swap(new, plan)))
         for (entry, array), home in zip(new, fresh, strict=True):
             entry.homes[array] = home
     finally:
