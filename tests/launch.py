@@ -1,5 +1,6 @@
 """Running a function on several ranks of this machine, over loopback."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -49,6 +50,7 @@ def _run_rank(environment, backend, call, result):
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
+    gc.freeze()  # Or each prepare() would walk all that the server has imported.
     try:
         if backend == "nccl":
             os.environ["LOCAL_RANK"] = "0"

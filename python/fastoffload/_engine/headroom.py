@@ -108,6 +108,9 @@ class Headroom:
         if done and self._is_tight(2 * (before + grown)):
             need = before + int(grown / done)
             if self._is_tight(need):
+                # Autograd holds the resident weights that it has used, wherever their homes go.
+                weights = self._engine.weights
+                need += sum(self._blocks[b] for b in self._visited if weights.is_resident(b))
                 self._give_back(need + need // _MARGIN_SHARE + self._engine.plan.exchange_nbytes)
 
     def before_step(self) -> None:

@@ -14,7 +14,7 @@ import torch
 from fastoffload import _native
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._planning.layout import MOMENTS, STATE, Array, Plan, Tier, scale_count
-from fastoffload._sizes import MIB, parse_size
+from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
 _ANY_NODE = -1
@@ -33,6 +33,7 @@ class _Kind(NamedTuple):
     tier: Tier
     array: Array
     pool_nbytes: int
+    block: int | None = None
 
 
 class Extent(NamedTuple):
@@ -153,6 +154,8 @@ class Homes:
             nbytes = plan.tensors[entry.index].nbytes(array)
             enough = next((fill for below, fill in _SIZE_CLASSES.items() if nbytes < below), 0)
             kinds.append(_Kind(plan.tiers[entry.index][array], array, enough))
+            if array is Array.WEIGHT:  # These move a block at a time, and not in order.
+                kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=entry.block)
             sizes[kinds[-1]].append(nbytes)
         sources = {kind: self._carve(kind, sizes[kind]) for kind in sizes}
         for (entry, array), kind in zip(wanted, kinds, strict=True):

@@ -17,7 +17,7 @@ from fastoffload._engine import scope
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
-from fastoffload._engine.wire import Parcel, Transfer, Wire
+from fastoffload._engine.wire import Form, Parcel, Transfer, Wire
 
 _PIECE_COUNT = 1 << 23  # Bounds the fp32 temporaries.
 _LEAST_SPLIT_COUNT = 1 << 16
@@ -215,25 +215,25 @@ class Reducer:
     def _scatter(self, items: Sequence[_Item], parts: list[list[Tensor]]) -> Transfer:
         """Send each span to its adder. `parts` gets, for each item, those that this rank adds."""
         me = self._ranks.rank
-        sends: list[Parcel] = []
-        receives: list[Parcel] = []
+        sends: defaultdict[int, list[Tensor]] = defaultdict(list)
+        receives: defaultdict[int, list[Form]] = defaultdict(list)
+        own: list[list[Tensor | None]] = []  # None stands for a part that is to be received.
         for item in items:
             grad, item.grad = item.grad, None
-            parts.append([])
+            own.append([])
             for adder, span in self._spans(item.entry):
-                for sender in item.senders:
-                    if sender == me:
-                        assert grad is not None
-                        if adder == me:
-                            parts[-1].append(grad[span])
-                        else:
-                            sends.append((grad[span], adder))
-                    elif adder == me:
-                        parts[-1].append(
-                            self._wire.buffer(span.stop - span.start, item.entry.dtype)
-                        )
-                        receives.append((parts[-1][-1], sender))
-        return self._wire.start(sends, receives)
+                if adder == me:
+                    for sender in item.senders:
+                        own[-1].append(grad[span] if grad is not None and sender == me else None)
+                        if sender != me:
+                            receives[sender].append((span.stop - span.start, item.entry.dtype))
+                elif grad is not None:
+                    sends[adder].append(grad[span])
+        transfer, arriving = self._wire.start_packed(sends, receives)
+        for item, mine in zip(items, own, strict=True):
+            pairs = zip(mine, item.senders, strict=False)
+            parts.append([next(arriving[rank]) if part is None else part for part, rank in pairs])
+        return transfer
 
     def _collect(
         self, items: Sequence[_Item], parts: list[list[Tensor]], results: list[Tensor | None]

@@ -71,6 +71,9 @@ class Weights:
             self._evict(block)
         return before != self._planned
 
+    def is_resident(self, block: int) -> bool:
+        return self._blocks[block].resident
+
     def slot_nbytes(self) -> int:
         return sum(self._blocks[block].nbytes for block in self._slots)
 

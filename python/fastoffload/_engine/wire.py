@@ -1,6 +1,6 @@
 """Bulk transfers between the ranks' devices, through torch.distributed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 
 from fastoffload._engine.ranks import job_timeout
+from fastoffload._planning.layout import SLOT_ALIGNMENT, round_up
 
 Parcel = tuple[torch.Tensor, int]  # A contiguous tensor, and the rank at the other end.
+Form = tuple[int, torch.dtype]  # Of a flat tensor.
 
 
 class Transfer(NamedTuple):
@@ -47,6 +49,36 @@ class Wire:
         self.sent_nbytes += sum(tensor.nbytes for tensor, _ in sends)
         works = dist.batch_isend_irecv(operations) if operations else []
         return Transfer(works, [*sends, *receives])
+
+    def start_packed(
+        self, sends: Mapping[int, Sequence[torch.Tensor]], receives: Mapping[int, Sequence[Form]]
+    ) -> tuple[Transfer, dict[int, Iterator[torch.Tensor]]]:
+        """As one message to and from each rank. Returns, by rank, the tensors that will arrive.
+
+        NCCL runs a peer's messages in pairs, one each way, so unequal ones leave a direction idle
+        and every bias would cost a round trip.
+        """
+        outgoing: list[Parcel] = []
+        for peer, tensors in sends.items():
+            message = tensors[0]
+            if len(tensors) > 1:
+                message, places = self._message([(len(t), t.dtype) for t in tensors])
+                for place, tensor in zip(places, tensors, strict=True):
+                    place.copy_(tensor)
+            outgoing.append((message, peer))
+        incoming = {peer: self._message(forms) for peer, forms in receives.items()}
+        transfer = self.start(outgoing, [(whole, peer) for peer, (whole, _) in incoming.items()])
+        return transfer, {peer: iter(places) for peer, (_, places) in incoming.items()}
+
+    def _message(self, forms: Sequence[Form]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        spans = []
+        end = 0
+        for count, dtype in forms:
+            start = round_up(end, SLOT_ALIGNMENT)
+            end = start + count * dtype.itemsize
+            spans.append((slice(start, end), dtype))
+        whole = self.buffer(end, torch.uint8)
+        return whole, [whole[span].view(dtype) for span, dtype in spans]
 
     def finish(self, transfer: Transfer) -> None:
         """The host waits, which bounds the memory in flight. Queued compute runs on meanwhile."""
