@@ -14,7 +14,7 @@ from torch import nn
 
 import fastoffload
 from checkpoint_support import CPU, tiny_mixtral, whole_state
-from fastoffload._checkpoint import jobs, manifest, sources, staging, tensor_file
+from fastoffload._checkpoint import homes, jobs, manifest, sources, staging, tensor_file
 from fastoffload._checkpoint.layout import Layout
 from support import (
     PLACEMENTS,
@@ -27,6 +27,7 @@ from support import (
     train,
     weights_of,
 )
+from test_headroom import SHORT, Gpu
 
 AUTO = transformers.AutoModelForCausalLM
 STATE_FILE = "optimizer/state-00001-of-00001.safetensors"
@@ -118,6 +119,25 @@ def test_buffers_frozen_weights_and_extras_come_back(tmp_path):
     assert_same_bits(loaded.pop("rng"), extra.pop("rng"))
     assert loaded == extra
     assert_same_bits(copy.deepcopy(other[0].state_dict()), copy.deepcopy(model.state_dict()))
+
+
+def test_moments_that_wait_for_the_first_step_are_counted_and_loaded(device, tmp_path, monkeypatch):
+    gpu = Gpu(device, monkeypatch)
+    gpu.total //= 2
+    data, settings = gpu.data(SHORT, SHORT), {"swap_dir": tmp_path, "host_memory": gpu.state // 4}
+    first = gpu.prepare(**settings)
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    expected = first[1].stats()["swap_bytes"] + homes.State(first[1]).swap_to_come()
+    train(*first, data[:1])
+    assert 0 < expected <= first[1].stats()["swap_bytes"]
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    train(*first, data[1:])
+    unbroken = whole_state(*first)
+    del first
+    second = gpu.prepare(**settings)
+    fastoffload.load_checkpoint(tmp_path / "saved", *second)
+    train(*second, data[1:])
+    assert_same_bits(whole_state(*second), unbroken)
 
 
 def test_a_group_setting_that_needs_pickle_is_left_out_and_said_so(tmp_path):
