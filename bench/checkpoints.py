@@ -23,9 +23,8 @@ from safetensors.torch import save_file
 
 import fastoffload
 
-from .training.shapes import SHAPES, Shape
-
 GIB = 1 << 30
+SHAPES = {"opt-125m": (768, 12, 12), "opt-1.3b": (2048, 24, 32)}  # Width, layers and heads.
 SHARD_COUNT = 3
 SAMPLE_SECONDS = 0.05
 
@@ -35,15 +34,14 @@ def kernel_nbytes(path: str, field: str) -> int:
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
 
 
-def write_model(folder: Path, shape: Shape, kind: str) -> None:
+def write_model(folder: Path, shape: tuple[int, int, int], kind: str) -> None:
     """In fp16 shards, as OPT is published."""
+    width, layers, heads = shape
     config = transformers.OPTConfig(
-        vocab_size=shape.vocabulary,
-        max_position_embeddings=shape.positions,
-        hidden_size=shape.width,
-        ffn_dim=4 * shape.width,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
+        hidden_size=width,
+        ffn_dim=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
         use_cache=False,
     )
     config.save_pretrained(folder)
@@ -113,6 +111,7 @@ class Phases:
 
 
 class Watched(fastoffload.Trainer):
+    optimizer: fastoffload.OffloadOptimizer
     phases: Phases
     saved_from_swap = 0
 
@@ -177,6 +176,8 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     )
     writer.start()
     writer.join()
+    if writer.exitcode:
+        sys.exit(f"Could not write the model in {folder}.")
     disk = disk_rates(folder)
     phases = Phases()
     phases.enter("load")

@@ -33,14 +33,16 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def _savable(group: Mapping[str, Any]) -> dict[str, Any]:
     """Adam reads only plain values, and anything else in a group is not worth a run."""
-    settings = _settings(group)
-    for key in list(settings):
+
+    def is_plain(key: str) -> bool:
         try:
-            plain_data.encode({key: settings[key]}, "param_groups[...]")
+            plain_data.encode({key: group[key]}, "param_groups[...]")
         except ConfigError as error:
             warnings.warn(f"fastoffload: left out of the checkpoint: {error}", stacklevel=2)
-            del settings[key]
-    return settings
+            return False
+        return True
+
+    return {key: value for key, value in _settings(group).items() if is_plain(key)}
 
 
 def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
