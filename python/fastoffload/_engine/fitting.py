@@ -1,13 +1,13 @@
 """Fitting one model to one rank's budgets, again whenever the room for activations changes."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fastoffload._engine.budgets import DeviceBudget, HostBudget
 from fastoffload._engine.homes import Homes
 from fastoffload._engine.ranks import Ranks
-from fastoffload._planning.layout import Array, Plan, TensorSpec, Tier
+from fastoffload._planning.layout import Plan, TensorSpec, Tier
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
 from fastoffload._planning.summary import summarise
 from fastoffload._sizes import format_size
@@ -36,15 +36,13 @@ class Fitting:
         self.staging_nbytes = self.plan(least).staging_nbytes
         self._budget = replace(budget, staging_nbytes=self.staging_nbytes)
 
-    def _make(
-        self, device: DeviceBudget, postponed: Collection[Array], rank: int | None = None
-    ) -> Plan:
+    def _make(self, device: DeviceBudget, rank: int | None = None) -> Plan:
         budget = replace(self._budget, device=device.nbytes)
-        return make_plan(self._specs, budget, self._ranks.seat(rank), postponed)
+        return make_plan(self._specs, budget, self._ranks.seat(rank))
 
-    def plan(self, device: DeviceBudget, postponed: Collection[Array] = ()) -> Plan:
+    def plan(self, device: DeviceBudget) -> Plan:
         try:
-            return self._make(device, postponed)
+            return self._make(device)
         except DoesNotFit as short:
             if short.tier is Tier.DEVICE:
                 raise BudgetError(device.refusal(short.needed)) from None
@@ -55,19 +53,17 @@ class Fitting:
             refusal = self._host.refusal(short.needed, what, swap_would_help=not can_swap)
             raise BudgetError(refusal) from None
 
-    def roomiest(
-        self, wanted: DeviceBudget, least: int = 0, postponed: Collection[Array] = ()
-    ) -> tuple[Plan, DeviceBudget]:
+    def roomiest(self, wanted: DeviceBudget, least: int = 0) -> tuple[Plan, DeviceBudget]:
         """With as much of the `wanted` room for activations as the other tiers allow."""
         try:
-            return self._make(wanted, postponed), wanted
+            return self._make(wanted), wanted
         except DoesNotFit:
             fits = replace(wanted, activations=min(least, wanted.activations))
-        plan, too_much = self.plan(fits, postponed), wanted.activations
+        plan, too_much = self.plan(fits), wanted.activations
         for _ in range(_SEARCH_STEPS):
             middle = replace(wanted, activations=(fits.activations + too_much) // 2)
             try:
-                plan, fits = self._make(middle, postponed), middle
+                plan, fits = self._make(middle), middle
             except DoesNotFit:
                 too_much = middle.activations
         return plan, fits
@@ -83,7 +79,7 @@ class Fitting:
         if self._ranks.local_rank:
             return
         try:
-            plans = [self._make(device, (), rank) for rank in self._ranks.neighbours]
+            plans = [self._make(device, rank) for rank in self._ranks.neighbours]
         except DoesNotFit:
             return
         name, count = "GPU" if on_gpu else "device", len(plans)

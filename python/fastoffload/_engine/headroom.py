@@ -23,19 +23,31 @@ from fastoffload._planning.planner import block_sizes
 if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
 
-_MARGIN_SHARE = 8  # Of the need, for the allocator's fragments.
+_SEARCH_STEPS = 5
+_MARGIN_SHARE = 16  # Of the need, for the allocator's fragments.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
 
 
 def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
+    """The nearest to a full GPU that leaves the guessed room free while the moments are missing."""
     device = fitting.device
     if not device.from_evidence:
         return fitting.plan(device), device
-    return fitting.roomiest(device, postponed=MOMENTS)
+    plan, room = fitting.roomiest(device)
+    too_little = 0
+    for _ in range(_SEARCH_STEPS):
+        middle = replace(device, activations=(too_little + room.activations) // 2)
+        fuller = fitting.plan(middle)
+        if fuller.without(*MOMENTS).total_nbytes(Tier.DEVICE) <= (device.nbytes or 0):
+            plan, room = fuller, middle
+        else:
+            too_little = middle.activations
+    return plan.without(*MOMENTS), room
 
 
-def with_margin(need: int, total: int) -> int:
-    return need + need // _MARGIN_SHARE + total // _SLACK_SHARE
+def with_margin(need: int, total: int, largest_block: int = 0) -> int:
+    """A small tensor that is cut from a freed slot can strand all the rest of it."""
+    return need + need // _MARGIN_SHARE + total // _SLACK_SHARE + largest_block
 
 
 class Headroom:
@@ -49,7 +61,7 @@ class Headroom:
         self._gauge = gauge
         self._total = room.total
         self._room = room
-        self._asked = fitting.device.activations + fitting.device.taken
+        self._asked = room.activations + room.taken
         self._postponed = MOMENTS if room.from_evidence else ()
         self._unannounced = verbose and room.from_evidence
         self._evidence = Evidence(room.total)
@@ -70,12 +82,12 @@ class Headroom:
         spare = 0
         if predicted is not None:
             need = before + predicted
-            if need + need // _MARGIN_SHARE // 4 > self._asked + self._engine.plan.exchange_nbytes:
+            if self._is_tight(need):
                 self._give_back(need)
             if not size.training and self._evidence.knows_inference:
                 plan = self._engine.plan
                 free = self._total - self._homed - plan.slot_nbytes
-                spare = max(free - with_margin(need, self._total), 0)
+                spare = max(free - self._with_margin(need), 0)
         had_extra = self._engine.weights.keep_extra(spare)
         if spare:
             return  # The peak would tell nothing: the weights fill whatever is free.
@@ -93,9 +105,9 @@ class Headroom:
         self._visited.add(entry.block)
         before = self._measured[1]
         grown = self._in_use() - before
-        if done and before + grown > self._asked // 2:
+        if done and self._is_tight(2 * (before + grown)):
             need = before + int(grown / done)
-            if need + need // _MARGIN_SHARE // 2 > self._asked:
+            if self._is_tight(need):
                 self._give_back(need + need // _MARGIN_SHARE + self._engine.plan.exchange_nbytes)
 
     def before_step(self) -> None:
@@ -104,7 +116,7 @@ class Headroom:
         if self._highest is None or not self._room.from_evidence:
             self.require_state()
             return
-        wanted = self._beside_exchange(with_margin(self._highest, self._total))
+        wanted = self._beside_exchange(self._with_margin(self._highest))
         if self._postponed or wanted < self._asked - self._total // _SLACK_SHARE:
             self._replan(wanted, least=self._beside_exchange(self._highest), postponed=())
         if self._unannounced:
@@ -115,7 +127,8 @@ class Headroom:
     def require_state(self) -> None:
         """A resume needs the moments before there is any evidence."""
         if self._postponed:
-            self._replan(self._asked, least=0, postponed=())
+            guess = self._fitting.device
+            self._replan(max(self._asked, guess.activations + guess.taken), least=0, postponed=())
 
     def remedy(self) -> str:
         if self._room.from_evidence and self._room.activations + self._room.taken >= self._asked:
@@ -124,6 +137,14 @@ class Headroom:
 
     def _in_use(self) -> int:
         return self._gauge.allocated() - self._homed - self._engine.weights.slot_nbytes()
+
+    def _is_tight(self, need: int) -> bool:
+        plan = self._engine.plan
+        free = self._total - self._homed - plan.slot_nbytes - plan.outbox_nbytes
+        return need + need // _MARGIN_SHARE // 2 > free
+
+    def _with_margin(self, need: int) -> int:
+        return with_margin(need, self._total, max(self._blocks.values()))
 
     def _beside_exchange(self, need: int) -> int:
         """The plan sets room aside for the exchange of gradients, which a peak includes."""
@@ -140,14 +161,15 @@ class Headroom:
 
     def _give_back(self, need: int) -> None:
         if self._room.from_evidence:
-            wanted = self._beside_exchange(with_margin(need, self._total))
+            wanted = self._beside_exchange(self._with_margin(need))
             if wanted > self._asked:
                 self._replan(wanted, least=0, postponed=self._postponed)
 
     def _replan(self, activations: int, least: int, postponed: tuple[Array, ...]) -> None:
         # What others hold on the GPU is part of the evidence from here on.
         wanted = replace(self._room, activations=activations, taken=0)
-        plan, room = self._fitting.roomiest(wanted, least, postponed)
+        plan, room = self._fitting.roomiest(wanted, least)
+        plan = plan.without(*postponed)
         if plan != self._engine.plan:
             with torch.inference_mode(False), torch.no_grad():
                 self._engine.replan(plan)
