@@ -86,6 +86,7 @@ _SETTINGS = {
     "dory": {"n_input_layers": 2, "n_output_layers": 2, "n_recurrent_layers": DEPTH - 4},
     "dots3_note_text": {f"swa_{name}": size for name, size in _LATENT_ATTENTION.items()},
     "encoder-decoder": {"encoder": _BERT, "decoder": _DECODER},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * WIDTH, "mamba_d_head": 16},
     "gemma3n_text": {"intermediate_size": WIDTH, "num_kv_shared_layers": 2},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * (DEPTH // 2)},
@@ -99,6 +100,7 @@ _SETTINGS = {
     # Its layers reseed the generator from the clock.
     | {f"{kind}_dropout_prob": 0.0 for kind in ("hidden", "local_attention_probs")},
     "speech-encoder-decoder": {"encoder": _WAV2VEC, "decoder": _DECODER},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2, "depths": (1,) * 7},
     "whisper": {"max_source_positions": 32},
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
@@ -166,8 +168,8 @@ def batch(case, model):
     def tokens(*shape):
         return torch.randint(4, VOCABULARY - 16, (2, *shape), generator=generator)
 
-    text = tokens(LENGTH)
     config = model.config
+    text = tokens(LENGTH) % min(getattr(config, "vocab_size", None) or VOCABULARY, VOCABULARY)
     if name.startswith("musicgen"):
         return {"labels": tokens(LENGTH, config.num_codebooks)}
     if name == "git":

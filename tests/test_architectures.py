@@ -15,7 +15,7 @@ SAMPLE = [
     ("causal/rwkv", "plain"),
     ("masked/albert", "plain"),  # One layer, used many times.
     ("masked/deberta-v2", "checkpointed"),
-    ("seq2seq/switch_transformers", "plain"),
+    ("seq2seq/switch_transformers", "bf16"),  # A router that casts itself.
     ("seq2seq/t5", "bf16"),
     ("speech/speech-encoder-decoder", "plain"),  # Weight norm, and LayerDrop.
     ("speech/whisper", "checkpointed"),

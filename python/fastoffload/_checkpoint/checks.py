@@ -33,9 +33,7 @@ def verify(directory: Path, ranks: Ranks, *, only_weights: bool) -> None:
             if only_weights:
                 part = ranks.local_rank, ranks.local_size  # Each machine may have its own copy.
                 records = {
-                    name: record
-                    for name, record in records.items()
-                    if _WEIGHT_FILE.fullmatch(name)
+                    name: record for name, record in records.items() if _WEIGHT_FILE.fullmatch(name)
                 }
             manifest.verify(directory, records, *part)
         elif not only_weights and missing_file(directory):

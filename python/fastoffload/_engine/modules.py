@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastoffload._engine import scope
+from fastoffload._engine import scope, survey
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.headroom import Headroom
 from fastoffload._engine.stand_in import StandIn
@@ -114,13 +114,17 @@ class _Caller:
             return module._call_impl(*args, **kwargs)
 
 
-def _overrides(cls: Any, device: torch.device) -> dict[str, object]:
+def _overrides(cls: Any, device: torch.device, is_cast: bool) -> dict[str, object]:
     """For classes that assume that all their weights are in one place, and stay there."""
 
     def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return cls.save_pretrained(self, *args, **{"max_shard_size": _SHARD_SIZE, **kwargs})
 
-    overrides: dict[str, object] = {}
+    def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """It was given that dtype beforehand, so the cast would only write each weight back."""
+        return self if scope.computing() else cls._apply(self, *args, **kwargs)
+
+    overrides: dict[str, object] = {"_apply": _apply} if is_cast else {}
     if isinstance(getattr(cls, "device", None), property):
         overrides["device"] = property(lambda _: device)
         if device.type == "cuda" and hasattr(cls, "save_pretrained"):
@@ -133,13 +137,13 @@ def _overrides(cls: Any, device: torch.device) -> dict[str, object]:
 
 
 @cache
-def _adapted(cls: Any, device: torch.device) -> type[nn.Module]:
+def _adapted(cls: Any, device: torch.device, is_cast: bool) -> type[nn.Module]:
     def __reduce_ex__(self: nn.Module, protocol: object) -> tuple[Any, ...]:
         return object.__new__, (cls,), self.__getstate__()
 
     # transformers keys registries by a class's name and module, and finds its source through them.
     same = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    overrides = _overrides(cls, device)
+    overrides = _overrides(cls, device, is_cast)
     namespace = {**overrides, **same, "__reduce_ex__": __reduce_ex__}
     return type(cls.__name__, (cls,), namespace) if overrides else cls
 
@@ -165,6 +169,7 @@ def bind_modules(
 ) -> Iterator[Callable[[], object]]:
     """Yields what undoes it. Modules whose parameters are all `in_fp32` escape autocast."""
     passes = _Passes(headroom)
+    cast = survey.cast_in_forward(model)
     for module in model.modules():
         for name, buffer in module._buffers.items():
             module._buffers[name] = None if buffer is None else buffer.to(device)
@@ -174,4 +179,4 @@ def bind_modules(
         exact = all(param in in_fp32 for param in module.parameters())
         module._compiled_call_impl = _Caller(module, device, exact, passes)
         module._parameters = _Parameters(module._parameters)
-        module.__class__ = _adapted(module.__class__, device)  # type: ignore[arg-type]
+        module.__class__ = _adapted(module.__class__, device, module in cast)  # type: ignore[arg-type]

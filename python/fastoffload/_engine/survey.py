@@ -57,6 +57,17 @@ def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
     return kept
 
 
+def cast_in_forward(model: nn.Module) -> dict[nn.Module, torch.dtype]:
+    """The routers of Switch Transformers and NLLB-MoE cast their layers in every forward pass."""
+    return {
+        child: dtype
+        for module in model.modules()
+        if type(module).__name__.endswith("Router")
+        and isinstance(dtype := vars(module).get("dtype"), torch.dtype)
+        for child in module.children()
+    }
+
+
 def choose_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Parameter, torch.dtype]:
     dtypes = {param: param.dtype for param in model.parameters()}
     if dtype is not None:
@@ -66,6 +77,8 @@ def choose_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Parame
                 kept.update(module.parameters())
         for param in filter(torch.is_floating_point, dtypes):
             dtypes[param] = torch.float32 if param in kept else dtype
+    for module, own in cast_in_forward(model).items():
+        dtypes.update(dict.fromkeys(module.parameters(), own))
     return dtypes
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from fastoffload._engine.loading import loading
-from fastoffload._hf import hooks
+from fastoffload._hf import hooks, model_files
 from fastoffload._hf.trainer import TrainerMixin, check_taken_over, enabled
 from fastoffload.config import Config, _from_keywords
 
@@ -48,6 +48,7 @@ def enable(config: Config | None = None, /, **settings: Any) -> None:
     enabled.append(config)
     _undo.callback(enabled.clear)
     _undo.enter_context(loading(config))
+    _undo.enter_context(model_files.streaming_saves())
     _patch_trainer()
 
 
