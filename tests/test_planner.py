@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastoffload._planning.layout import STATE, Array, TensorSpec, Tier
+from fastoffload._planning.layout import STATE, Array, Seat, TensorSpec, Tier
+from fastoffload._planning.owners import assign_owners
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
 from fastoffload._planning.summary import swap_written_per_step
 from fastoffload._sizes import GIB, KIB, MIB
@@ -97,3 +98,55 @@ def test_resident_layers_are_spread_over_the_model():
 def test_a_frozen_parameter_costs_its_weight_alone():
     plan = make_plan([TensorSpec(MIB, 2, 0, False, False)], Budget(None, GIB, False, 32 * KIB, 1))
     assert plan.homed_nbytes(Tier.HOST) == 2 * MIB
+
+
+def test_with_one_micro_batch_swap_takes_gradients_before_state():
+    budget = Budget(30 * GIB, 112 * GIB, True, 8 * MIB, 15)
+    usual = make_plan(opt_13b(), budget)
+    plan = make_plan(opt_13b(), dataclasses.replace(budget, micro_batches=1))
+    assert plan.homed_nbytes(Tier.HOST, Array.GRAD) < GIB
+    assert abs(swap_written_per_step(plan) - swap_written_per_step(usual)) < GIB
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(models(), budgets, st.integers(1, 4), st.integers(1, 2))
+def test_ranks_hold_each_array_once_and_stay_within_the_machine(tensors, budget, local, machines):
+    size = local * machines
+    if size == 1:
+        return
+    tensors = assign_owners(tensors, size)
+    budget = dataclasses.replace(budget, least_commons_nbytes=8 * KIB)
+    for _ in range(2 * size + 1):
+        try:
+            plans = [
+                make_plan(tensors, budget, Seat(r, size, r % local, local)) for r in range(size)
+            ]
+            break
+        except DoesNotFit as short:
+            field = "device" if short.tier is Tier.DEVICE else "host"
+            assert short.needed > getattr(budget, field)
+            budget = dataclasses.replace(budget, **{field: short.needed})
+    else:
+        pytest.fail("the budgets that the refusals named were refused too")
+
+    for index, tensor in enumerate(tensors):
+        homes = [plan.tiers[index] for plan in plans]
+        assert {tiers[Array.WEIGHT] for tiers in homes} in ({Tier.HOST}, {Tier.SWAP})
+        for rank, tiers in enumerate(homes):
+            arrays = {array for array in Array if tensor.nbytes(array)}
+            assert set(tiers) == (arrays if rank == tensor.owner else {Array.WEIGHT})
+    for first in range(0, size, local):
+        assert (
+            sum(plan.total_nbytes(Tier.HOST) for plan in plans[first : first + local])
+            <= budget.host
+        )
+    for plan in plans:
+        assert budget.device is None or plan.total_nbytes(Tier.DEVICE) <= budget.device
+        assert budget.can_swap or plan.total_nbytes(Tier.SWAP) == 0
+
+
+def test_ranks_own_equal_shares_of_every_layer():
+    tensors = assign_owners(opt_13b(), 2)
+    for block in (10, 20, 42):
+        loads = [sum(t.count for t in tensors if t.owner == r and t.block == block) for r in (0, 1)]
+        assert abs(loads[0] - loads[1]) < 0.01 * sum(loads)

@@ -103,6 +103,7 @@ def _fit(
     device: DeviceBudget,
     workers: int,
     ranks: Ranks,
+    micro_batches: int | None,
 ) -> Fitting:
     """The machine's first rank speaks for it, so that all agree on where the weights go."""
     specs = list_specs(entries, config.moments, ranks.size)
@@ -114,8 +115,8 @@ def _fit(
     others = sum(touched[rank] for rank in ranks.neighbours if rank != ranks.rank)
     host = budgets.host_budget(config, held, others)
     commons = _native.commons_nbytes(len(specs), ranks.local_size) if ranks.size > 1 else 0
-    can_swap = bool(_swap_dirs(config))
-    budget = Budget(None, host.nbytes, can_swap, staging_buffer_nbytes(entries), workers, commons)
+    can_swap, buffer = bool(_swap_dirs(config)), staging_buffer_nbytes(entries)
+    budget = Budget(None, host.nbytes, can_swap, buffer, workers, commons, None, micro_batches)
     host, budget = ranks.gather((host, budget))[ranks.neighbours[0]]
     with ranks.together():
         return Fitting(specs, budget, host, device, ranks)
@@ -147,6 +148,7 @@ def _start(
     config: Config,
     dtype: torch.dtype | None,
     device: torch.device,
+    micro_batches: int | None = None,
 ) -> Engine:
     ranks = Ranks.current()
     on_gpu = device.type == "cuda"
@@ -162,15 +164,14 @@ def _start(
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
     entries = list_entries(model, dtypes, optimized, min(rooms, default=None), ranks.size)
     refusals.check_alike(ranks.gather([_describe(entry, config.moments) for entry in entries]))
-    fitting = _fit(model, entries, config, on_device, workers, ranks)
+    fitting = _fit(model, entries, config, on_device, workers, ranks, micro_batches)
     with ranks.together():
         plan, room = first_plan(fitting)
         homes = Homes(config, device, topology, workers, fitting.staging_nbytes)
     moving = MoveIn(entries, plan, homes, ranks)
     if config.verbose:
-        shown = fitting.roomiest(room)[1]
         note = ", until they are measured" if room.from_evidence else ""
-        fitting.announce(shown, homes, on_gpu, note)
+        fitting.announce(room, homes, on_gpu, note)
 
     moving.run(_release_engines(model, unshare=False))
     membership = (moving.commons, ranks.local_rank, ranks.local_size) if moving.commons else None
@@ -211,6 +212,7 @@ def prepare(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
+    accumulation_steps: int | None = None,
 ) -> tuple[_Model, OffloadOptimizer]: ...
 
 
@@ -222,6 +224,7 @@ def prepare(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
+    accumulation_steps: int | None = None,
 ) -> tuple[_Model, None]: ...
 
 
@@ -232,6 +235,7 @@ def prepare(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
+    accumulation_steps: int | None = None,
 ) -> tuple[_Model, OffloadOptimizer | None]:
     """Move `model` into the engine, in place, and return it with the optimizer to use from now on.
 
@@ -244,17 +248,19 @@ def prepare(
         dtype: What the parameters become. By default each keeps its own. Those of 16 bits are
             trained through an fp32 master weight, which starts at the precision they had.
         device: Where to compute. By default the current GPU, or without one the CPU.
+        accumulation_steps: The backward passes in a step, if known. It changes only the plan.
     """
     config = _or_default(config)
     chosen = _choose_device(device)
     refusals.check_model(model, dtype)
+    refusals.check_accumulation(accumulation_steps)
     if optimizer is None:
         with torch.inference_mode(False):
             _start(model, None, config, dtype, chosen)
         return model, None
     refusals.check_optimizer(optimizer, model)
     optimized = {param for group in optimizer.param_groups for param in group["params"]}
-    engine = _start(model, optimized, config, dtype, chosen)
+    engine = _start(model, optimized, config, dtype, chosen, accumulation_steps)
     return model, OffloadOptimizer(optimizer, engine, config.initial_loss_scale)
 
 

@@ -1,7 +1,7 @@
 """What a parameter needs stored, and a plan for storing it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 ALIGNMENT = 4096  # Of every home. Direct I/O needs it, and one rule keeps the accounts exact.
@@ -103,6 +103,10 @@ class Plan:
     exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
     commons_nbytes: int = 0  # In RAM and shared: versions, and a cache of swapped weights.
     kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay in their slots.
+
+    def without(self, *arrays: Array) -> "Plan":
+        tiers = ({a: tier for a, tier in each.items() if a not in arrays} for each in self.tiers)
+        return replace(self, tiers=tuple(tiers))
 
     def homed_nbytes(self, tier: Tier, *arrays: Array) -> int:
         """The bytes of `arrays` (by default all) that live in `tier`."""
