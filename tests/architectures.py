@@ -94,13 +94,17 @@ _SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (DEPTH // 2)},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "mimi": {"upsample_groups": WIDTH},
+    "moonshine_streaming": {"num_key_value_heads": HEADS},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "qwen4_exp_text": _INDEXER,
+    "perceiver": {"max_position_embeddings": LENGTH, "num_latents": 8},
     "reformer": {"axial_pos_embds_dim": (16, 48), "axial_pos_shape": (4, 4), "hash_seed": 0}
     # Its layers reseed the generator from the clock.
     | {f"{kind}_dropout_prob": 0.0 for kind in ("hidden", "local_attention_probs")},
     "speech-encoder-decoder": {"encoder": _WAV2VEC, "decoder": _DECODER},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2, "depths": (1,) * 7},
+    "vibevoice_acoustic_tokenizer": {"num_filters": 2, "depths": (1,) * 7},
     "whisper": {"max_source_positions": 32},
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
