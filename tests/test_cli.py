@@ -30,6 +30,7 @@ def test_the_console_script_is_the_same_program():
         (["--help"], cli.demo.SUMMARY),
         (["demo", "--help"], "--swap-queue-depth"),
         (["bench", "--help"], "usage: fastoffload bench"),
+        (["plan", "--help"], "--gradient-checkpointing"),
     ],
 )
 def test_help_and_version_do_not_import_torch(args, expected, monkeypatch):

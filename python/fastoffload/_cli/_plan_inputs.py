@@ -75,9 +75,9 @@ class Question:
             nbytes = CARDS[args.gpu].nbytes
         elif torch.cuda.is_available():
             card = torch.cuda.get_device_properties(0)
-            name, count, nbytes = card_like(card.name), torch.cuda.device_count(), card.total_memory
-            if name.removeprefix("rtx") not in card.name.lower():
-                source = ASSUMED
+            count, nbytes = torch.cuda.device_count(), card.total_memory
+            listed = card_like(card.name)
+            name, source = (listed, DETECTED) if listed else (USUAL_CARD, ASSUMED)
             if isinstance(budget, int) and budget > nbytes:  # It describes a larger card.
                 nbytes = None
         elif isinstance(budget, int):

@@ -41,7 +41,7 @@ def _arguments(change: Change) -> list[str]:
             words.append(flag)
         elif name == "swap_dir":
             words += [flag, *value]
-        elif name != "ram_in_use":
+        elif name not in ("ram_in_use", "card_nbytes"):
             is_size = name in _SIZES and isinstance(value, int)
             words += [flag, f"{value // GIB}GiB" if is_size else str(value)]
     return words
@@ -110,6 +110,7 @@ class Report:
             },
             "tiers": {n: self._tier_json(t) for n, t in _TIERS.items()} if forecast.plans else None,
             "peak_ram": peak if forecast.plans else None,
+            "peak_swap_bytes": forecast.peak_swap if forecast.plans else None,
             "step": step and self._step_json(step),
             "shortages": [
                 {"resource": s.resource, "needed_bytes": s.needed, "available_bytes": s.available}
@@ -120,7 +121,7 @@ class Report:
                     "arguments": _arguments(change),
                     "step_seconds": predict_step(after).seconds,
                     "peak_ram_bytes": after.peak_ram,
-                    "swap_bytes": total_nbytes(after.plans, Tier.SWAP),
+                    "peak_swap_bytes": after.peak_swap,
                 }
                 for change, after in self._remedies
             ],
@@ -191,6 +192,11 @@ class Report:
             f"Peak RAM{each}: {format_size(forecast.peak_ram)}, of which the engine holds "
             f"{format_size(forecast.engine_ram)}."
         )
+        if forecast.peak_swap > total_nbytes(forecast.plans, Tier.SWAP):
+            yield (
+                f"Peak swap{each}: {format_size(forecast.peak_swap)}, since arrays move once the "
+                "activations are measured."
+            )
         yield f"Activations: {format_size(forecast.workload.activation_nbytes)} on each {name}."
 
     def _step_lines(self, step: Step) -> Iterator[str]:
@@ -221,7 +227,7 @@ class Report:
                 f"{format_size(short.available)} is available."
             )
         if not self._remedies:
-            yield "No change of settings was found that makes it fit. It needs a larger GPU."
+            yield "No change was found that makes it fit."
             return
         yield "It fits with any one of these:" if len(self._remedies) > 1 else "It fits with:"
         flags = [shlex.join(_arguments(change)) for change, _ in self._remedies]
@@ -268,7 +274,7 @@ class Report:
 
 
 def _outcome(forecast: Forecast) -> str:
-    swap = total_nbytes(forecast.plans, Tier.SWAP)
+    swap = forecast.peak_swap
     return (
         f"{_seconds(predict_step(forecast).seconds)} a step, "
         f"{format_size(forecast.peak_ram)} of RAM" + f", {format_size(swap)} of swap" * bool(swap)

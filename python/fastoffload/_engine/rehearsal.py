@@ -15,7 +15,7 @@ from fastoffload._engine.prepare import list_entries, list_specs, staging_buffer
 from fastoffload._engine.ranks import Ranks
 from fastoffload._planning import hardware
 from fastoffload._planning.layout import Array, Plan, Tier
-from fastoffload._planning.planner import Budget, DoesNotFit
+from fastoffload._planning.planner import Budget, DoesNotFit, block_sizes
 from fastoffload._planning.scenario import Forecast, Scenario, Shortage, Workload, total_nbytes
 from fastoffload._sizes import GIB, resolve_size
 
@@ -71,11 +71,22 @@ def _rehearse_rank(fitting: Fitting, activations: int) -> tuple[Plan, Plan, int]
     assert room.total is not None
     # What is measured includes gradients on their way out, and on their way between ranks.
     highest = activations + first.outbox_nbytes + first.exchange_nbytes
-    wanted = with_margin(highest, room.total) - first.exchange_nbytes
+    largest_block = max(block_sizes(first.tensors, Array.WEIGHT).values())
+    wanted = with_margin(highest, room.total, largest_block) - first.exchange_nbytes
     plan, room = fitting.roomiest(
         replace(room, activations=wanted), highest - first.exchange_nbytes
     )
     return first, plan, room.activations
+
+
+def _peak_swap(first: Plan, final: Plan) -> int:
+    """What moves into swap has its space reserved before anything moves out."""
+    return first.total_nbytes(Tier.SWAP) + sum(
+        tensor.nbytes(array)
+        for tensor, before, after in zip(final.tensors, first.tiers, final.tiers, strict=True)
+        for array, tier in after.items()
+        if tier is Tier.SWAP and before.get(array) is not Tier.SWAP
+    )
 
 
 def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Shortage:
@@ -88,7 +99,7 @@ def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Sho
     return Shortage("gpu", needed, device.total or 0, "the activations and the engine's buffers")
 
 
-def _shortages(forecast: Forecast, swap_nbytes: int) -> Iterator[Shortage]:
+def _shortages(forecast: Forecast) -> Iterator[Shortage]:
     """Those that the engine finds only as it allocates or trains."""
     scenario = forecast.scenario
     if scenario.on_gpu and forecast.gpu_budget is not None:
@@ -100,8 +111,8 @@ def _shortages(forecast: Forecast, swap_nbytes: int) -> Iterator[Shortage]:
         free := scenario.ram - scenario.ram_in_use
     ):
         yield Shortage("ram", forecast.peak_ram, free, "the whole job")
-    if scenario.disk_free is not None and swap_nbytes > scenario.disk_free:
-        yield Shortage("disk", swap_nbytes, scenario.disk_free, "swap")
+    if scenario.disk_free is not None and forecast.peak_swap > scenario.disk_free:
+        yield Shortage("disk", forecast.peak_swap, scenario.disk_free, "swap")
 
 
 def _other_ram(forecast: Forecast, plans: Sequence[Plan], engine_ram: int) -> int:
@@ -139,16 +150,14 @@ def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Foreca
     except DoesNotFit as short:
         return replace(forecast, shortages=[_refusal(short, forecast, device)])
     firsts, plans, rooms = zip(*outcomes, strict=True)
-    engine_ram, swap = (
-        max(total_nbytes(firsts, tier), total_nbytes(plans, tier))
-        for tier in (Tier.HOST, Tier.SWAP)
-    )
+    engine_ram = max(total_nbytes(firsts, Tier.HOST), total_nbytes(plans, Tier.HOST))
     forecast = replace(
         forecast,
         plans=plans,
         activation_room=min(rooms),
         engine_ram=engine_ram,
+        peak_swap=sum(map(_peak_swap, firsts, plans)),
         other_ram=_other_ram(forecast, plans, engine_ram),
         least_gpu_update=LEAST_COUNT.get("cuda" if scenario.on_gpu else "cpu", math.inf),
     )
-    return replace(forecast, shortages=list(_shortages(forecast, swap)))
+    return replace(forecast, shortages=list(_shortages(forecast)))

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -155,4 +156,6 @@ class Skeleton:
         layers *= 1 + bool(getattr(self._config, "is_encoder_decoder", False))
         count = sum(param.numel() for param in model.parameters())
         vocabulary = getattr(self._text, "vocab_size", 0)
+        if not model.supports_gradient_checkpointing:
+            scenario = replace(scenario, gradient_checkpointing=False)
         return workload_by_formula(scenario, count, width, layers, vocabulary, why)

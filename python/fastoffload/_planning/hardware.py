@@ -7,7 +7,7 @@ from fastoffload._sizes import GIB, MIB
 # RAM beside the engine's.
 PROCESS_NBYTES = 1400 * MIB  # Python, torch, transformers and the CUDA libraries.
 CPU_PROCESS_NBYTES = 512 * MIB  # The same without CUDA.
-NCCL_NBYTES = 768 * MIB  # More for each of several ranks on GPUs.
+NCCL_NBYTES = 1100 * MIB  # More for each of several ranks on GPUs.
 PAGE_RECORD_SHARE = 256  # Of the engine's RAM: page tables, and the driver's list of pinned pages.
 
 # GPU memory that torch's allocator never sees.
@@ -17,7 +17,11 @@ NCCL_DEVICE_NBYTES = 512 * MIB
 SUSTAINED_SHARE = 0.5  # Of a data sheet's FLOP/s, over a whole pass.
 OPERATION_SECONDS = 25e-6  # For Python to launch one of torch's operations.
 # The GPU's memory traffic for one parameter, updated by a chain of stock torch operations.
-GPU_UPDATE_NBYTES = {"fp32": 370, "8bit": 670}
+# From the rates measured on an H100. fp32 weights were not measured, and are given bf16's.
+GPU_UPDATE_NBYTES = {
+    "fp32": {"fp16": 360, "bf16": 255, "fp32": 255},
+    "8bit": {"fp16": 745, "bf16": 645, "fp32": 645},
+}
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26
 
@@ -53,7 +57,7 @@ CARDS = {
 }
 
 
-def card_like(device_name: str) -> str:
+def card_like(device_name: str) -> str | None:
     """The listed card for a name such as "Tesla V100-SXM2-32GB"."""
     words = device_name.lower().replace("rtx ", "rtx").replace("-", " ").split()
-    return next((name for name in CARDS if name in words), USUAL_CARD)
+    return next((name for name in CARDS if name in words), None)

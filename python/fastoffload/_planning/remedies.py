@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fastoffload._planning.hardware import CARDS
 from fastoffload._planning.scenario import Forecast, Scenario
 from fastoffload._sizes import GIB
 
@@ -53,6 +54,12 @@ def _ladders(forecast: Forecast) -> Iterator[_Ladder]:
         yield [{**change, "ram_in_use": 0} for change in more]
     halves = (now.seq_len >> shift for shift in range(1, now.seq_len.bit_length()))
     yield [{"seq_len": length} for length in halves if length >= _LEAST_SEQ_LEN]
+    if now.on_gpu and now.card_nbytes is not None and now.gpu_memory == "auto":
+        yield [
+            {"gpu": name, "card_nbytes": card.nbytes}
+            for name, card in sorted(CARDS.items(), key=lambda item: item[1].nbytes)
+            if card.nbytes > now.card_nbytes + GIB and (card.has_bf16 or now.dtype != "bf16")
+        ]
     if now.on_gpu and not now.share_gpu:
         yield [{"gpus": count} for count in range(now.gpus + 1, _MOST_GPUS + 1)]
     yield [{"machines": count} for count in range(now.machines + 1, _MOST_MACHINES + 1)]

@@ -81,13 +81,14 @@ class Scenario:
         reduction = link * hardware.REDUCTION_SHARE
         if self.machines > 1:
             reduction = min(reduction, hardware.NETWORK_RATE * self.sharers / self.gpus)
+        per_parameter = hardware.GPU_UPDATE_NBYTES[self.moments][self.dtype]
         assumed = {
             "gpu_tflops": peak * hardware.SUSTAINED_SHARE,
             "link_rate": link,
             "reduction_rate": reduction,
             "disk_rate": hardware.DISK_RATE * max(len(self.swap_dir), 1),
             "cpu_adam_rate": hardware.CPU_ADAM_RATE,
-            "gpu_adam_rate": card.memory_rate / hardware.GPU_UPDATE_NBYTES[self.moments],
+            "gpu_adam_rate": card.memory_rate / per_parameter,
         }
         return Rates(**{**assumed, **self.known_rates})
 
@@ -113,10 +114,11 @@ def workload_by_formula(
 ) -> Workload:
     """For a dense transformer whose attention keeps no square matrix."""
     tokens, itemsize = scenario.batch * scenario.seq_len, 4 if scenario.dtype == "fp32" else 2
-    layer = 20 * width * itemsize
+    layer = 18 * width * itemsize
     saved = layers * width * itemsize + layer if scenario.gradient_checkpointing else layers * layer
     # The logits, and three fp32 tensors of their size in the loss and its gradient.
-    nbytes = tokens * (saved + layer + vocabulary * (itemsize + 12)) + vocabulary * width * itemsize
+    loss = vocabulary * (itemsize + 12)
+    nbytes = tokens * (saved + max(layer // 2, loss)) + vocabulary * width * itemsize
     forward = Work(tokens * (2 * parameters + 2 * layers * scenario.seq_len * width), 30 * layers)
     passes = 2 + scenario.gradient_checkpointing
     backward = Work(passes * forward.flops, passes * forward.operations)
@@ -144,6 +146,7 @@ class Forecast:
     activation_room: int = 0
     engine_ram: int = 0  # At its highest, which may be before the activations are measured.
     other_ram: int = 0
+    peak_swap: int = 0
     least_gpu_update: float = 0  # The elements from which a tensor is updated on the GPU.
 
     @property
