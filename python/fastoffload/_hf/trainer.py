@@ -18,11 +18,8 @@ from fastoffload._engine.loading import loading
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._hf import hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
-<<<<<<< HEAD
 from fastoffload._hf.checkpointing import Checkpointing
-=======
 from fastoffload._hf.figures import Figures
->>>>>>> jobs
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
 
