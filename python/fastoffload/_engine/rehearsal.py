@@ -1,7 +1,7 @@
 """The decisions of `prepare` and of the first step, for a machine that need not be this one."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -31,8 +31,8 @@ class _Absent(Ranks):
 class _Fitting(Fitting):
     """Its refusals stay figures."""
 
-    def plan(self, device: DeviceBudget, postponed: Collection[Array] = ()) -> Plan:
-        return self._make(device, postponed)
+    def plan(self, device: DeviceBudget) -> Plan:
+        return self._make(device)
 
 
 def host_nbytes(scenario: Scenario) -> int:

@@ -52,9 +52,13 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     def _offload(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> OffloadOptimizer:
         if isinstance(optimizer, OffloadOptimizer):  # train() again, or the user prepared it.
             return optimizer
+        trainer = self._trainer()
+        steps = trainer.args.gradient_accumulation_steps if trainer else None
         with self._companions.what_is_left(self.offload_config) as config:
-            dtype = self.offload_dtype
-            return prepare(model, optimizer, config, dtype=dtype, device=self.device)[1]
+            dtype, device = self.offload_dtype, self.device
+            return prepare(
+                model, optimizer, config, dtype=dtype, device=device, accumulation_steps=steps
+            )[1]
 
     def offload_for_inference(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         """By default the dtype stays, so that later training finds the checkpoint's precision."""

@@ -2,14 +2,16 @@
 
 Training scans the model cyclically, so a cache would miss every time and placement is static. A
 weight crosses to the device twice per micro-batch, a gradient once, and state is touched once per
-step. So each tier takes weights, then gradients, then state, and swap gets state first.
+step. So each tier takes weights, then gradients, then state, and swap gets state first. With
+one micro-batch a step, a gradient costs the disk no more than state, and is written while the disk
+would idle: then swap gets gradients first.
 
 With several ranks a weight's home is shared, in RAM or swap. A copy on every device would save the
 link at the price of memory several times over, so it comes after whatever spares the disk.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Plan, Seat, TensorSpec, Tier
@@ -17,6 +19,7 @@ from fastoffload._planning.placement import Placement, by_tensor, singly, spread
 
 SLOT_BLOCKS = 3  # One in use and two on their way.
 EXCHANGE_BLOCKS = 3  # One being collected, one going out and one coming in.
+_SCARCE_SLOT_BLOCKS = 2
 _LEAST_STAGING_BUFFERS = 2
 _SMALL_BLOCK_SHARE = 64
 _CACHE_SHARE = 16
@@ -31,6 +34,7 @@ class Budget:
     worker_count: int  # Per rank.
     least_commons_nbytes: int = 0
     staging_nbytes: int | None = None  # Once it has been allocated.
+    micro_batches: int | None = None  # In a step, if that is known.
 
 
 class DoesNotFit(Exception):
@@ -145,6 +149,8 @@ class _Planner:
         if room < max(self.weights.values()):
             raise DoesNotFit(Tier.DEVICE, budget - room + max(self.weights.values()))
         self.slots = min(self.slots, room)
+        if self.shortage > room:  # Every byte of a slot would be a byte more on the disk.
+            self.slots = min(self.slots, _SCARCE_SLOT_BLOCKS * max(self.weights.values()))
         room -= self.slots
         if self.seat.shares_weights:
             room = self.state_to_device(room, only_shortage=True)
@@ -172,12 +178,13 @@ class _Planner:
         room -= self.weights_to_ram(room)
         # Moments fill RAM from the front: the next forward pass can then start while the disk
         # still works on the last blocks. Scales would make many small requests of it.
-        wanted = [
-            *placement.homeless(Array.GRAD),
+        gradients = placement.homeless(Array.GRAD)
+        state = [
             *placement.homeless(Array.SCALES),
             *placement.homeless(Array.LOW),
             *placement.homeless(Array.EXP_AVG, Array.EXP_AVG_SQ),
         ]
+        wanted = state + gradients if self.budget.micro_batches == 1 else gradients + state
         placement.fill(Tier.HOST, singly(wanted), room)
         placement.put(Tier.SWAP, placement.homeless(*Array))
 
@@ -185,14 +192,9 @@ class _Planner:
 _ALONE = Seat()
 
 
-def make_plan(
-    tensors: Sequence[TensorSpec],
-    budget: Budget,
-    seat: Seat = _ALONE,
-    postponed: Collection[Array] = (),
-) -> Plan:
-    """Raises DoesNotFit, or returns a plan within `budget` for all arrays but the `postponed`."""
-    planner = _Planner(Placement(tensors, seat.rank, postponed), budget, seat)
+def make_plan(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat = _ALONE) -> Plan:
+    """Raises DoesNotFit, or returns a plan within `budget`."""
+    planner = _Planner(Placement(tensors, seat.rank), budget, seat)
     if seat.shares_weights:
         planner.share_weights()
     if budget.device is not None:
