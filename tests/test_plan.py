@@ -17,12 +17,12 @@ from fastoffload import _native
 from fastoffload._engine import budgets, rehearsal
 from fastoffload._engine.prepare import engines_of
 from fastoffload._hf import skeleton
-from fastoffload._planning.layout import Tier
+from fastoffload._planning.layout import Array, Tier
 from fastoffload._sizes import GIB, KIB, MIB
 from launch import launch
 
 BATCH, LENGTH = 2, 32
-SMALL_JOB = f"--batch {BATCH} --seq-len {LENGTH} --threads 1"
+SMALL_JOB = f"--batch {BATCH} --seq-len {LENGTH} --threads 1 --loop manual"
 TIERS = {"gpu": "gpu_bytes", "ram": "host_bytes", "swap": "swap_bytes"}
 
 
@@ -135,6 +135,32 @@ def test_the_plan_is_what_prepare_does(
     assert answer["step"]["swap_read_bytes"] == pytest.approx(stats["swap_read_bytes"], rel=0.15)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_plan_is_what_trainer_does(plan, small, tmp_path, accumulate):
+    settings = {"host_memory": 18 * MIB, "gpu_memory": 4 * MIB, "swap_dir": tmp_path, "threads": 1}
+    answer = plan(small, f"--gpu none --accumulate {accumulate}", *as_flags(settings))
+    tokens = torch.randint(4, 512, (LENGTH,))
+    trainer = fastoffload.Trainer(
+        model=transformers.OPTForCausalLM(transformers.AutoConfig.from_pretrained(small)),
+        args=transformers.TrainingArguments(
+            str(tmp_path),
+            max_steps=1,
+            gradient_accumulation_steps=accumulate,
+            use_cpu=True,
+            save_strategy="no",
+            report_to=[],
+        ),
+        train_dataset=[{"input_ids": tokens, "labels": tokens}] * 2,
+        offload=fastoffload.Config(**settings),
+    )
+    trainer.train()
+    (engine,) = engines_of(trainer.model)
+    swap = answer["tiers"]["swap"]
+    assert swap["total_bytes"] == engine.plan.total_nbytes(Tier.SWAP) > 0
+    assert swap["gradient_bytes"] == engine.plan.homed_nbytes(Tier.SWAP, Array.GRAD)
+    assert (swap["gradient_bytes"] > 0) == (accumulate == 1)
+
+
 @pytest.mark.parametrize(("gpus", "machines", "host_mib"), [(2, 1, 16), (3, 1, 14), (1, 2, 9)])
 def test_the_plan_is_what_several_ranks_do(plan, small, tmp_path, gpus, machines, host_mib):
     settings = {"host_memory": host_mib * MIB, "gpu_memory": 7 * MIB, "swap_dir": tmp_path}
@@ -149,12 +175,18 @@ def test_the_plan_is_what_the_engine_settles_on_once_it_has_measured(plan, small
     settings = {"host_memory": 64 * MIB, "gpu_memory": 20 * MIB}
     answer = plan(small, f"{SMALL_JOB} --gpu a100 --dtype fp32", *as_flags(settings))
 
+    job = SimpleNamespace(
+        dtype="fp32", batch=BATCH, seq_len=LENGTH, gradient_checkpointing=False, loop="manual"
+    )
+    workload = skeleton.Skeleton(str(small)).workload(job)
+
     class Gauge:
         def allocated(self):
             return engine.plan.homed_nbytes(Tier.DEVICE) + engine.weights.slot_nbytes()
 
         def peak(self):
-            return engine.plan.total_nbytes(Tier.DEVICE) + answer["activations"]["peak_bytes"]
+            held = engine.plan.homed_nbytes(Tier.DEVICE) + engine.plan.slot_nbytes
+            return held + workload.peak_with(engine.plan.outbox_nbytes)
 
         def reset_peak(self):
             pass
@@ -208,7 +240,7 @@ def test_the_trace_follows_a_real_pass(small):
         loss.backward()
     kept = sum(saved.values()) - sum(param.nbytes for param in model.parameters())
 
-    job = {"dtype": "fp32", "batch": 32, "seq_len": 64, "autocast": True}
+    job = {"dtype": "fp32", "batch": 32, "seq_len": 64, "loop": "trainer"}
     plain, recomputed = (
         skeleton.Skeleton(str(small)).workload(SimpleNamespace(**job, gradient_checkpointing=on))
         for on in (False, True)
@@ -262,7 +294,7 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
         ("--ram 64GiB --batch 32", "gpu", {"--batch", "--gpu"}),
         ("--ram 64GiB --gpu-memory 2GiB", "gpu", {"--gpu-memory"}),
         ("--ram 64GiB --activation-memory 1MiB", "gpu", {"--activation-memory"}),
-        ("--host-memory 1GiB --batch 32", "ram", {"--swap-dir", "--batch"}),
+        ("--host-memory 1GiB --batch 32 --gpu-memory 12GiB", "ram", {"--swap-dir", "--batch"}),
     ],
 )
 def test_every_remedy_fits_and_a_smaller_one_does_not(plan, large, flags, resource, expected):

@@ -120,7 +120,6 @@ class Question:
         checkpointing = self._take("gradient_checkpointing", False)
         if checkpointing and not self.skeleton.can_checkpoint(dtype):
             raise ConfigError("this model has no gradient checkpointing. Leave that flag out.")
-        self.sources["autocast"] = GIVEN if self._args.no_autocast else ASSUMED
         return {
             "dtype": dtype,
             "batch": self._take("batch", 1),
@@ -128,7 +127,7 @@ class Question:
             "accumulate": self._take("accumulate", 1),
             "gradient_checkpointing": checkpointing,
             "evaluate": self._take("evaluate", False),
-            "autocast": not self._args.no_autocast,
+            "loop": self._take("loop", "trainer"),
         }
 
     def _settings(self, gpus: int) -> dict[str, Any]:

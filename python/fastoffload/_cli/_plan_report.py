@@ -244,7 +244,6 @@ class Report:
             yield "Disk space is not checked: give --disk-free."
         idle = {
             "share_gpu": True,
-            "autocast": scenario.dtype == "fp32",
             "disk_rate": not scenario.swap_dir,
             "reduction_rate": scenario.ranks == 1,
             "gpu_adam_rate": not scenario.on_gpu,

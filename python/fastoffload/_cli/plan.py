@@ -96,7 +96,10 @@ def _make_parser() -> argparse.ArgumentParser:
             "accumulate": ("micro-batches in a step (default: 1)", count(1 << 16)),
             "gradient-checkpointing": ("recompute each layer in backward", switch),
             "evaluate": ("evaluate one micro-batch after every step", switch),
-            "no-autocast": ("for your own loop, if unlike Trainer it has no autocast", switch),
+            "loop": (
+                "manual: prepare() with no autocast (default: trainer)",
+                {"choices": ["trainer", "manual"]},
+            ),
         },
         "the machine (default: this one)": {
             "gpu": (

@@ -63,30 +63,31 @@ def _device_budget(scenario: Scenario) -> DeviceBudget:
     return DeviceBudget(total, activations)
 
 
-def _rehearse_rank(fitting: Fitting, activations: int) -> tuple[Plan, Plan, int]:
+def _rehearse_rank(fitting: Fitting, workload: Workload) -> tuple[Plan, Plan, int]:
     """The plans before and after the first step, and the latter's room for activations."""
     first, room = first_plan(fitting)
     if not room.from_evidence:
         return first, first, room.activations
     assert room.total is not None
-    # What is measured includes gradients on their way out, and on their way between ranks.
-    highest = activations + first.outbox_nbytes + first.exchange_nbytes
+    highest = workload.peak_with(first.outbox_nbytes + first.exchange_nbytes)
     largest_block = max(block_sizes(first.tensors, Array.WEIGHT).values())
-    wanted = with_margin(highest, room.total, largest_block) - first.exchange_nbytes
-    plan, room = fitting.roomiest(
-        replace(room, activations=wanted), highest - first.exchange_nbytes
+    wanted, least = (
+        max(nbytes - first.exchange_nbytes, 0)
+        for nbytes in (with_margin(highest, room.total, largest_block), highest)
     )
+    plan, room = fitting.roomiest(replace(room, activations=wanted), least)
     return first, plan, room.activations
 
 
 def _peak_swap(first: Plan, final: Plan) -> int:
     """What moves into swap has its space reserved before anything moves out."""
-    return first.total_nbytes(Tier.SWAP) + sum(
+    moving = sum(
         tensor.nbytes(array)
         for tensor, before, after in zip(final.tensors, first.tiers, final.tiers, strict=True)
         for array, tier in after.items()
-        if tier is Tier.SWAP and before.get(array) is not Tier.SWAP
+        if tier is Tier.SWAP and before.get(array) in (Tier.HOST, Tier.DEVICE)
     )
+    return max(first.total_nbytes(Tier.SWAP) + moving, final.total_nbytes(Tier.SWAP))
 
 
 def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Shortage:
@@ -103,13 +104,14 @@ def _shortages(forecast: Forecast) -> Iterator[Shortage]:
     """Those that the engine finds only as it allocates or trains."""
     scenario = forecast.scenario
     if scenario.on_gpu and forecast.gpu_budget is not None:
-        held = max(plan.total_nbytes(Tier.DEVICE) for plan in forecast.plans)
-        needed, room = forecast.workload.activation_nbytes, forecast.gpu_budget - held
+        plans = forecast.plans
+        in_flight = plans[0].outbox_nbytes + plans[0].exchange_nbytes
+        held = max(plan.total_nbytes(Tier.DEVICE) for plan in plans) - in_flight
+        needed, room = forecast.workload.peak_with(in_flight), forecast.gpu_budget - held
         if needed > room:
-            yield Shortage("gpu", needed, room, "the activations")
-    if scenario.ram is not None and forecast.peak_ram > (
-        free := scenario.ram - scenario.ram_in_use
-    ):
+            yield Shortage("gpu", needed, room, "the activations and the gradients in flight")
+    free = None if scenario.ram is None else scenario.ram - scenario.ram_in_use
+    if free is not None and forecast.peak_ram > free:
         yield Shortage("ram", forecast.peak_ram, free, "the whole job")
     if scenario.disk_free is not None and forecast.peak_swap > scenario.disk_free:
         yield Shortage("disk", forecast.peak_swap, scenario.disk_free, "swap")
@@ -119,9 +121,8 @@ def _other_ram(forecast: Forecast, plans: Sequence[Plan], engine_ram: int) -> in
     scenario = forecast.scenario
     nbytes = scenario.gpus * scenario.process_nbytes + engine_ram // hardware.PAGE_RECORD_SHARE
     if not scenario.on_gpu:
-        nbytes += (
-            total_nbytes(plans, Tier.DEVICE) + len(plans) * forecast.workload.activation_nbytes
-        )
+        nbytes += total_nbytes(plans, Tier.DEVICE)
+        nbytes += len(plans) * forecast.workload.activation_nbytes
     return nbytes
 
 
@@ -134,6 +135,8 @@ def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Foreca
     commons = _native.commons_nbytes(len(specs), scenario.gpus) if scenario.ranks > 1 else 0
     buffer = staging_buffer_nbytes(entries)
     budget = Budget(None, host.nbytes, bool(scenario.swap_dir), buffer, scenario.threads, commons)
+    if scenario.loop == "trainer":  # Only Trainer tells the engine.
+        budget = replace(budget, micro_batches=scenario.accumulate)
     forecast = Forecast(
         scenario=scenario,
         workload=workload,
@@ -146,7 +149,7 @@ def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Foreca
             _Fitting(specs, budget, host, device, _Absent(rank, scenario))
             for rank in range(scenario.gpus)
         )
-        outcomes = [_rehearse_rank(fitting, workload.activation_nbytes) for fitting in fittings]
+        outcomes = [_rehearse_rank(fitting, workload) for fitting in fittings]
     except DoesNotFit as short:
         return replace(forecast, shortages=[_refusal(short, forecast, device)])
     firsts, plans, rooms = zip(*outcomes, strict=True)

@@ -27,13 +27,18 @@ _IN_16_BITS = {"linear", "addmm", "matmul", "bmm", "baddbmm", "conv1d", "conv2d"
 class _Meter(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.flops = self.operations = self.nbytes = self.peak_nbytes = 0
+        self.flops = self.operations = self.nbytes = 0
+        self.profile = [(0, 0)]
         self._known = weakref.WeakSet(param.untyped_storage() for param in model.parameters())
 
     def take_work(self) -> Work:
         work = Work(self.flops, self.operations)
         self.flops = self.operations = 0
         return work
+
+    def take_gradient(self, param: Tensor) -> None:
+        param.grad = None
+        self.profile.append((self.profile[-1][0] + param.nbytes, 0))
 
     def _free(self, nbytes: int) -> None:
         self.nbytes -= nbytes
@@ -56,7 +61,8 @@ class _Meter(TorchDispatchMode):
                 nbytes = round_up(storage.nbytes(), SLOT_ALIGNMENT)
                 weakref.finalize(storage, self._free, nbytes)
                 self.nbytes += nbytes
-        self.peak_nbytes = max(self.peak_nbytes, self.nbytes)
+        made, held = self.profile[-1]
+        self.profile[-1] = made, max(held, self.nbytes)
         return result
 
 
@@ -100,10 +106,6 @@ class _AsOnGpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _drop_gradient(param: Tensor) -> None:
-    param.grad = None
-
-
 def trace(
     model: nn.Module,
     inputs: Mapping[str, Tensor],
@@ -114,7 +116,7 @@ def trace(
     meter = _Meter(model)
     recompute_under(_AsOnGpu(meter, autocast))
     trained = [param for param in model.parameters() if param.requires_grad]
-    hooks = [param.register_post_accumulate_grad_hook(_drop_gradient) for param in trained]
+    hooks = [param.register_post_accumulate_grad_hook(meter.take_gradient) for param in trained]
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), meter:
             torch.default_generator.manual_seed(0)  # Some models drop layers at random.
@@ -125,4 +127,4 @@ def trace(
     finally:
         for hook in hooks:
             hook.remove()
-    return Workload(meter.peak_nbytes, forward, meter.take_work())
+    return Workload(meter.profile, forward, meter.take_work())

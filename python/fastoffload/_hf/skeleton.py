@@ -100,7 +100,7 @@ class Skeleton:
 
     def workload(self, scenario: Scenario) -> Workload:
         s = scenario
-        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.autocast
+        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.loop
         if key not in self._workloads:
             model = self.model(s.dtype)
             try:
@@ -141,7 +141,9 @@ class Skeleton:
                 )
 
         autocast = (
-            DTYPES[scenario.dtype] if scenario.autocast and scenario.dtype != "fp32" else None
+            DTYPES[scenario.dtype]
+            if scenario.loop == "trainer" and scenario.dtype != "fp32"
+            else None
         )
         inputs = self._inputs(model, scenario.batch, scenario.seq_len)
         return trace(model, inputs, autocast, recompute_under)

@@ -30,7 +30,7 @@ class Scenario:
     accumulate: int
     gradient_checkpointing: bool
     evaluate: bool
-    autocast: bool
+    loop: str  # "trainer" or "manual".
 
     gpu: str
     gpus: int
@@ -103,10 +103,19 @@ class Work:
 class Workload:
     """One rank's forward and backward pass over one micro-batch."""
 
-    activation_nbytes: int  # The peak, beside the weights and the gradients that have left.
+    # As the pass goes on: the bytes of gradients made so far, and the most held beside them.
+    profile: Sequence[tuple[int, int]]
     forward: Work
     backward: Work
     untraced: str | None = None  # Why a formula stood in for a trace.
+
+    def peak_with(self, in_flight: int) -> int:
+        """Beside the weights, if up to `in_flight` bytes of gradients have yet to leave."""
+        return max(held + min(made, in_flight) for made, held in self.profile)
+
+    @property
+    def activation_nbytes(self) -> int:
+        return self.peak_with(0)
 
 
 def workload_by_formula(
@@ -122,7 +131,7 @@ def workload_by_formula(
     forward = Work(tokens * (2 * parameters + 2 * layers * scenario.seq_len * width), 30 * layers)
     passes = 2 + scenario.gradient_checkpointing
     backward = Work(passes * forward.flops, passes * forward.operations)
-    return Workload(nbytes, forward, backward, why)
+    return Workload([(parameters * itemsize, nbytes)], forward, backward, why)
 
 
 @dataclass(frozen=True, slots=True)
