@@ -75,9 +75,9 @@ class Question:
             nbytes = CARDS[args.gpu].nbytes
         elif torch.cuda.is_available():
             card = torch.cuda.get_device_properties(0)
-            name, count, nbytes = card_like(card.name), torch.cuda.device_count(), card.total_memory
-            if name.removeprefix("rtx") not in card.name.lower():
-                source = ASSUMED
+            count, nbytes = torch.cuda.device_count(), card.total_memory
+            listed = card_like(card.name)
+            name, source = (listed, DETECTED) if listed else (USUAL_CARD, ASSUMED)
             if isinstance(budget, int) and budget > nbytes:  # It describes a larger card.
                 nbytes = None
         elif isinstance(budget, int):
@@ -120,7 +120,6 @@ class Question:
         checkpointing = self._take("gradient_checkpointing", False)
         if checkpointing and not self.skeleton.can_checkpoint(dtype):
             raise ConfigError("this model has no gradient checkpointing. Leave that flag out.")
-        self.sources["autocast"] = GIVEN if self._args.no_autocast else ASSUMED
         return {
             "dtype": dtype,
             "batch": self._take("batch", 1),
@@ -128,7 +127,7 @@ class Question:
             "accumulate": self._take("accumulate", 1),
             "gradient_checkpointing": checkpointing,
             "evaluate": self._take("evaluate", False),
-            "autocast": not self._args.no_autocast,
+            "loop": self._take("loop", "trainer"),
         }
 
     def _settings(self, gpus: int) -> dict[str, Any]:

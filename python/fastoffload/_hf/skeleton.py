@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,7 @@ class Skeleton:
 
     def workload(self, scenario: Scenario) -> Workload:
         s = scenario
-        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.autocast
+        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.loop
         if key not in self._workloads:
             model = self.model(s.dtype)
             try:
@@ -140,7 +141,9 @@ class Skeleton:
                 )
 
         autocast = (
-            DTYPES[scenario.dtype] if scenario.autocast and scenario.dtype != "fp32" else None
+            DTYPES[scenario.dtype]
+            if scenario.loop == "trainer" and scenario.dtype != "fp32"
+            else None
         )
         inputs = self._inputs(model, scenario.batch, scenario.seq_len)
         return trace(model, inputs, autocast, recompute_under)
@@ -155,4 +158,6 @@ class Skeleton:
         layers *= 1 + bool(getattr(self._config, "is_encoder_decoder", False))
         count = sum(param.numel() for param in model.parameters())
         vocabulary = getattr(self._text, "vocab_size", 0)
+        if not model.supports_gradient_checkpointing:
+            scenario = replace(scenario, gradient_checkpointing=False)
         return workload_by_formula(scenario, count, width, layers, vocabulary, why)
