@@ -39,8 +39,10 @@ class Gpu:
 
     def allocated(self):
         (engine,) = engines_of(self._model)
-        held = engine.plan.homed_nbytes(Tier.DEVICE) + engine.weights.slot_nbytes()
-        return held + sum(tensor.nbytes for tensor in self._live)
+        homes = (home for entry in engine.entries for home in entry.homes.values())
+        # Whatever still refers to an old home keeps it in here.
+        self._live.update(h.tensor.untyped_storage() for h in homes if h.tier is Tier.DEVICE)
+        return engine.weights.slot_nbytes() + sum(storage.nbytes() for storage in self._live)
 
     def peak(self):
         return self._peak
@@ -56,7 +58,7 @@ class Gpu:
             held = [ballast]
             output.register_hook(lambda _: held.clear())
         if self.device.type == "cpu":
-            self._live.add(ballast)
+            self._live.add(ballast.untyped_storage())
             self._peak = max(self._peak, self.allocated())
             if self._peak > self.total:
                 raise torch.OutOfMemoryError("out of memory")

@@ -136,6 +136,8 @@ class Headroom:
     def remedy(self) -> str:
         if self._room.from_evidence and self._room.activations + self._room.taken >= self._asked:
             return "set activation_memory higher than it was measured"
+        if self._room.from_evidence and self._homed < max(self._blocks.values()):
+            return "raise gpu_memory, or turn gradient checkpointing on"  # Nothing is left to move.
         return self._fitting.remedy()
 
     def _in_use(self) -> int:

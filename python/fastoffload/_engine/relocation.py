@@ -19,7 +19,8 @@ def _rebind(entry: Entry, array: Array, home: Home) -> None:
     storage = home.tensor.untyped_storage()
     views = [*entry.aliases[array].values(), *([entry.param] if array is Array.WEIGHT else [])]
     with DisableTorchFunctionSubclass():
-        for view in views:
+        # A view's base would keep the old memory alive.
+        for view in (*views, *(view._base for view in views if view._base is not None)):
             moved = torch.empty(0, dtype=view.dtype, device=storage.device)
             moved.set_(storage, view.storage_offset(), view.shape, view.stride())
             Tensor.data.__set__(view, moved)  # type: ignore[attr-defined]
