@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._engine import device_update, reduction
+from fastoffload._engine import averaging, device_update
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
 from launch import launch
@@ -72,7 +72,7 @@ def assert_follows_ddp(source, device, swap_dir, loss_of=None, placements=PLACEM
 
 def follows_ddp(device, swap_dir):
     device_update.LEAST_COUNT = {"cpu": 0, "cuda": 0}
-    reduction._LEAST_SPLIT_COUNT = 1000
+    averaging._LEAST_SPLIT_COUNT = 1000
     _native.set_jitter(200)
     # Ranks start from different weights, and rank 0's must win.
     results = assert_follows_ddp(Net(seed=dist.get_rank()), device, swap_dir)
@@ -103,7 +103,7 @@ def skips_by_batch(model, batch):
 
 
 def takes_other_paths(device, swap_dir):
-    reduction._LEAST_SPLIT_COUNT = 1000
+    averaging._LEAST_SPLIT_COUNT = 1000
     placements = ("all-swap", "device")
     skipping = assert_follows_ddp(Net(), device, swap_dir, skips_by_batch, placements)
     assert_follows_ddp(Experts(depth=6), device, swap_dir, placements=placements)
@@ -125,6 +125,23 @@ def takes_other_paths(device, swap_dir):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_may_skip_layers_and_route_to_different_experts(device, tmp_path, ranks):
     launch(takes_other_paths, ranks, device, tmp_path, device=device)
+
+
+def by_either_route(device, swap_dir):
+    results, taken = [], []
+    for collective in (False, True):
+        model, optimizer = offload(Net(), device, swap_dir, "device", torch.float16)
+        wire = optimizer._engine.wire
+        wire.has_reduce_scatter, start = collective, wire.start_reduce_scatter
+        wire.start_reduce_scatter = lambda *args, start=start: taken.append(1) or start(*args)
+        model(*my_batches(1, device)).backward()  # Unscaled, so that many are subnormal.
+        results.append([optimizer.gradient(param) for param in model.parameters()])
+        assert bool(taken) == collective
+    assert_same_bits(*results)
+
+
+def test_the_collective_and_single_messages_give_the_same_bits(device, tmp_path):
+    launch(by_either_route, 2, device, tmp_path, device=device)
 
 
 def runs_more_passes(device, swap_dir):

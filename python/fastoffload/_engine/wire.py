@@ -16,7 +16,7 @@ Form = tuple[int, torch.dtype]  # Of a flat tensor.
 
 class Transfer(NamedTuple):
     works: Sequence[Any]
-    parcels: Sequence[Parcel]  # Kept until they have arrived.
+    tensors: Sequence[torch.Tensor]  # Kept until it has finished.
 
 
 class Wire:
@@ -24,6 +24,7 @@ class Wire:
 
     def __init__(self, device: torch.device) -> None:
         self.sent_nbytes = 0
+        self.has_reduce_scatter = device.type == "cuda"  # gloo makes it of an all-reduce.
         self._device = device
         on_gpu = device.type == "cuda"
         backend = "nccl" if on_gpu else "gloo"
@@ -48,7 +49,13 @@ class Wire:
         ]
         self.sent_nbytes += sum(tensor.nbytes for tensor, _ in sends)
         works = dist.batch_isend_irecv(operations) if operations else []
-        return Transfer(works, [*sends, *receives])
+        return Transfer(works, [tensor for tensor, _ in (*sends, *receives)])
+
+    def start_reduce_scatter(self, rows: torch.Tensor, total: torch.Tensor) -> Transfer:
+        """On every rank. `total` gets the sum over the ranks of this one's row."""
+        self.sent_nbytes += rows.nbytes - total.nbytes
+        work = dist.reduce_scatter_tensor(total, rows.view(-1), group=self._group, async_op=True)
+        return Transfer([work], [rows, total])
 
     def start_packed(
         self, sends: Mapping[int, Sequence[torch.Tensor]], receives: Mapping[int, Sequence[Form]]
