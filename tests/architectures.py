@@ -37,6 +37,7 @@ _LIMITS = {
     r".*(rank|d_state|state_size)|(mamba_)?chunk_size": 8,
     r".*(intermediate|ffn|d_ff|dff|dim_ff|d_inner|n_inner|feed_forward_size|mlp_dim).*": WIDTH,
     r".*(hidden_(size|dim).*|d_model|d_latents|n_embd|emb(ed|edding)?_(dim|size)|_width)": WIDTH,
+    r"adapter_(in_dim|out_dim|input_size)": WIDTH,
     r"dim|d_embed|.*conv_channels|.*_conv_channels|projection_dim|output_dim": WIDTH,
 }
 # For settings that a default config leaves as None, or lacks, although its model needs them.
@@ -88,6 +89,7 @@ _SETTINGS = {
     "encoder-decoder": {"encoder": _BERT, "decoder": _DECODER},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * WIDTH, "mamba_d_head": 16},
+    "fun_asr_nano": {"adaptor_config": {"hidden_size": WIDTH, "intermediate_size": WIDTH // 4}},
     "gemma3n_text": {"intermediate_size": WIDTH, "num_kv_shared_layers": 2},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * (DEPTH // 2)},
     "kolibri1_1": {"index_num_heads": 1},

@@ -39,7 +39,7 @@ class NotInStock(Exception):
 
 
 def _backward(model, inputs, mode):
-    torch.manual_seed(2)
+    transformers.set_seed(2)
     device = next(iter(inputs.values())).device
     with torch.autocast(device.type, torch.bfloat16, enabled=mode == "bf16"):
         output = model(**inputs)
@@ -56,17 +56,16 @@ def _backward(model, inputs, mode):
 
 
 def _in_stock(model, inputs, mode, device):
-    """The loss and gradients to expect, or None if stock has no run in the same dtypes."""
+    """The loss and gradients to expect, and whether stock's weights had the engine's dtypes."""
     reference = copy.deepcopy(model).to(device)
     if mode != "bf16":
-        return _backward(reference, inputs, mode)
+        return _backward(reference, inputs, mode), True
     if not survey.kept_in_fp32(model, torch.bfloat16):
         for param, dtype in survey.choose_dtypes(reference, torch.bfloat16).items():
             param.data = param.data.to(dtype)
         with contextlib.suppress(RuntimeError):
-            return _backward(reference, inputs, mode)
-    _backward(copy.deepcopy(model).to(device), inputs, mode)  # As stock Trainer runs bf16.
-    return None
+            return _backward(reference, inputs, mode), True
+    return _backward(copy.deepcopy(model).to(device), inputs, mode), False  # As Trainer runs bf16.
 
 
 def _is_finite(loss, gradients):
@@ -83,8 +82,8 @@ def compare(case, mode, device, swap_dir, shallow=True):
         if mode == "bf16":  # The engine rounds ties otherwise than torch.
             for param in filter(torch.is_floating_point, model.parameters()):
                 param.data = param.data.bfloat16().float()
-        expected = _in_stock(model, inputs, mode, device)
-        if expected and not _is_finite(*expected):
+        expected, is_alike = _in_stock(model, inputs, mode, device)
+        if not _is_finite(*expected):
             raise ArithmeticError("the loss or a gradient is not finite")
     except Exception as error:
         if shallow and "does not support" not in str(error):  # Some need their default depth.
@@ -96,9 +95,10 @@ def compare(case, mode, device, swap_dir, shallow=True):
     adamw = torch.optim.AdamW(model.parameters())
     model, _ = fastoffload.prepare(model, adamw, config, dtype=dtype, device=device)
     actual = _backward(model, inputs, mode)
-    if expected is None:
+    if not is_alike:
         assert _is_finite(*actual)
-        return "runs"
+        torch.testing.assert_close(actual[0], expected[0], rtol=0.02, atol=0)
+        return "close"
     if device.type == "cpu":
         assert_same_bits(actual, expected)
     else:  # Some CUDA kernels add in any order.
