@@ -150,6 +150,8 @@ def build(case, shallow=True):
         config.is_decoder = task == "causal"
     if name.startswith("musicgen"):
         config = config.decoder
+    if getattr(config, "use_mamba_kernels", False):
+        config.use_mamba_kernels = False
     if name == "blt":
         config.use_cache = False
     if task in ("seq2seq", "speech"):

@@ -26,6 +26,7 @@ def _default_settings(monkeypatch):
         if name.startswith("FASTOFFLOAD_"):
             monkeypatch.delenv(name)
     yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set.
     if "fastoffload._hf.patches" in sys.modules:
         fastoffload.disable()
 

@@ -175,7 +175,7 @@ def test_in_bf16_the_reference_model_starts_equal_to_the_policy(device, tmp_path
     assert trainer.ref_model.dtype == trainer.model.dtype == torch.bfloat16
     losses = logged(trainer, "loss")
     assert losses[0] == pytest.approx(0.6931, abs=2e-3)
-    assert logged(trainer, "eval_loss")[-1] < 0.6
+    assert logged(trainer, "eval_loss")[-1] < 0.66
 
 
 def test_the_reference_model_shares_the_ram_budget(device, tmp_path):

@@ -385,7 +385,8 @@ def test_a_loss_that_feeds_fp32_outputs_to_a_bf16_head(through_module, device, t
             return next_token_loss(logits, inputs["labels"])
 
     stock, ours = both(tiny_gpt2, device, tmp_path, cls=HeadApart, bf16=True, max_steps=2)
-    if not through_module:
+    # On a CPU, transformers 4 has all of the loss under autocast.
+    if not through_module and not getattr(ours, "use_cpu_amp", False):
         with pytest.raises(RuntimeError, match=r"weights are torch\.bfloat16.*autocast"):
             ours.train()
         return

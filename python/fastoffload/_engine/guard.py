@@ -22,6 +22,10 @@ from fastoffload._planning.layout import Array
 from fastoffload.errors import UnsupportedError
 
 LINK = "_fastoffload"
+COMPILE_REFUSAL = (
+    "torch.compile has reached a weight of fastoffload's, and cannot follow weights that move. "
+    "Call the plain module."
+)
 
 # Operations by name. A property counts under its own.
 METADATA = frozenset(
@@ -199,10 +203,7 @@ class Guarded(Tensor):
             with DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if CompileContext.try_get():
-            raise UnsupportedError(
-                "torch.compile has reached a weight of fastoffload's, and cannot follow weights "
-                "that move. Call the plain module."
-            )
+            raise UnsupportedError(COMPILE_REFUSAL)
         call = _Call(func, name, args, kwargs or {})
         if name in _RESHAPING and _is_parameter(args[0]):
             raise UnsupportedError(

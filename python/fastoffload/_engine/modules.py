@@ -8,21 +8,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._engine import scope, survey
-from fastoffload._engine.guard import link_of
+from fastoffload._engine.guard import COMPILE_REFUSAL, link_of
 from fastoffload._engine.headroom import Headroom
 from fastoffload._engine.stand_in import StandIn
+from fastoffload.errors import UnsupportedError
 
 # safetensors copies all of a shard's GPU tensors to RAM at once, and a shard is 50 GB by default.
 _SHARD_SIZE = "1GB"
+
+
+@torch._disable_dynamo
+def _refuse_compile() -> None:
+    """Apart, since Dynamo takes an exception in what it traces as a cue to try the next frame."""
+    raise UnsupportedError(COMPILE_REFUSAL)
 
 
 class _Parameters(dict[str, Any]):
     """`module.weight` indexes this, while `parameters()` and `state_dict()` iterate over it."""
 
     def __getitem__(self, name: str) -> Any:
+        if is_dynamo_compiling():
+            _refuse_compile()
         param = super().__getitem__(name)
         if scope.computing() and (link := link_of(param)):
             return link.engine.for_compute(link.entry)
@@ -74,6 +84,8 @@ class _Caller:
         self._narrows = device.type == "cpu" and isinstance(module, nn.LayerNorm | nn.GroupNorm)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            _refuse_compile()
         if self._passes.inside:
             return self._in_scope(args, kwargs)
         with self._passes.outermost((args, kwargs)), self._autocast():
