@@ -7,8 +7,8 @@ from fastoffload._sizes import GIB, MIB
 # RAM beside the engine's.
 PROCESS_NBYTES = 1400 * MIB  # Python, torch, transformers and the CUDA libraries.
 CPU_PROCESS_NBYTES = 512 * MIB  # The same without CUDA.
-NCCL_NBYTES = 1100 * MIB  # More for each of several ranks on GPUs.
-PAGE_RECORD_SHARE = 256  # Of the engine's RAM: page tables, and the driver's list of pinned pages.
+NCCL_NBYTES = 350 * MIB  # More for each of several ranks on GPUs.
+PAGE_RECORD_SHARE = 512  # Of the engine's RAM: page tables, and the driver's list of pinned pages.
 
 # GPU memory that torch's allocator never sees.
 CONTEXT_NBYTES = GIB  # The CUDA context, cuBLAS and cuDNN.
@@ -49,7 +49,7 @@ CARDS = {
     "v100-16gb": Card(16150 * MIB, 125, 15.7, 900, 12, has_bf16=False),
     "rtx3090": Card(24150 * MIB, 71, 35.6, 936, 24),
     "rtx4090": Card(24100 * MIB, 165, 82.6, 1008, 24),
-    "a100": Card(81100 * MIB, 312, 19.5, 2039, 24),
+    "a100": Card(8350 * MIB, 312, 19.5, 2039, 24),
     "a100-40gb": Card(40400 * MIB, 312, 19.5, 1555, 24),
     "h100": Card(81000 * MIB, 989, 67, 3350, 50),
     "h200": Card(143100 * MIB, 989, 67, 4800, 50),

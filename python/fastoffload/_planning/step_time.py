@@ -139,13 +139,16 @@ def predict_step(forecast: Forecast) -> Step:
 
     # The pass that follows an update waits for each block as it comes to it.
     updating, counts = _update_traffic(forecast)
-    traffic = updating + _weight_traffic(plans, kept_too=True)
-    first = busy(workload.forward, traffic)
+    fetching = _weight_traffic(plans, kept_too=True)
+    traffic = updating + fetching
+    first, alone = busy(workload.forward, traffic), busy(workload.forward, fetching)
     # It starts only once the GPU has done its part, and other machines have their copies.
     before = counts["gpu"] / devices / (rates.gpu_adam_rate * _GIGA)
-    first["reduction"] += (before + first["gpu"]) * bool(traffic.sent)
-    first["gpu"] += before
-    first["python"] += before
+    if updating.sent:
+        first["reduction"] += before + max(alone.values())
+    longest = max(alone, key=alone.__getitem__)
+    blamed = "gpu" if before > alone[longest] else longest
+    first[blamed] = max(first[blamed], before + alone[longest])
     # The link and the disk draw on the same RAM bandwidth as the CPU's update.
     beside = traffic.to_gpu + traffic.from_gpu + traffic.read + traffic.written
     on_cpu = counts["cpu"] + beside / hardware.CPU_UPDATE_NBYTES
