@@ -323,8 +323,8 @@ def test_a_job_that_nothing_can_help_has_no_remedy(plan, tmp_path):
         ("--link-rate", "link"),
         ("--reduction-rate", "reduction"),
         ("--cpu-adam-rate", "cpu_adam"),
-        ("--gpu-tflops", "gpu"),
-        ("--gpu-adam-rate", "gpu"),
+        ("--gpu-tflops", "compute"),
+        ("--gpu-adam-rate", "compute"),
     ],
 )
 def test_a_slow_enough_resource_sets_the_step(plan, large, flag, bottleneck):

@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
 from fastoffload._cli._plan_inputs import ASSUMED, DETECTED, MEASURED, Question
@@ -22,7 +23,7 @@ _SIZES = (
     *("host_memory", "gpu_memory", "activation_memory"),
 )
 _RESOURCES = {
-    "gpu": "the GPU",
+    "compute": "computing",
     "python": "Python's launches",
     "link": "the GPU's link",
     "disk": "the disk",
@@ -205,9 +206,11 @@ class Report:
             f"{self._tokens_per_second(step):,.0f} tokens/s. "
             f"The bottleneck is {_RESOURCES[step.bottleneck]}."
         )
-        for phase in step.phases:
-            name = phase.name.replace("_", " ") + f" x {phase.count}" * (phase.count > 1)
-            yield f"  {name:<22}{_seconds(phase.seconds):>9}  {_RESOURCES[phase.bottleneck]}"
+        for name, phases in groupby(step.phases, lambda phase: phase.name):
+            part = Step(list(phases))
+            count = sum(phase.count for phase in part.phases)
+            label = name.replace("_", " ") + f" x {count}" * (count > 1)
+            yield f"  {label:<22}{_seconds(part.seconds):>9}  {_RESOURCES[part.bottleneck]}"
         if life := self._life(step):
             drives = "An SSD" if len(self.forecast.scenario.swap_dir) == 1 else "Each SSD"
             yield _wrapped(

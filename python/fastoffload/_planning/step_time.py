@@ -127,7 +127,7 @@ def predict_step(forecast: Forecast) -> Step:
 
     def busy(work: Work, traffic: Traffic) -> dict[str, float]:
         return {
-            "gpu": work.flops * scenario.sharers / (rates.gpu_tflops * 1e12),
+            "compute": work.flops * scenario.sharers / (rates.gpu_tflops * 1e12),
             "python": work.operations * hardware.OPERATION_SECONDS,
             "link": max(traffic.to_gpu, traffic.from_gpu) / devices / (rates.link_rate * _GIGA),
             "disk": (traffic.read + traffic.written) / (rates.disk_rate * _GIGA),
@@ -147,7 +147,7 @@ def predict_step(forecast: Forecast) -> Step:
     if updating.sent:
         first["reduction"] += before + max(alone.values())
     longest = max(alone, key=alone.__getitem__)
-    blamed = "gpu" if before > alone[longest] else longest
+    blamed = "compute" if before > alone[longest] else longest
     first[blamed] = max(first[blamed], before + alone[longest])
     # The link and the disk draw on the same RAM bandwidth as the CPU's update.
     beside = traffic.to_gpu + traffic.from_gpu + traffic.read + traffic.written
