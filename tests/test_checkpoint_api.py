@@ -216,7 +216,7 @@ def test_files_agree_with_the_safetensors_library_and_zlib(direct, tmp_path, mon
     tensors = {
         f"{dtype}-{count}": torch.randint(2 if dtype is torch.bool else 99, (count,)).to(dtype)
         for dtype in (torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64)
-        for count in (0, 1, 511, 513, (1 << 20) + 1)
+        for count in (0, 1, 511, 513, 4096, (1 << 20) + 1)
     }
     given = {name: sources.from_tensor(each) for name, each in tensors.items()}
     tensor_file.write(tmp_path / "ours.safetensors", given, {"format": "pt"})

@@ -211,7 +211,7 @@ def test_too_little_room_is_refused_before_the_first_step(finished, tmp_path, mo
     one = checks.disk_nbytes(finished[0] / "out" / "checkpoint-2")
     disk = os.statvfs_result((1, 1, 100 * one, 0, int(2.5 * one), 0, 0, 0, 0, 255))
     monkeypatch.setattr(os, "statvfs", lambda path: disk)
-    settings = {"bf16": True, "save_steps": 1}
+    settings = {"bf16": True, "save_steps": 1.0}
     trainer = make_trainer(gpt2(), tmp_path, save_total_limit=2, **settings)
     with pytest.raises(fastoffload.BudgetError, match=r"3 checkpoints.*2 kept.*beside swap"):
         trainer.train()

@@ -116,12 +116,16 @@ def test_a_mapped_checkpoint_is_not_held_beside_its_copy(published):
     assert MODEL_MIB - SPARE_MIB < rose < MODEL_MIB + SPARE_MIB
 
 
-def loads_with_the_others(folder, host_memory, swap_dir):
+def loads_with_the_others(folder, host_memory, swap_dir, store):
     config = fastoffload.Config(host_memory=host_memory, swap_dir=swap_dir, verbose=False)
     load(folder, "tiny", config)
     dist.barrier()
-    start = mib("smaps_rollup", "Pss")
+    start, rank = mib("smaps_rollup", "Pss"), dist.get_rank()
+    if store:  # As when TrainingArguments is made after the model.
+        dist.destroy_process_group()
     model = load(folder, "safetensors", config)
+    if store:
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     dist.barrier()
     rose = mib("smaps_rollup", "Pss") - start
     dist.barrier()
@@ -138,7 +142,8 @@ def loads_with_the_others(folder, host_memory, swap_dir):
 @pytest.mark.parametrize("host_mib", [MODEL_MIB + 8, 32])
 def test_two_ranks_load_in_the_memory_of_one(host_mib, published, tmp_path):
     swap_dir = tmp_path if host_mib < MODEL_MIB else None
-    results = launch(loads_with_the_others, 2, published[0], host_mib * MIB, swap_dir)
+    store = None if swap_dir else published[0] / "store"
+    results = launch(loads_with_the_others, 2, published[0], host_mib * MIB, swap_dir, store)
     assert sum(rose for rose, _ in results) < host_mib + SPARE_MIB
     assert [values for _, values in results] == [published[1]] * 2
     assert os.listdir(tmp_path) == []
@@ -178,10 +183,13 @@ def saves_and_resumes(folder, out):
         trainer.train(resume_from_checkpoint=resume)
     with peak(peaks, "export"):
         fastoffload.export_fp32(out / "fp32", trainer.model)
+    fastoffload.enable(config)
+    with peak(peaks, "direct"):
+        trainer.model.save_pretrained(out / "direct")
     return peaks
 
 
 def test_saving_and_resuming_from_swap_take_only_a_few_buffers(published, tmp_path):
     [peaks] = launch(saves_and_resumes, 1, published[0], tmp_path)
-    assert peaks.keys() == {"save", "best", "resume", "export"}
+    assert peaks.keys() == {"save", "best", "resume", "export", "direct"}
     assert max(peaks.values()) < SPARE_MIB + 16, peaks

@@ -77,10 +77,17 @@ def _blocks(sources: Sequence[Source]) -> Iterator[list[_Span]]:
         yield spans
 
 
+def _place(source: Source) -> tuple[bool, int]:
+    """The format allows no gaps, so the order is what keeps things aligned.
+
+    Whole pages come first, to be read from swap with no copy. Then the widest elements.
+    """
+    return source.nbytes % ALIGNMENT != 0, -source.dtype.itemsize
+
+
 def write(path: Path, sources: Mapping[str, Source], metadata: Mapping[str, str]) -> None:
     """`path` appears whole or not at all, and an older file that is mapped stays valid."""
-    # Widest first, so that every element is aligned although the format allows no gaps.
-    ordered = dict(sorted(sources.items(), key=lambda item: -item[1].dtype.itemsize))
+    ordered = {name: sources[name] for name in sorted(sources, key=lambda n: _place(sources[n]))}
     header = torch.frombuffer(bytearray(_header(ordered, metadata)), dtype=torch.uint8)
     head = Source(
         torch.uint8, header.shape, lambda: lambda at, out: copy(out, header[at : at + len(out)])

@@ -64,7 +64,7 @@ def _save_count(args: Any, progress: Any) -> int:
     if left <= 0 or strategy == "no":
         return 0
     if strategy == "steps":
-        every: int = progress.save_steps
+        every = max(int(progress.save_steps), 1)  # It is a float when it came from a flag.
         return math.ceil(int(progress.max_steps) / every) - int(progress.global_step) // every
     if strategy == "epoch":
         return max(int(progress.num_train_epochs) - int(progress.epoch or 0), 1)
