@@ -436,7 +436,7 @@ def test_dropping_a_trainer_frees_its_swap(device, tmp_path):
 
 
 def test_the_engines_figures_reach_the_logs_and_tensorboard(device, tmp_path, monkeypatch):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
     class Clock(transformers.TrainerCallback):
         """Each step takes 3 s, and each evaluation 100 s."""
@@ -469,7 +469,7 @@ def test_the_engines_figures_reach_the_logs_and_tensorboard(device, tmp_path, mo
         assert 2 * sum(logged(trainer, f"offload/stall_{cause}_seconds")) <= seconds * 1.0001
     assert sum(logged(trainer, "offload/stall_weights_seconds")) > 0
 
-    events = EventAccumulator(str(next((tmp_path / "out").rglob("events.*")))).Reload()
+    events = reader.EventAccumulator(str(next((tmp_path / "out").rglob("events.*")))).Reload()
     assert [(e.step, e.value) for e in events.Scalars("train/offload/step_seconds")] == [
         (2, 3),
         (4, 3),
