@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -18,9 +19,21 @@ PIECE_NBYTES = 4 * MIB
 
 # Each reads, sums and writes in turn, so there must be enough to keep the disk's queue full.
 _THREAD_COUNT = 6
+_HUGE_PAGE_NBYTES = 2 * MIB
 _PROGRESS_SECONDS = 10.0
 
 _buffers = threading.local()
+
+
+def _allocate(nbytes: int) -> torch.Tensor:
+    """In huge pages as far as it fills them: a disk takes only so many pages in one request."""
+    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE_NBYTES, mmap.MAP_PRIVATE)
+    with torch.inference_mode(False):
+        whole = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE_NBYTES
+    with suppress(OSError):  # A kernel without them.
+        memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return whole[start : start + nbytes]
 
 
 def scratch(purpose: str, nbytes: int) -> torch.Tensor:
@@ -28,9 +41,7 @@ def scratch(purpose: str, nbytes: int) -> torch.Tensor:
     nbytes = round_up(max(nbytes, 1), ALIGNMENT)
     held: dict[str, torch.Tensor] = vars(_buffers)
     if purpose not in held or len(held[purpose]) < nbytes:
-        memory = mmap.mmap(-1, max(nbytes, PIECE_NBYTES + ALIGNMENT), mmap.MAP_PRIVATE)
-        with torch.inference_mode(False):
-            held[purpose] = torch.frombuffer(memory, dtype=torch.uint8)
+        held[purpose] = _allocate(nbytes)
     return held[purpose][:nbytes]
 
 
