@@ -10,7 +10,7 @@ class Size(NamedTuple):
     """Of a pass, as far as its inputs tell."""
 
     training: bool
-    count: int
+    elements: int
     length: int  # The longest dimension.
 
     @classmethod
@@ -23,7 +23,7 @@ class Size(NamedTuple):
 
     def growth(self, seen: "Size") -> tuple[float, float]:
         """Over `seen`: if memory goes with the tokens, and if it goes with attention's square."""
-        ratio = self.count / seen.count
+        ratio = self.elements / seen.elements
         return max(ratio, 1), max(ratio * max(self.length / seen.length, 1), 1)
 
 

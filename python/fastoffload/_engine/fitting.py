@@ -74,7 +74,9 @@ class Fitting:
             return "raise activation_memory"
         return "raise gpu_memory" if self._budget.can_swap else "raise host_memory or set swap_dir"
 
-    def announce(self, device: DeviceBudget, homes: Homes, on_gpu: bool, note: str = "") -> None:
+    def announce(
+        self, device: DeviceBudget, homes: Homes, on_gpu: bool, *, measured: bool = False
+    ) -> None:
         """For the whole machine, on its first rank, which takes the others to be like itself."""
         if self._ranks.local_rank:
             return
@@ -84,8 +86,11 @@ class Fitting:
             return
         name, count = "GPU" if on_gpu else "device", len(plans)
         labels = {Tier.DEVICE: f"{count} {name}s" if count > 1 else name, Tier.HOST: "RAM"}
+        note = device.describe() + (", as measured" if measured else "")
+        if device.from_evidence and not measured:
+            note = f"of {format_size(device.total or 0)}, until the first step measures activations"
         notes = {
-            Tier.DEVICE: ("each " if count > 1 and device.total else "") + device.describe() + note,
+            Tier.DEVICE: ("each " if count > 1 and device.total else "") + note,
             Tier.HOST: f"of {format_size(self._host.nbytes)} ({self._host.source})",
         }
         if any(plan.total_nbytes(Tier.SWAP) for plan in plans):

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
 
 _SEARCH_STEPS = 5
-_MARGIN_SHARE = 16  # Of the need, for the allocator's fragments.
+_FRAGMENT_SHARE = 4  # Of the need. torch's allocator strands up to a fifth as much again.
+_DOUBT_SHARE = 16  # Of a need that is only predicted.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
 
 
@@ -46,8 +47,8 @@ def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
 
 
 def with_margin(need: int, total: int, largest_block: int = 0) -> int:
-    """A small tensor that is cut from a freed slot can strand all the rest of it."""
-    return need + need // _MARGIN_SHARE + total // _SLACK_SHARE + largest_block
+    """Even a small need has fragments the size of its largest tensors, the gradients."""
+    return need + max(need // _FRAGMENT_SHARE, largest_block) + total // _SLACK_SHARE
 
 
 class Headroom:
@@ -62,7 +63,7 @@ class Headroom:
         self._total = room.total
         self._room = room
         self._asked = room.activations + room.taken
-        self._postponed = MOMENTS if room.from_evidence else ()
+        self._postponed: tuple[Array, ...] = MOMENTS if room.from_evidence else ()
         self._unannounced = verbose and room.from_evidence
         self._evidence = Evidence(room.total)
         self._blocks = block_sizes(engine.plan.tensors, Array.WEIGHT)
@@ -111,7 +112,7 @@ class Headroom:
                 # Autograd holds the resident weights that it has used, wherever their homes go.
                 weights = self._engine.weights
                 need += sum(self._blocks[b] for b in self._visited if weights.is_resident(b))
-                self._give_back(need + need // _MARGIN_SHARE + self._engine.plan.exchange_nbytes)
+                self._give_back(need + need // _DOUBT_SHARE + self._engine.plan.exchange_nbytes)
 
     def before_step(self) -> None:
         self._end_pass()
@@ -125,7 +126,7 @@ class Headroom:
         if self._unannounced:
             self._unannounced = False
             on_gpu = self._engine.device.type == "cuda"
-            self._fitting.announce(self._room, self._engine.homes, on_gpu, ", as measured")
+            self._fitting.announce(self._room, self._engine.homes, on_gpu, measured=True)
 
     def require_state(self) -> None:
         """A resume needs the moments before there is any evidence."""
@@ -146,7 +147,7 @@ class Headroom:
     def _is_tight(self, need: int) -> bool:
         plan = self._engine.plan
         free = self._total - self._homed - plan.slot_nbytes - plan.outbox_nbytes
-        return need + need // _MARGIN_SHARE // 2 > free
+        return need + need // _FRAGMENT_SHARE * 3 // 4 > free
 
     def _with_margin(self, need: int) -> int:
         return with_margin(need, self._total, max(self._blocks.values()))

@@ -170,8 +170,7 @@ def _start(
         homes = Homes(config, device, topology, workers, fitting.staging_nbytes)
     moving = MoveIn(entries, plan, homes, ranks)
     if config.verbose:
-        note = ": a first guess" if room.from_evidence else ""
-        fitting.announce(room, homes, on_gpu, note)
+        fitting.announce(room, homes, on_gpu)
 
     moving.run(_release_engines(model, unshare=False))
     membership = (moving.commons, ranks.local_rank, ranks.local_size) if moving.commons else None

@@ -1,11 +1,13 @@
 """Weights on the device: resident ones as they are, the others in slots that are fetched ahead.
 
 A slot is an ordinary tensor from torch's allocator, and evicting it only drops our reference. So
-whoever still holds a view keeps it valid, and its memory is reused in the compute stream's order.
+whoever still holds a view keeps it valid, and its memory is reused only by a later fetch.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 
@@ -31,8 +33,16 @@ class _Slot:
     version: int  # Of `memory` as fetched. A forward pass may edit its weights in place.
 
 
+@cache
+def _slot_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's allocator keeps memory apart by stream, so slots and activations do not cut up each
+    other's. Nothing runs on it: a fetch waits for the compute stream before it writes."""
+    return torch.cuda.Stream(device)
+
+
 def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
+    apart = torch.cuda.stream(_slot_stream(device)) if device.type == "cuda" else nullcontext()
+    with apart, torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 

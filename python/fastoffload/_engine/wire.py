@@ -32,7 +32,7 @@ class Wire:
         self._group = None
         if f"{device.type}:{backend}" not in dist.get_backend_config():
             self._group = dist.new_group(backend=backend, timeout=job_timeout())
-        self._waiting_stream = torch.cuda.Stream(device) if on_gpu else None  # type: ignore[no-untyped-call]
+        self._waiting_stream = torch.cuda.Stream(device) if on_gpu else None
         # NCCL connects on first use, which must involve every rank.
         dist.all_reduce(torch.zeros(1, device=device), group=self._group)
 
