@@ -1,5 +1,7 @@
 """Trainer on two ranks, against stock Trainer under DistributedDataParallel."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import transformers
@@ -22,7 +24,7 @@ def run(build, directory, cls=transformers.Trainer, callbacks=(), **overrides):
     settings = {"adam_epsilon": 1e-5, "max_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
     data, trainers = token_dataset(), []
     for each in (cls, mixed(cls)):
-        model, args = build(), arguments(directory, CPU, kind, **settings | overrides)
+        model, args = build(), arguments(directory, CPU, kind, **deepcopy(settings | overrides))
         extra = (
             {} if each is cls else {"offload": shared_budget("part-swap", model, CPU, directory)}
         )
@@ -66,7 +68,15 @@ def adapts(directory):
         lora = LoraConfig(r=4, fan_in_fan_out=True, modules_to_save=["ln_f"], task_type="CAUSAL_LM")
         return get_peft_model(tiny_gpt2(), lora)
 
-    stock, ours = run(build, directory, learning_rate=1e-2)
+    stock, ours = run(
+        build,
+        directory,
+        learning_rate=1e-2,
+        gradient_accumulation_steps=2,
+        accelerator_config={
+            "gradient_accumulation_kwargs": {"sync_each_batch": True}
+        },  # No no_sync.
+    )
     assert_close_weights(ours.model.merge_and_unload(), stock.model.merge_and_unload())
 
 

@@ -12,8 +12,10 @@ import transformers
 import fastoffload
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
+from launch import launch
 from support import arguments, assert_close_weights, budget, logged
 from test_peft import llama, logits_of, lora
+from test_ranks import shared_budget
 from trainers import mixed, train_alike
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -112,3 +114,20 @@ def test_the_reference_model_shares_the_ram_budget(device, tmp_path):
     trainer.train()
     assert held(trainer.ref_model) > 0
     assert held(trainer.ref_model) + held(trainer.model) <= config.host_memory
+
+
+def dpo_on_this_rank(tmp_path):
+    cpu, settings = torch.device("cpu"), {"sync_ref_model": True, "ref_model_sync_steps": 2}
+    config = shared_budget("part-swap", llama(), cpu, tmp_path)
+    config = dataclasses.replace(config, host_memory=2 * config.host_memory)
+    stock, ours = (trl_trainer(DPO, cpu, tmp_path, offload=c, **settings) for c in (None, config))
+    train_alike(stock, ours)
+    assert_close_weights(ours.model, stock.model)
+    assert_close_weights(ours.ref_model, stock.ref_model)
+
+
+@pytest.mark.slow
+def test_dpo_on_two_ranks_matches_stock(tmp_path):
+    llama().save_pretrained(tmp_path / "model")
+    inputs.write_tokenizer(tmp_path / "model", 300)
+    launch(dpo_on_this_rank, 2, tmp_path)

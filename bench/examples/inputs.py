@@ -59,7 +59,7 @@ def write_tokenizer(directory: Path, size: int) -> None:
 def write_model(directory: Path, shape: str) -> None:
     kind, dtype, settings = SHAPES[shape]
     config = transformers.AutoConfig.for_model(kind, dtype=dtype, **settings, **_IDS)
-    generation = transformers.GenerationConfig(
+    generation: Any = transformers.GenerationConfig(
         decoder_start_token_id=settings.get("decoder_start_token_id"), **_IDS
     )
     if kind == "whisper":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -21,7 +22,7 @@ from fastoffload.errors import UnsupportedError
 _SHARD_SIZE = "1GB"
 
 
-@torch._disable_dynamo
+@_disable_dynamo  # The public one would import Dynamo at once.
 def _refuse_compile() -> None:
     """Apart, since Dynamo takes an exception in what it traces as a cue to try the next frame."""
     raise UnsupportedError(COMPILE_REFUSAL)

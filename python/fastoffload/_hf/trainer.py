@@ -159,7 +159,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Trainer would hold the last trial's model, and its state, while it builds the next."""
         for holder in (self, self.callback_handler):
             holder.model = holder.optimizer = holder.lr_scheduler = None
-        self.model_wrapped = None
+        self.model_wrapped: Any = None
         self.accelerator.free_memory()
         gc.collect()
 
