@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -19,6 +20,13 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 def _first_line(error: Exception) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+
+
+def _autocast_unless_meta(device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """transformers 4 turns autocast off for its input's device, and the meta device has none."""
+    if device_type == "meta":
+        return nullcontext()
+    return torch.amp.autocast_mode.autocast(device_type, *args, **kwargs)
 
 
 def _read_config(name: str) -> Any:
@@ -81,10 +89,9 @@ class Skeleton:
         """With its parameters in the dtypes that `prepare` would give them."""
         if dtype not in self._models:
             try:
+                cls = _model_class(self._config)  # Its import can fail on the meta device.
                 with torch.device("meta"):
-                    model = _model_class(self._config)._from_config(
-                        self._config, dtype=torch.float32
-                    )
+                    model = cls._from_config(self._config, dtype=torch.float32)
             except Exception as error:
                 raise ConfigError(
                     f"cannot build the model that {self.name!r} describes: {_first_line(error)}. "
@@ -146,7 +153,8 @@ class Skeleton:
             else None
         )
         inputs = self._inputs(model, scenario.batch, scenario.seq_len)
-        return trace(model, inputs, autocast, recompute_under)
+        with mock.patch("torch.autocast", _autocast_unless_meta):
+            return trace(model, inputs, autocast, recompute_under)
 
     def _reckon(self, model: Any, scenario: Scenario, why: str) -> Workload:
         width, layers = (getattr(self._text, n, None) for n in ("hidden_size", "num_hidden_layers"))
