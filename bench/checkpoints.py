@@ -121,6 +121,7 @@ class Watched(fastoffload.Trainer):
             before = read_nbytes()
             super()._save_checkpoint(*args, **kwargs)
             self.saved_from_swap = read_nbytes() - before
+        print(f"save: read {self.saved_from_swap:,} bytes", file=sys.stderr, flush=True)
 
     def _load_best_model(self) -> None:
         with self.phases.within("best model"):
@@ -179,6 +180,7 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     if writer.exitcode:
         sys.exit(f"Could not write the model in {folder}.")
     disk = disk_rates(folder)
+    print(f"disk: {disk}", file=sys.stderr, flush=True)
     phases = Phases()
     phases.enter("load")
     every = {"save_steps": args.steps, "eval_steps": args.steps, "eval_strategy": "steps"}

@@ -10,6 +10,7 @@ import torch
 
 import fastoffload
 from fastoffload._engine import budgets
+from fastoffload._engine.evidence import Evidence, Size
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
@@ -149,3 +150,14 @@ def test_repeated_inference_keeps_as_many_weights_as_fit(gpu):
     assert fetched[0] > 0
     assert fetched[2] == fetched[4]
     assert len(set(losses)) == 1
+
+
+def test_a_decoder_step_is_not_taken_for_a_huge_batch():
+    tokens = torch.zeros(4, 512, dtype=torch.long)
+    evidence = Evidence(80_000)
+    evidence.record(Size.of((), {"input_ids": tokens, "decoder_input_ids": tokens}), 3000)
+    step = {"encoder_outputs": (torch.zeros(4, 512, 256),), "decoder_input_ids": tokens[:, :1]}
+    with torch.no_grad():
+        assert evidence.predict(Size.of((), step)) == 3000
+        assert evidence.predict(Size.of((), {"input_ids": tokens.repeat(2, 1)})) == 6000
+    assert evidence.predict(Size.of((), {"input_ids": tokens.repeat(1, 2)})) == 12_000

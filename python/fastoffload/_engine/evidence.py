@@ -1,30 +1,52 @@
 """What passes of each size have needed on the GPU, and so what the next one will."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+_Key = tuple[int | str, torch.dtype, int]  # An argument's place or name, its dtype and dimensions.
+
 
 class Size(NamedTuple):
-    """Of a pass, as far as its inputs tell."""
+    """Of a pass, as far as its arguments tell: the elements and the longest dimension of each."""
 
     training: bool
-    elements: int
-    length: int  # The longest dimension.
+    arguments: frozenset[tuple[_Key, tuple[int, int]]]
 
     @classmethod
-    def of(cls, inputs: Any) -> "Size":
-        shapes = [leaf.shape for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-        count = max((shape.numel() for shape in shapes), default=0)
-        total = sum(shape.numel() for shape in shapes)
-        length = max((max(s, default=1) for s in shapes if s.numel() == count), default=1)
-        return cls(torch.is_grad_enabled(), max(total, 1), max(length, 1))
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Size":
+        arguments = {}
+        for name, value in (*enumerate(args), *kwargs.items()):
+            if tensors := [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]:
+                elements = sum(tensor.numel() for tensor in tensors)
+                length = max(max(tensor.shape, default=1) for tensor in tensors)
+                arguments[name, tensors[0].dtype, tensors[0].ndim] = (
+                    max(elements, 1),
+                    max(length, 1),
+                )
+        return cls(torch.is_grad_enabled(), frozenset(arguments.items()))
 
     def growth(self, seen: "Size") -> tuple[float, float]:
-        """Over `seen`: if memory goes with the tokens, and if it goes with attention's square."""
-        ratio = self.elements / seen.elements
-        return max(ratio, 1), max(ratio * max(self.length / seen.length, 1), 1)
+        """Over `seen`: if memory goes with the tokens, and if it goes with attention's square.
+
+        Only like is compared with like. A decoder's step is given the encoder's output, which has
+        thousands of times the elements of the tokens that it came from.
+        """
+        theirs = dict(seen.arguments)
+        pairs = [(mine, theirs[key]) for key, mine in self.arguments if key in theirs]
+        if not pairs:
+            return 1, 1
+        ratio = sum(mine[0] for mine, _ in pairs) / sum(other[0] for _, other in pairs)
+        longer = max(1, *(mine[1] / other[1] for mine, other in pairs))
+        return max(ratio, 1), max(ratio * longer, 1)
+
+    def excess(self, seen: "Size") -> float:
+        """1 if a pass of `seen` vouches for this one, and infinite if it tells nothing of it."""
+        alike = dict(self.arguments).keys() <= dict(seen.arguments).keys()
+        return self.growth(seen)[1] if alike and self.training == seen.training else math.inf
 
 
 class Evidence:
@@ -32,28 +54,21 @@ class Evidence:
         self._total_nbytes = total_nbytes
         self._needs: dict[Size, int] = {}
 
-    def _like(self, size: Size) -> list[Size]:
-        return [seen for seen in self._needs if seen.training == size.training]
-
-    @property
-    def knows_inference(self) -> bool:
-        return any(not seen.training for seen in self._needs)
-
-    def covers(self, size: Size) -> bool:
-        return any(size.growth(seen)[1] == 1 for seen in self._like(size))
+    def excess(self, size: Size) -> float:
+        return min(map(size.excess, self._needs), default=math.inf)
 
     def record(self, size: Size, nbytes: int) -> None:
-        """What a larger pass covers is forgotten, which keeps the records few."""
-        if size not in self._needs:
-            for seen in self._like(size):
-                if seen.growth(size)[1] == 1:
-                    nbytes = max(nbytes, self._needs.pop(seen))
-        self._needs[size] = max(nbytes, self._needs.get(size, 0))
+        """What a larger pass vouches for is forgotten, which keeps the records few."""
+        for seen in [seen for seen in self._needs if seen.excess(size) == 1]:
+            nbytes = max(nbytes, self._needs.pop(seen))
+        self._needs[size] = nbytes
 
     def predict(self, size: Size) -> int | None:
-        """None before the first pass of its kind. Training needs more than inference, though."""
+        """From passes like it or, failing those, from any that need at least as much."""
+        records = [seen for seen in self._needs if size.excess(seen) < math.inf]
+        records = records or [seen for seen in self._needs if seen.training >= size.training]
         guesses = []
-        for seen in self._like(size) or ([] if size.training else self._needs):
+        for seen in records:
             linear, square = (self._needs[seen] * factor for factor in size.growth(seen))
             # Most attention kernels are linear, so the square alone never empties the GPU.
             guesses.append(int(max(linear, min(square, self._total_nbytes / 2))))

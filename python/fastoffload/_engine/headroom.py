@@ -7,6 +7,7 @@ what proved spare. Between training passes, weights that are streamed may stay i
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
 
 _SEARCH_STEPS = 5
+_UNMEASURED_GROWTH = 2  # Generation grows with every token, and is measured again at this.
 _FRAGMENT_SHARE = 4  # Of the need. torch's allocator strands up to a fifth as much again.
 _DOUBT_SHARE = 16  # Of a need that is only predicted.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
@@ -76,23 +78,23 @@ class Headroom:
     def nbytes(self) -> int:
         return self._room.activations
 
-    def begin_pass(self, inputs: Any) -> None:
+    def begin_pass(self, inputs: tuple[Sequence[Any], Mapping[str, Any]]) -> None:
         self._end_pass()
-        size, before = Size.of(inputs), self._in_use()
-        predicted = self._evidence.predict(size)
+        size, before = Size.of(*inputs), self._in_use()
+        predicted, excess = self._evidence.predict(size), self._evidence.excess(size)
         spare = 0
         if predicted is not None:
             need = before + predicted
             if self._is_tight(need):
                 self._give_back(need)
-            if not size.training and self._evidence.knows_inference:
+            if not size.training and excess <= _UNMEASURED_GROWTH:
                 plan = self._engine.plan
                 free = self._total - self._homed - plan.slot_nbytes
                 spare = max(free - self._with_margin(need), 0)
         had_extra = self._engine.weights.keep_extra(spare)
         if spare:
             return  # The peak would tell nothing: the weights fill whatever is free.
-        self.watching = not self._evidence.covers(size)
+        self.watching = excess > 1
         if self.watching or had_extra:
             self._gauge.reset_peak()
         self._measured = size, before
