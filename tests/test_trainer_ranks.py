@@ -1,4 +1,4 @@
-"""Trainer on two ranks, against stock Trainer under DistributedDataParallel."""
+"""Trainer on several ranks, against stock Trainer under DistributedDataParallel."""
 
 from copy import deepcopy
 
@@ -82,3 +82,12 @@ def adapts(directory):
 
 def test_an_adapter_is_trained_and_merged_once(tmp_path):
     launch(adapts, 2, tmp_path)
+
+
+def clips(directory):
+    stock, _ = run(tiny_gpt2, directory, gradient_accumulation_steps=2, max_grad_norm=0.3)
+    assert min(logged(stock, "grad_norm")) > 0.3
+
+
+def test_three_ranks_accumulate_and_clip(tmp_path):
+    launch(clips, 3, tmp_path)

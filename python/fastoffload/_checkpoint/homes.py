@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.loss_scale import LossScale
 from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Tier
+from fastoffload._planning.layout import ALIGNMENT, STATE, Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,11 +174,7 @@ class State:
 
     def swap_to_come(self) -> int:
         """The least that this rank will yet reserve, for moments that wait for the first step."""
-        engine, headroom = self._engine, self._engine.headroom
-        if not (headroom and headroom._postponed):
-            return 0
-        plan = headroom._fitting.plan(replace(headroom._room, activations=0))
-        return max(plan.total_nbytes(Tier.SWAP) - engine.plan.total_nbytes(Tier.SWAP), 0)
+        return self._engine.headroom.swap_to_come() if self._engine.headroom else 0
 
     def step(self, param: Param) -> int | None:
         """None before its first. Otherwise its arrays now hold what `optimizer.state` shows."""

@@ -136,6 +136,13 @@ class Headroom:
             guess = self._fitting.device
             self._replan(max(self._asked, guess.activations + guess.taken), least=0, postponed=())
 
+    def swap_to_come(self) -> int:
+        """The least that the postponed moments will yet take of the disk."""
+        if not self._postponed:
+            return 0
+        fullest = self._fitting.plan(replace(self._room, activations=0))
+        return max(fullest.total_nbytes(Tier.SWAP) - self._engine.plan.total_nbytes(Tier.SWAP), 0)
+
     def remedy(self) -> str:
         if self._room.from_evidence and self._room.activations + self._room.taken >= self._asked:
             return "set activation_memory higher than it was measured"
