@@ -106,7 +106,7 @@ static void write_weights(member *m, unsigned step)
     for (size_t i = 0; i < TENSORS; i++)
         for (size_t chunk = 0; chunk < CHUNKS; chunk++)
             memset((char *)fo_pointer(m->slots[i]) + chunk * FO_CHUNK_COUNT,
-                   (int)(16 * step + 4 * i + chunk), FO_CHUNK_COUNT);
+                   (int)(16 * (size_t)step + 4 * i + chunk), FO_CHUNK_COUNT);
     CHECK_OK(fo_pipeline_put_weight(m->pipeline, all, m->slots, TENSORS, NULL, NULL));
     CHECK_OK(fo_pipeline_publish(m->pipeline, all, TENSORS, NULL));
 }

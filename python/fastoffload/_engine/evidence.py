@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-_Key = tuple[int | str, torch.dtype, int]  # An argument's place or name, its dtype and dimensions.
+_Key = tuple[object, torch.dtype, int]  # An argument's place or name, its dtype and dimensions.
 
 
 class Size(NamedTuple):
