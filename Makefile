@@ -132,8 +132,9 @@ $(OUT)/tests/%: $(call objects,tests/c/%.c $(SUPPORT_SOURCES)) $(OUT)/libfastoff
 demo: $(EXTENSION)
 	$(BIN)/fastoffload demo $(ARGS)
 
+# A file stays with one worker: tests/test_core.py builds in one directory. ARGS="-n 0" uses none.
 test: $(EXTENSION) $(VENV)/test.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 bench: $(OUT)/fastoffload-bench
 

@@ -10,6 +10,10 @@ import fastoffload
 # So that cuBLAS gives the same bits on every run. It must be set before the first CUDA call.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the CPUs.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
 

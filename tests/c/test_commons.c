@@ -193,7 +193,7 @@ static void test_a_writer_that_is_killed_fails_its_followers(void)
     }
     CHECK_EQUAL(waitpid(child, NULL, 0), child);
     join(&m, &f, 1);
-    follow_and_fetch(&m, 0);
+    CHECK_OK(fo_pipeline_follow(m.pipeline, all, (uint64_t[]){0, 0}, TENSORS, NULL));
     check_stranded(&m);
     close_files(&f);
 }
