@@ -117,8 +117,12 @@ def _setting(default: object, check: _Check, help_text: str) -> Any:
     return field(default=_UNSET, metadata={"default": default, "check": check, "help": help_text})
 
 
+class _Origins:
+    __slots__ = ("_given",)  # Beside the fields, so that it is neither a setting nor compared.
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Config:
+class Config(_Origins):
     """How much memory the engine may use, and where the rest goes.
 
     A field that is not given takes its `FASTOFFLOAD_<NAME>` variable, and failing that its default.
@@ -145,6 +149,7 @@ class Config:
     verbose: bool = _setting(True, _switch, "print where the bytes go")
 
     def __post_init__(self) -> None:
+        given = {setting.name for setting in fields(self)}
         for setting in fields(self):
             name, value = setting.name, getattr(self, setting.name)
             if value is _UNSET:
@@ -153,7 +158,17 @@ class Config:
                     name, value = variable, os.environ[variable]
                 else:
                     value = setting.metadata["default"]
+                    given.remove(name)
             object.__setattr__(self, setting.name, setting.metadata["check"](name, value))
+        object.__setattr__(self, "_given", given)
+
+
+def _given(config: Config) -> set[str]:
+    """The settings that an argument or a variable chose. A copy knows only what differs."""
+    if hasattr(config, "_given"):
+        return set(config._given)
+    defaults = {s.name: s.metadata["check"](s.name, s.metadata["default"]) for s in fields(config)}
+    return {name for name, default in defaults.items() if getattr(config, name) != default}
 
 
 def _swap_dirs(config: Config) -> tuple[Path, ...]:
@@ -171,7 +186,11 @@ def _from_keywords(base: Config | None, keywords: dict[str, Any]) -> Config:
     for name in keywords.keys() - names:
         nearest = difflib.get_close_matches(name, names, n=1) or names
         raise ConfigError(f"{name!r} is not a setting. Use {' or '.join(nearest)}.")
-    return Config(**keywords) if base is None else replace(_or_default(base), **keywords)
+    if base is None:
+        return Config(**keywords)
+    config = replace(_or_default(base), **keywords)
+    object.__setattr__(config, "_given", _given(base) | keywords.keys())
+    return config
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:

@@ -25,6 +25,7 @@ PICKLE_NAMES = ("optimizer.pt", "optimizer.bin")
 _FILE_NAME = re.compile(rf"{FOLDER}/state-\d+-of-(\d+)\.safetensors")
 _SEPARATOR = "/"
 _LOSS_SCALE = "loss_scale"
+_FORGIVEN = "loss_scale_forgiven"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,8 @@ def write(
         if loss_scale:
             tensors[_LOSS_SCALE] = scalar(loss_scale.value, torch.float64)
             tensors[f"{_LOSS_SCALE}_clean_steps"] = scalar(loss_scale.clean_steps, torch.int64)
+            if loss_scale.forgiven:
+                tensors[_FORGIVEN] = scalar(loss_scale.forgiven, torch.int64)
     path = directory / FOLDER / f"state-{ranks.rank + 1:05}-of-{ranks.size:05}.safetensors"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +120,8 @@ def read_files(paths: Sequence[Path]) -> Saved:
         value, clean_steps = (number(shared.get(key), key, path) for key in keys)
         if not value:
             raise damaged(path, "has a loss scale of 0")
-        loss_scale = LossScale(value, int(clean_steps))
+        forgiven = number(shared[_FORGIVEN], _FORGIVEN, path) if _FORGIVEN in shared else 0
+        loss_scale = LossScale(value, int(clean_steps), int(forgiven))
     return Saved(path.parent, _checked_groups(groups, path), dict(arrays), loss_scale)
 
 

@@ -3,10 +3,12 @@
 import argparse
 import json
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastoffload import _native
 from fastoffload._cli import _plan_rates
@@ -16,6 +18,9 @@ from fastoffload._sizes import MIB, parse_size
 from fastoffload.config import Config
 from fastoffload.errors import ConfigError, UnsupportedError
 
+if TYPE_CHECKING:
+    from fastoffload._deepspeed.reading import Reading
+
 SUMMARY = "predict whether a model fits, its RAM and its step time, from config.json"
 
 EXIT_DOES_NOT_FIT = 1
@@ -24,6 +29,7 @@ SETTINGS = ("host_memory", "gpu_memory", "activation_memory", "moments", "thread
 
 def main(argv: Sequence[str]) -> int:
     args = _make_parser().parse_args(argv)
+    reading = None if args.deepspeed is None else _take_deepspeed(args)
     given = {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
     config = Config(swap_dir=None, **given)  # It would make the directory.
     measured = [row for path in args.rates for row in _plan_rates.read_rows(path)]
@@ -39,8 +45,26 @@ def main(argv: Sequence[str]) -> int:
         ) from None
     question = _plan_inputs.Question(args, config, measured, total, available)
     report = _plan_report.Report(question, args.ssd_endurance)
-    print(json.dumps(report.as_json(), indent=2) if args.json else report.as_text())
+    if args.json:
+        extra = {"deepspeed": asdict(reading)} if reading else {}
+        print(json.dumps(report.as_json() | extra, indent=2))
+    else:
+        print(*([*reading.lines(), ""] if reading else []), report.as_text(), sep="\n")
     return 0 if report.forecast.fits else EXIT_DOES_NOT_FIT
+
+
+def _take_deepspeed(args: argparse.Namespace) -> "Reading":
+    """The file stands in for the flags that are not given."""
+    from fastoffload._deepspeed.reading import read
+
+    reading = read(args.deepspeed)
+    dtypes = [name for name in ("fp16", "bf16") if reading.given(f"{name}.enabled")]
+    args.dtype = args.dtype or next(iter(dtypes), None)
+    args.batch = args.batch or reading.given("train_micro_batch_size_per_gpu")
+    args.accumulate = args.accumulate or reading.given("gradient_accumulation_steps")
+    if args.swap_dir is None and not os.environ.get("FASTOFFLOAD_SWAP_DIR"):
+        args.swap_dir = os.pathsep.join(filter(None, reading.nvme_paths)) or None
+    return reading
 
 
 def _count(most: int, text: str) -> int:
@@ -90,6 +114,10 @@ def _make_parser() -> argparse.ArgumentParser:
     switch = {"action": "store_true", "default": None}
     groups: dict[str, dict[str, tuple[str, dict]]] = {  # type: ignore[type-arg]
         "the job": {
+            "deepspeed": (
+                "a DeepSpeed configuration: show how it is read, and plan with it",
+                {"metavar": "FILE"},
+            ),
             "dtype": ("default: bf16 where the GPU has it", {"choices": ["bf16", "fp16", "fp32"]}),
             "batch": ("sequences in each GPU's micro-batch (default: 1)", count(1 << 16)),
             "seq-len": ("tokens in a sequence (default: 1024)", count(1 << 24)),

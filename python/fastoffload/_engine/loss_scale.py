@@ -1,4 +1,4 @@
-"""Dynamic fp16 loss scaling, on the schedule of torch.amp.GradScaler."""
+"""Dynamic fp16 loss scaling, on the schedule of torch.amp.GradScaler or on DeepSpeed's."""
 
 import warnings
 from collections.abc import Callable
@@ -22,13 +22,45 @@ _REMEDY = (
 class LossScale:
     value: float
     clean_steps: int = 0
+    forgiven: int = 0  # Overflows that a `Hysteresis` has let pass.
 
     def record(self, *, overflow: bool) -> None:
         self.clean_steps += 1
         if overflow:
             self.value, self.clean_steps = self.value / 2, 0
-        elif self.clean_steps == _GROWTH_INTERVAL:
+        elif self.clean_steps >= _GROWTH_INTERVAL:
             self.value, self.clean_steps = min(self.value * 2, _LARGEST), 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Hysteresis:
+    """DeepSpeed's way to move a scale. It is a setting, so a checkpoint does not replace it."""
+
+    is_fixed: bool
+    window: int
+    patience: int  # The overflow that first halves the scale.
+    is_consecutive: bool
+    least: float
+
+    def record(self, scale: LossScale, *, overflow: bool) -> None:
+        if self.is_fixed:
+            return
+        if not overflow:
+            grows = scale.clean_steps > 0 and scale.clean_steps % self.window == 0
+            if grows:
+                scale.value = min(scale.value * 2, _LARGEST)
+            if grows or self.is_consecutive:
+                scale.forgiven = 0
+        elif scale.forgiven + 1 < self.patience:
+            scale.forgiven += 1
+        elif scale.value == self.least:
+            raise EngineError(
+                f"fp16 gradients still overflow at min_loss_scale={self.least:g}. Train in bf16 or "
+                "fp32, or lower the learning rate."
+            )
+        else:
+            scale.value = max(scale.value / 2, self.least)
+        scale.clean_steps = 0 if overflow else scale.clean_steps + 1
 
 
 class LossWatch:

@@ -12,7 +12,7 @@ from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.hyperparameters import adam_step, check_group
-from fastoffload._engine.loss_scale import LossScale, LossWatch
+from fastoffload._engine.loss_scale import Hysteresis, LossScale, LossWatch
 from fastoffload._engine.pipeline import AdamStep
 from fastoffload._planning.layout import Array, Tier
 from fastoffload.errors import ConfigError, EngineError, UnsupportedError
@@ -43,6 +43,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._optimizer_step_post_hooks.update(adam._optimizer_step_post_hooks)
         has_fp16 = any(e.dtype == torch.float16 and e.is_trained for e in engine.entries)
         self._loss_scale = LossScale(initial_scale) if has_fp16 else None
+        self._scale_rule: Hysteresis | None = None
         self._loss_is_scaled = False
         self._loss_watch = LossWatch()
         if adam.state:
@@ -145,7 +146,10 @@ class OffloadOptimizer(torch.optim.Optimizer):
                 "can be applied: the forward pass or the loss is not finite. Train in bf16 or "
                 "fp32, or lower the learning rate."
             )
-        self._loss_scale.record(overflow=overflow)
+        if self._scale_rule:
+            self._scale_rule.record(self._loss_scale, overflow=overflow)
+        else:
+            self._loss_scale.record(overflow=overflow)
         return overflow
 
     def _due(self, group: dict[str, Any]) -> list[Entry]:

@@ -66,7 +66,10 @@ class StateViews:
 
 
 def header(loss_scale: LossScale | None) -> dict[str, Any]:
-    return {_HEADER: {"version": _VERSION, "loss_scale": loss_scale and asdict(loss_scale)}}
+    saved = asdict(loss_scale) if loss_scale else None
+    if saved and not saved["forgiven"]:
+        del saved["forgiven"]
+    return {_HEADER: {"version": _VERSION, "loss_scale": saved}}
 
 
 def saved_loss_scale(state_dict: Mapping[str, Any]) -> LossScale | None:

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from fastoffload._engine.loss_scale import Hysteresis
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of, prepare
 from fastoffload._hf.companions import Companions
@@ -21,6 +22,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
 
     offload_config: Config
     offload_dtype: torch.dtype | None
+    _scale_rule: Hysteresis | None = None
     _trainer: "weakref.ref[Any]"
     _companions: Companions
 
@@ -56,9 +58,11 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         steps = trainer.args.gradient_accumulation_steps if trainer else None
         with self._companions.what_is_left(self.offload_config) as config:
             dtype, device = self.offload_dtype, self.device
-            return prepare(
+            _, offloaded = prepare(
                 model, optimizer, config, dtype=dtype, device=device, accumulation_steps=steps
-            )[1]
+            )
+        offloaded._scale_rule = self._scale_rule
+        return offloaded
 
     def offload_for_inference(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         """By default the dtype stays, so that later training finds the checkpoint's precision."""

@@ -6,12 +6,15 @@ from typing import Any
 
 import transformers
 
+from fastoffload._deepspeed.meaning import configure
+from fastoffload._deepspeed.reading import Reading
 from fastoffload._engine.loading import loading
-from fastoffload._hf import hooks, model_files
+from fastoffload._hf import deepspeed, hooks, model_files
 from fastoffload._hf.trainer import TrainerMixin, check_taken_over, enabled
 from fastoffload.config import Config, _from_keywords
 
 _undo = ExitStack()
+_loading = ExitStack()
 
 
 @functools.cache
@@ -37,6 +40,13 @@ def _patch_trainer() -> None:
     _undo.callback(setattr, stock, "__init__", original)
 
 
+def _load_into_nvme_path(reading: Reading) -> None:
+    config = configure(reading, enabled[0])[0]
+    if config.swap_dir != enabled[0].swap_dir:
+        _loading.close()
+        _loading.enter_context(loading(config))
+
+
 def enable(config: Config | None = None, /, **settings: Any) -> None:
     """From here on, model loading and every Trainer use the engine.
 
@@ -47,7 +57,8 @@ def enable(config: Config | None = None, /, **settings: Any) -> None:
     disable()
     enabled.append(config)
     _undo.callback(enabled.clear)
-    _undo.enter_context(loading(config))
+    _undo.enter_context(_loading).enter_context(loading(config))
+    _undo.enter_context(deepspeed.reading_arguments(_load_into_nvme_path))
     _undo.enter_context(model_files.streaming_saves())
     _patch_trainer()
 

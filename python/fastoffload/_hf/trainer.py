@@ -16,7 +16,7 @@ from transformers.training_args import OptimizerNames
 from fastoffload._engine import scope
 from fastoffload._engine.loading import loading
 from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._hf import hooks, trl
+from fastoffload._hf import deepspeed, hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
 from fastoffload._hf.checkpointing import Checkpointing
 from fastoffload._hf.figures import Figures
@@ -46,7 +46,10 @@ def _check_arguments(args: Any) -> None:
     replaced = "Remove it: the engine takes its place"
     _refuse_any(
         {
-            "deepspeed": (args.deepspeed or args.deepspeed_plugin, replaced),
+            "deepspeed": (
+                args.deepspeed or args.deepspeed_plugin,
+                "Call fastoffload.enable() before the TrainingArguments are made, or remove it",
+            ),
             "fsdp": (args.fsdp, replaced),
             "parallelism_config": (getattr(args, "parallelism_config", None), replaced),
             "torch_compile": (
@@ -129,6 +132,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         check_taken_over(self)
 
     def create_accelerator_and_postprocess(self) -> None:
+        reading = deepspeed.reading_of(self.args)
+        with deepspeed.hidden(self.args, reading):
+            self._create_accelerator()
+        self._deepspeed = job = reading and deepspeed.Job(reading, self.args, self._offload)
+        if job:
+            self.accelerator.offload_config = job.config
+            self.accelerator._scale_rule = job.scale_rule
+
+    def _create_accelerator(self) -> None:
         args = self.args
         _check_arguments(args)
         _check_model(getattr(self, "model", None))
@@ -150,7 +162,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, "callback_handler"):
             self._drop_model()
-        with loading(self._offload):
+        with loading(self.accelerator.offload_config):
             model = super().call_model_init(*args, **kwargs)
         _check_model(model)
         return model
@@ -209,12 +221,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Names that need bitsandbytes or torchao get torch's AdamW, to be run in 8 bits."""
+        if self._deepspeed and self._deepspeed.make_optimizer(self):
+            return self.optimizer
         asked = self.args.optim
         name = getattr(asked, "value", asked)
         if self.optimizer or self.optimizer_cls_and_kwargs or name in _ADAMS:
             return super().create_optimizer(*args, **kwargs)
         if name in _ADAMS_8BIT:
-            self.accelerator.offload_config = replace(self._offload, moments="8bit")
+            self.accelerator.offload_config = replace(
+                self.accelerator.offload_config, moments="8bit"
+            )
             self.args.optim = OptimizerNames.ADAMW_TORCH
         elif super().create_optimizer.__func__ is transformers.Trainer.create_optimizer:
             # Asked here, or a missing third-party package would hide the real obstacle.
@@ -226,6 +242,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().create_optimizer(*args, **kwargs)
         finally:
             self.args.optim = asked
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        if self._deepspeed:
+            optimizer = (args[0] if args else kwargs.get("optimizer")) or self.optimizer
+            if self._deepspeed.make_scheduler(self, num_training_steps, optimizer):
+                return self.lr_scheduler
+        return super().create_scheduler(num_training_steps, *args, **kwargs)
 
     def compute_loss_context_manager(self) -> ExitStack:
         """A loss may read weights itself, as fused cross-entropy kernels read the head's."""
