@@ -2,8 +2,12 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import signal
+import time
+import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._engine import averaging, device_update
+from fastoffload._engine import averaging, device_update, sharing
+from fastoffload._engine.paging import MappedFiles
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
 from launch import launch
@@ -210,6 +215,87 @@ def test_two_machines_of_two_ranks_match_one_of_four(device, tmp_path):
     assert two[0][1] + two[1][1] < 0.6 * sum(held for _, held, _ in one)
 
 
+def swaps_through_the_cache(swap_dir):
+    """The weights that go to other machines must not be served from the cache of old ones."""
+    device_update.LEAST_COUNT = {}
+    torch.manual_seed(0)
+    source = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(64)))
+    model = copy.deepcopy(source)
+    config = fastoffload.Config(swap_dir=swap_dir, host_memory="16MiB", threads=1, verbose=False)
+    model, optimizer = fastoffload.prepare(model, adamw(model), config, device="cpu")
+    assert optimizer._engine.plan.commons_nbytes > 512 << 10
+    for layer, reference in zip(model, source, strict=True):
+        with torch.no_grad():
+            layer(torch.ones(256))
+            layer.weight.add_(1)
+            assert_same_bits(layer(torch.eye(256)), reference.weight.t() + 1)
+
+
+def test_machines_with_swapped_weights_get_the_new_ones(tmp_path):
+    launch(swaps_through_the_cache, 4, tmp_path, machines=2)
+
+
+def goes_wrong_on_one_rank(swap_dir):
+    cpu, rank = torch.device("cpu"), dist.get_rank()
+    (batch,) = my_batches(1, cpu)
+    model, optimizer = offload(Net(), cpu, swap_dir, "ram")
+    model(batch).backward()
+    expected = [optimizer.gradient(param) for param in model.parameters()]
+    optimizer.zero_grad()
+    if rank:
+        hook = model.layers[1][1].weight.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model(batch).backward()
+        hook.remove()
+        model.zero_grad()
+    with pytest.raises(fastoffload.EngineError, match="Rank 1 cleared its gradients"):
+        model(batch).backward()
+    model.zero_grad()
+    model(batch).backward()
+    assert_same_bits([optimizer.gradient(param) for param in model.parameters()], expected)
+
+    with pytest.raises(fastoffload.UnsupportedError, match=r"all_reduce\(\) .* embed.weight"):
+        dist.all_reduce(model.embed.weight.data)
+    with pytest.raises(ValueError, match="read-only"):
+        model.embed.weight.detach().numpy()[:] += 1
+
+    sharing.PATIENCE_SECONDS = 0.01
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if rank == 0:
+            time.sleep(0.5)
+        model.embed.weight.data.add_(1)
+    assert not rank or "call fastoffload.release(model)" in str(caught[0].message)
+
+    other, _ = offload(Net(), cpu, swap_dir, "ram")
+    with pytest.raises(fastoffload.UnsupportedError, match=r"model 1 while rank 1 .* model 2"):
+        (other if rank else model)(batch).backward()
+
+
+def test_what_would_give_wrong_values_on_shared_weights_raises(tmp_path):
+    launch(goes_wrong_on_one_rank, 2, tmp_path)
+
+
+def releases(swap_dir):
+    cpu = torch.device("cpu")
+    gc.disable()
+    for placement in ("all-swap", "ram"):
+        model, optimizer = offload(Net(), cpu, swap_dir, placement)
+        pipeline = weakref.ref(optimizer._engine.pipeline)
+        if placement == "ram":
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(_native, "read_limits", lambda: (1 << 30, -1 << 30, 0))
+                with pytest.raises(fastoffload.BudgetError, match="Set swap_dir"):
+                    fastoffload.release(model)
+        assert_same_bits(weights_of(fastoffload.release(model)), weights_of(Net()))
+        assert pipeline() is None
+        assert MappedFiles().back(model.embed.weight) == (placement == "all-swap")
+
+
+def test_release_frees_the_engine_and_copies_the_weights_to_swap_if_there_is_any(tmp_path):
+    launch(releases, 2, tmp_path)
+
+
 def edits(device, swap_dir):
     def edit(model, optimizer):
         model = getattr(model, "module", model)
@@ -233,7 +319,7 @@ def edits(device, swap_dir):
     nn.init.normal_(model.embed.weight)
     drawn = torch.rand(1).item()
 
-    with pytest.raises(fastoffload.UnsupportedError, match=r"rank 0 is editing embed.weight while"):
+    with pytest.raises(fastoffload.UnsupportedError, match=r"rank 0 is editing embed.weight in"):
         model.embed.weight.data.zero_() if dist.get_rank() == 0 else optimizer.step()
 
     before = weights_of(fastoffload.release(model))

@@ -1,7 +1,7 @@
 """One prepared model: its weights and gradients in motion, and their place in autograd."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
@@ -15,7 +15,7 @@ from fastoffload._engine.headroom import Headroom
 from fastoffload._engine.homes import Homes
 from fastoffload._engine.pipeline import AdamStep, Pipeline
 from fastoffload._engine.ranks import Ranks
-from fastoffload._engine.relocation import relocate
+from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
 from fastoffload._engine.stand_in import stand_in
 from fastoffload._engine.weights import Weights
@@ -40,7 +40,7 @@ class Engine:
         self.device = pipeline.device
         self.homes = homes
         self.ranks = ranks
-        self.wire = Wire(self.device) if ranks.size > 1 else None
+        self.wire = Wire(self.device, next(ranks.serials)) if ranks.size > 1 else None
         self.weights = Weights(entries, pipeline, plan)
         self.gradients = Gradients(entries, pipeline, plan.outbox_nbytes, ranks, self.wire)
         self.headroom: Headroom | None = None
@@ -189,12 +189,16 @@ class Engine:
         """
         self.weights.forget_all()
         self.pipeline.wait()
+        copies: Iterable[tuple[Entry, torch.Tensor]] = ()
+        if self._sharing and unshare:
+            copies = private_copies(self.entries, self.plan, self.homes)
         for undo in self.on_release:
             undo()
         for entry in self.entries:
-            if self._sharing and unshare:
-                entry.param.data = entry.weight.clone()
             entry.homes.clear()
+        for entry, copy in copies:
+            entry.param.data = copy
+        self.gradients.close()
         self.entries = ()
         self.headroom = self._sharing = None
         del self.homes, self.pipeline, self.weights, self.gradients

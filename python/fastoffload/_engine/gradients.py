@@ -49,15 +49,22 @@ class Gradients:
         self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
         pipeline.borrow(self._outbox)
 
+    def close(self) -> None:
+        """The reducer refers back to this, and would keep the pipeline until a collection."""
+        self._reducer = None
+
     def exists(self, entry: Entry) -> bool:
-        return self._of[entry].arrivals > 0
+        return self._of[entry].arrivals > 0 or bool(self._reducer and self._reducer.holds(entry))
 
     def factor(self, entry: Entry) -> float:
         return self._of[entry].factor
 
-    def clear(self, entry: Entry) -> None:
+    def drop_unreduced(self, entry: Entry) -> None:
         if self._reducer:
             self._reducer.drop(entry)
+
+    def clear(self, entry: Entry) -> None:
+        self.drop_unreduced(entry)
         if self.exists(entry):
             self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
 

@@ -45,6 +45,8 @@ _WRITING_OPERATORS = frozenset(
 _RESHAPING = frozenset(
     ("set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "squeeze_", "unsqueeze_")
 )
+_SUMMING_COLLECTIVES = frozenset(("all_reduce", "reduce"))
+_EXPORTS = frozenset(("numpy", "__array__"))
 
 
 class Link(NamedTuple):
@@ -171,6 +173,13 @@ def _run_on_homes(call: _Call) -> Any:
     links = {t: link for t in call.tensors() if (link := link_of(t))}
     if not links:
         return call.run()
+    shared = [link for link in links.values() if link.engine.ranks.size > 1]
+    shared = [link for link in shared if link.array is Array.WEIGHT]
+    if shared and call.name in _SUMMING_COLLECTIVES:
+        raise UnsupportedError(
+            f"{call.name}() cannot be applied to {shared[0].entry.name}: the ranks share one copy "
+            "of it, so it is the same on all. Leave the call out, or apply it to a clone."
+        )
     with ExitStack() as edits:
         for link in dict.fromkeys(link for t in call.written() if (link := links.get(t))):
             edits.enter_context(link.engine.edit(link.entry, link.array))
@@ -178,6 +187,8 @@ def _run_on_homes(call: _Call) -> Any:
             link.engine.read(link.entry, link.array)
         result = _run_once(call, links, next(iter(links.values())).engine.device)
 
+    if shared and call.name in _EXPORTS and not result.flags.owndata:
+        result.flags.writeable = False  # A write through it would land once for each rank.
     homes = {t.untyped_storage().data_ptr(): link for t, link in links.items() if t.numel()}
 
     def guard_alias(out: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import zlib
@@ -18,7 +19,7 @@ from fastoffload._planning.layout import Seat
 from fastoffload.errors import EngineError, FastOffloadError, UnsupportedError
 
 _T = TypeVar("_T")
-_VALUE_COUNT = 3
+_VALUE_COUNT = 4
 _PIECE_NBYTES = 64 << 20
 
 
@@ -58,6 +59,7 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
+        self.serials = itertools.count(1)  # For what all ranks make together.
         self._group = dist.new_group(backend="gloo", timeout=job_timeout()) if size > 1 else None
         keys, cpus = zip(*self.gather((_machine_key(), os.sched_getaffinity(0))), strict=True)
         self.machines = [
@@ -88,7 +90,7 @@ class Ranks:
         if self.size == 1:
             return [list(values)]
         row = [zlib.crc32(purpose.encode()), *values, *[0] * (_VALUE_COUNT - len(values))]
-        rows = [each.tolist() for each in self._all_gather(torch.tensor(row, device="cpu"))]
+        rows = [t.tolist() for t in self._all_gather(torch.tensor(row, device="cpu"), purpose)]
         if any(each[0] != row[0] for each in rows):
             purposes = self.gather(purpose)
             other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
@@ -106,9 +108,10 @@ class Ranks:
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
-        sizes = [size for (size,) in self.meet("comparing notes", len(data))]
+        purpose = "comparing notes"
+        sizes = [size for (size,) in self.meet(purpose, len(data))]
         padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        return [pickle.loads(each.numpy().tobytes()) for each in self._all_gather(padded)]
+        return [pickle.loads(each.numpy().tobytes()) for each in self._all_gather(padded, purpose)]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -144,7 +147,7 @@ class Ranks:
             dist.recv(on_cpu, source, self._group)
             piece.copy_(on_cpu)
 
-    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+    def _all_gather(self, tensor: torch.Tensor, purpose: str) -> list[torch.Tensor]:
         # gloo's own thread writes the result, and would not share this one's inference mode.
         with torch.inference_mode(False):
             gathered = [torch.empty_like(tensor) for _ in range(self.size)]
@@ -152,7 +155,7 @@ class Ranks:
                 dist.all_gather(gathered, tensor.clone(), self._group)
             except RuntimeError as error:
                 raise EngineError(
-                    f"Rank {self.rank} has lost the other ranks ({error}). See the error of the "
-                    "one that ended first, then resume from the last checkpoint."
+                    f"Rank {self.rank} has lost the other ranks while {purpose}, which all must do "
+                    f"({error}). See the error of the one that ended first, if it has one."
                 ) from error
         return gathered

@@ -19,6 +19,7 @@ from fastoffload._engine.entry import Entry
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
 from fastoffload._engine.wire import Transfer, Wire
+from fastoffload.errors import EngineError
 
 
 class Status(IntEnum):
@@ -88,11 +89,12 @@ class Reducer:
         self._stalls = stalls
         self._bucket_nbytes = bucket_nbytes
         self._averager = Averager(ranks, wire, deliver)
-        self._purpose = f"reducing the gradients of a model with {len(entries)} tensors"
+        self._purpose = f"reducing the gradients of {wire.model}"
         self._held: defaultdict[int, deque[Tensor]] = defaultdict(deque)
         self._held_nbytes = 0
         self._exchanges: deque[_Exchange] = deque()
         self._watched_pass = -1
+        self._abandoned_count = 0  # Backward passes that raised, and were then cleared.
 
     def add(self, entry: Entry, grad: Tensor) -> None:
         self._held[entry.index].append(grad.view(-1))
@@ -109,8 +111,16 @@ class Reducer:
         while self._meet(Status.NEEDY) is not Status.NEEDY:
             pass
 
+    def holds(self, entry: Entry) -> bool:
+        """Whether some of its gradient is still on the way."""
+        items = (item for exchange in self._exchanges for item in exchange.items)
+        return entry.index in self._held or any(i.entry is entry and not i.dropped for i in items)
+
     def drop(self, entry: Entry) -> None:
         """Only after a backward pass that raised is there anything to drop."""
+        if self._watched_pass != -1 and not scope.in_backward():
+            self._watched_pass = -1
+            self._abandoned_count += 1
         self._held_nbytes -= sum(grad.nbytes for grad in self._held.pop(entry.index, ()))
         for item in (item for exchange in self._exchanges for item in exchange.items):
             item.dropped |= item.entry is entry
@@ -126,7 +136,9 @@ class Reducer:
         mine = frozenset(self._held)
         with self._stalls.on("reduction"):
             digest = hash(tuple(sorted(mine)))
-            rows = self._ranks.meet(self._purpose, status, digest, self._held_nbytes)
+            values = status, digest, self._held_nbytes, self._abandoned_count
+            rows = self._ranks.meet(self._purpose, *values)
+            self._check_abandoned([row[3] for row in rows])
             alike = all(row[1] == digest for row in rows)
             held = [mine] * len(rows) if alike else self._ranks.gather(mine)
         if not any(held):
@@ -136,7 +148,7 @@ class Reducer:
             return Status(min(row[0] for row in rows))
         excess = {
             rank: nbytes - self._bucket_nbytes
-            for rank, (theirs, _, nbytes) in enumerate(rows)
+            for rank, (theirs, _, nbytes, _) in enumerate(rows)
             if theirs == Status.FULL
         }
         chosen = choose(held, excess, lambda index: self._entries[index].weight.nbytes)
@@ -149,6 +161,15 @@ class Reducer:
         self._advance()
         self._exchanges.append(exchange)
         return None
+
+    def _check_abandoned(self, counts: Sequence[int]) -> None:
+        if len(set(counts)) > 1:
+            self._watched_pass, self._abandoned_count = -1, max(counts)
+            raise EngineError(
+                f"Rank {counts.index(max(counts))} cleared its gradients after a backward pass "
+                "that raised there alone. Part of them had gone to other ranks, and part of theirs "
+                "had come to it. Call zero_grad() on every rank, and start the step again."
+            )
 
     def _take(self, index: int, held: Sequence[Collection[int]]) -> Item:
         grad = None

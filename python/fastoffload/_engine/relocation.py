@@ -1,17 +1,20 @@
-"""Moving arrays to the homes of a later plan."""
+"""Moving arrays to the homes of a later plan, or out of shared memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
+from fastoffload import _native
 from fastoffload._engine import masters
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.homes import Homes, Wanted, sizes_in
-from fastoffload._engine.paging import Trimmer, punch_hole
+from fastoffload._engine.paging import Trimmer, drop_file_pages, punch_hole
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._sizes import format_size
+from fastoffload.errors import BudgetError
 
 
 def _rebind(entry: Entry, array: Array, home: Home) -> None:
@@ -83,3 +86,34 @@ def relocate(
 def _copy(source: Tensor, target: Tensor) -> None:
     for old, new in masters.pieces(source, target):
         new.copy_(old)
+
+
+def private_copies(
+    entries: Sequence[Entry], plan: Plan, homes: Homes
+) -> Iterator[tuple[Entry, Tensor]]:
+    """Of shared weights, in swap if there is any. Room is found now, and each is made on demand."""
+    weights = [entry.weight for entry in entries]
+    sizes = [plan.tensors[entry.index].nbytes(Array.WEIGHT) for entry in entries]
+    if homes.swap_dirs:
+        extents = zip(entries, homes.in_swap(sum(sizes)).cut(sizes), strict=True)
+        targets = (extent.as_home(entry, Array.WEIGHT, plan).tensor for entry, extent in extents)
+    else:
+        freed = plan.homed_nbytes(Tier.HOST, *(a for a in Array if a is not Array.WEIGHT))
+        room = _native.read_limits()[1] // plan.seat.local_size + freed
+        if sum(sizes) > room:
+            raise BudgetError(
+                f"Releasing the model gives this rank its own {format_size(sum(sizes))} of "
+                f"weights, and its share of the free RAM is {format_size(room)}. Set swap_dir, or "
+                "save the model and load it in a new process."
+            )
+        targets = (torch.empty_like(weight) for weight in weights)
+
+    def copies() -> Iterator[tuple[Entry, Tensor]]:
+        for entry, weight, target in zip(entries, weights, targets, strict=True):
+            for old, new in masters.pieces(weight, target):
+                new.copy_(old)
+                drop_file_pages(old)
+                drop_file_pages(new)
+            yield entry, target
+
+    return copies()

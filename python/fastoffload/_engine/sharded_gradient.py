@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves
 
+from fastoffload._engine import scope
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import METADATA, PLACE, name_of
@@ -54,12 +55,15 @@ class ShardedGradient(Tensor):
             alone = tensors[0] is this and all(tensor.ndim == 0 for tensor in tensors[1:])
         if alone and name in _VIEWS:
             return this
-        if not (alone and name in _EDITS):
+        # During backward the gradient may not have reached its owner yet.
+        if not (alone and name in _EDITS) or scope.in_backward():
             raise UnsupportedError(
                 f"{name}() cannot be applied to the gradient of {this.entry.name}, which only rank "
                 f"{this.entry.owner} holds. On every rank, call optimizer.gradient(param) to read "
                 "it, or optimizer.clip_grad_norm_() for the norm."
             )
+        if name == "zero_":
+            this.engine.gradients.drop_unreduced(this.entry)
         if Array.GRAD in this.entry.homes:
             with this.engine.edit(this.entry, Array.GRAD):
                 home = this.entry.homes[Array.GRAD].tensor

@@ -5,6 +5,8 @@ one rank, the scribe, receives it and writes it there. Everyone else waits for t
 own machine, inside the pipeline, when they next need that weight.
 """
 
+import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,9 +18,28 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.wire import Wire
 from fastoffload.errors import UnsupportedError
 
+PATIENCE_SECONDS = 60
+
 
 def _scribe(entry: Entry, machine: Sequence[int]) -> int:
     return entry.owner if entry.owner in machine else machine[entry.owner % len(machine)]
+
+
+@contextmanager
+def _warning_if_alone(purpose: str, rank: int) -> Iterator[None]:
+    """The others may be at a barrier of the application's, where nothing can reach them."""
+    message = (
+        f"fastoffload: rank {rank} is {purpose}, and has waited {PATIENCE_SECONDS} s for the other "
+        "ranks to do the same. They share the weights, so all must. To change them on one rank "
+        "alone, as to merge an adapter, call fastoffload.release(model) there first."
+    )
+    timer = threading.Timer(PATIENCE_SECONDS, warnings.warn, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Sharing:
@@ -33,8 +54,9 @@ class Sharing:
         """Owners write `entries` in this block, or submit work that will. No fetch may be open."""
         self._pipeline.leave_views()
         digest = hash(tuple(sorted(entry.index for entry in entries)))
-        with self._pipeline.stalls.on("sharing"):
-            agreed = all(row == [digest] for row in self._ranks.meet(purpose, digest))
+        with self._pipeline.stalls.on("sharing"), _warning_if_alone(purpose, self._ranks.rank):
+            rows = self._ranks.meet(f"{purpose} in {self._wire.model}", digest)
+        agreed = all(row == [digest] for row in rows)
         if not agreed:
             names = self._ranks.gather({entry.name for entry in entries})
             odd = min(set.union(*names) - set.intersection(*names))
@@ -78,11 +100,12 @@ class Sharing:
         copied = [entry for entry in mine if entry.owner != ranks.rank]
         buffers = {entry: self._wire.buffer(entry.weight.nbytes, torch.uint8) for entry in mine}
         with pipeline.lending(buffers):
+            self._announce(owned)  # First, or the fetch could be served the old version.
             pipeline.fetch(owned, [buffers[entry].data_ptr() for entry in owned])
             pipeline.wait([entry.index for entry in owned])
             elsewhere = [machine for machine in ranks.machines if machine is not ranks.neighbours]
             sends = [(buffers[e], _scribe(e, machine)) for e in owned for machine in elsewhere]
             self._wire.finish(self._wire.start(sends, [(buffers[e], e.owner) for e in copied]))
             pipeline.put_weight(copied, [buffers[entry].data_ptr() for entry in copied])
-            self._announce(batch)
+            self._announce([entry for entry in batch if entry.owner != ranks.rank])
             pipeline.wait([entry.index for entry in copied])

@@ -22,7 +22,8 @@ class Transfer(NamedTuple):
 class Wire:
     """Made by all ranks together. Two ranks must list what passes between them in one order."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, serial: int) -> None:
+        self.model = f"prepared model {serial}"  # What ranks that meet must agree on.
         self.sent_nbytes = 0
         self.has_reduce_scatter = device.type == "cuda"  # gloo makes it of an all-reduce.
         self._device = device
