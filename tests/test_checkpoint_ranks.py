@@ -13,8 +13,8 @@ import checkpoint_support
 import fastoffload
 from checkpoint_support import CPU, Look, make_trainer, state_of, tiny_mixtral, whole_state
 from launch import launch
+from rank_support import my_batches, offload, shared_budget
 from support import Net, assert_same_bits, tiny_gpt2, train, weights_of
-from test_ranks import my_batches, offload, shared_budget
 
 
 def merged(states):

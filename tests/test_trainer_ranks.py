@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 import fastoffload
 from launch import launch
+from rank_support import shared_budget
 from support import arguments, assert_close_weights, logged, tiny_gpt2, tiny_t5, token_dataset
-from test_ranks import shared_budget
 from test_trainer_weights import Ema
 from trainers import mixed
 

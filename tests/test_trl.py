@@ -13,9 +13,9 @@ import fastoffload
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
 from launch import launch
+from rank_support import shared_budget
 from support import arguments, assert_close_weights, budget, logged
 from test_peft import llama, logits_of, lora
-from test_ranks import shared_budget
 from trainers import mixed, train_alike
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar, overload
 
 import torch
@@ -17,8 +17,8 @@ from fastoffload._engine.fitting import Fitting
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.headroom import Headroom, first_plan
 from fastoffload._engine.homes import Homes
+from fastoffload._engine.inventory import describe, list_entries, list_specs, staging_buffer_nbytes
 from fastoffload._engine.machine import isa_code, worker_count
-from fastoffload._engine.masters import DTYPE_CODES
 from fastoffload._engine.modules import bind_modules
 from fastoffload._engine.move_in import MoveIn
 from fastoffload._engine.optimizer import OffloadOptimizer
@@ -26,10 +26,8 @@ from fastoffload._engine.paging import MappedFiles
 from fastoffload._engine.parameter import guard_parameters
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._engine.ranks import Ranks
-from fastoffload._planning.layout import TensorSpec, Tier, home_nbytes
-from fastoffload._planning.owners import assign_owners
-from fastoffload._planning.planner import EXCHANGE_BLOCKS, SLOT_BLOCKS, Budget
-from fastoffload._sizes import GIB
+from fastoffload._planning.layout import Tier
+from fastoffload._planning.planner import Budget
 from fastoffload.config import Config, _or_default, _swap_dirs
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -49,51 +47,6 @@ def _held_nbytes(model: nn.Module, tier: Tier) -> int:
     return sum(p.nbytes for p in loose if not files.back(p)) + sum(
         engine.plan.total_nbytes(tier) for engine in engines
     )
-
-
-def list_entries(
-    model: nn.Module,
-    dtypes: Mapping[nn.Parameter, torch.dtype],
-    optimized: Collection[torch.Tensor] | None,
-    device_nbytes: int | None,
-    rank_count: int,
-) -> list[Entry]:
-    """In blocks small enough that the slots, the outbox and the exchange fit on the device."""
-    shares = SLOT_BLOCKS + 1 + EXCHANGE_BLOCKS * (rank_count > 1)
-    limit = GIB if device_nbytes is None else min(device_nbytes // shares, GIB)
-    blocks = survey.find_blocks(model, lambda p: home_nbytes(p.numel(), dtypes[p].itemsize), limit)
-    names = {param: name for name, param in model.named_parameters()}
-    entries: list[Entry] = []
-    for block, params in enumerate(blocks):
-        for param in params:
-            entry = Entry(len(entries), names[param], param, dtypes[param], param.shape, block)
-            entry.has_grad = optimized is not None and param.requires_grad
-            entry.is_trained = entry.has_grad and param in (optimized or ())
-            entries.append(entry)
-    return entries
-
-
-def list_specs(entries: Sequence[Entry], moments: str, rank_count: int) -> list[TensorSpec]:
-    in_8_bits = moments == "8bit"
-    specs = [
-        TensorSpec(e.shape.numel(), e.dtype.itemsize, e.block, e.has_grad, e.is_trained, in_8_bits)
-        for e in entries
-    ]
-    return assign_owners(specs, rank_count)
-
-
-def staging_buffer_nbytes(entries: Sequence[Entry]) -> int:
-    # The core counts a dtype that it does not know in bytes.
-    counts = (
-        e.shape.numel() * (1 if e.dtype in DTYPE_CODES else e.dtype.itemsize) for e in entries
-    )
-    return _native.staging_nbytes(max(counts))
-
-
-def _describe(entry: Entry, moments: str) -> str:
-    role = f"trained with {moments} moments" if entry.is_trained else "not trained"
-    tracked = " with a gradient" if entry.has_grad and not entry.is_trained else ""
-    return f"{entry.name} ({entry.dtype} {list(entry.shape)}, {role}{tracked})"
 
 
 def _fit(
@@ -163,7 +116,7 @@ def _start(
     workers = worker_count(config, topology, ranks.cpu_sharers)
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
     entries = list_entries(model, dtypes, optimized, min(rooms, default=None), ranks.size)
-    refusals.check_alike(ranks.gather([_describe(entry, config.moments) for entry in entries]))
+    refusals.check_alike(ranks.gather([describe(entry, config.moments) for entry in entries]))
     fitting = _fit(model, entries, config, on_device, workers, ranks, micro_batches)
     with ranks.together():
         plan, room = first_plan(fitting)

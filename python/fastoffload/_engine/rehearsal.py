@@ -11,7 +11,7 @@ from fastoffload._engine.budgets import DeviceBudget, HostBudget
 from fastoffload._engine.device_update import LEAST_COUNT
 from fastoffload._engine.fitting import Fitting
 from fastoffload._engine.headroom import first_plan, with_margin
-from fastoffload._engine.prepare import list_entries, list_specs, staging_buffer_nbytes
+from fastoffload._engine.inventory import list_entries, list_specs, staging_buffer_nbytes
 from fastoffload._engine.ranks import Ranks
 from fastoffload._planning import hardware
 from fastoffload._planning.layout import Array, Plan, Tier
