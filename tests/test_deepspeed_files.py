@@ -59,6 +59,7 @@ RESAVED = {
     "utf-16-be-no-bom": TEXT.encode("utf-16-be"),
     "forum": curly(json.dumps(CLEAN)).replace(" ", "\u00a0"),
     "forum-in-notepad": curly(TEXT).replace(" ", "\u00a0").encode("cp1252"),
+    "fenced": f"```json\n{TEXT}\n```\n",
     "zero-width": TEXT.replace("\n", "\n\u200b"),
     "quoted-values": TEXT.replace("true", '"True"').replace("200", '"200"'),
     "exponents": TEXT.replace("200", "2e2").replace(": 4", ": 4.0").replace("0.8", ".8"),

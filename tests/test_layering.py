@@ -98,7 +98,8 @@ def test_only_the_glue_and_the_demo_import_hugging_face(module):
     assert {name for name in importers if not name.startswith("_hf/")} <= demo
 
 
+@pytest.mark.parametrize("folder", ["_planning", "_deepspeed"])
 @pytest.mark.parametrize("module", ["torch", "fastoffload._engine"])
-def test_planning_needs_neither_torch_nor_the_engine(module):
+def test_plain_data_needs_neither_torch_nor_the_engine(module, folder):
     assert importers_of(module)
-    assert importers_of(module, PACKAGE / "_planning") == set()
+    assert importers_of(module, PACKAGE / folder) == set()

@@ -27,6 +27,7 @@ _PLAIN = {
 _STRING_OR_ODD = re.compile(
     rf'(?<!\\)"(?:\\.|[^"\\\n])*"(?=\s*(?:[,:}}\]#/]|$))|[{"".join(_PLAIN)}]', re.MULTILINE
 )
+_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
 _BARE_WORD = re.compile(r"[\w.+-]+(?=[ \t]*(?:[,}\]#]|/[/*]|$))", re.MULTILINE)
 _LITERALS = {"true": True, "false": False, "null": None, "none": None}
 _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep. Give a DeepSpeed configuration"
@@ -50,7 +51,7 @@ class _Parser:
     """hjson's, with hooks that count lines and levels."""
 
     def __init__(self, text: str, label: str) -> None:
-        text = re.sub(r"\r\n?", "\n", text)
+        text = _FENCE.sub("", re.sub(r"\r\n?", "\n", text))
         self._text = _STRING_OR_ODD.sub(lambda found: _PLAIN.get(found[0], found[0]), text)
         self._label = label
         self._depth = 0
