@@ -50,31 +50,38 @@ if args.should_save:
     trainer.save_model()
 """
 
-LAUNCHERS = {
-    "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
+TORCHRUN = "torch.distributed.run --master-addr 127.0.0.1"
+LAUNCHERS = {  # A command for each machine.
+    "torchrun": [f"{TORCHRUN} --nproc-per-node 2 --master-port"],
     # Its flag for several GPUs, which without any starts gloo ranks all the same.
-    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port",
+    "accelerate": ["accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port"],
+    "nnodes": [f"{TORCHRUN} --nnodes 2 --node-rank {node} --master-port" for node in (0, 1)],
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("torchrun", marks=pytest.mark.slow), "accelerate", "nnodes"]
+)
 def test_ranks_train_generate_unevenly_and_end_apart(launcher, tmp_path):
     stock = tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     stock.save_pretrained(tmp_path / "base")
     (tmp_path / "script.py").write_text(SCRIPT)
     paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", *LAUNCHERS[launcher].split(), str(free_port())]
-    done = subprocess.run(
-        [*command, tmp_path / "script.py", tmp_path],
-        env=env,
-        capture_output=True,
-        text=True,
-        timeout=HANG_SECONDS,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("of them trained, on 2 ranks") == 1
+    rest = [str(free_port()), tmp_path / "script.py", tmp_path]
+    with (tmp_path / "log").open("a") as log:
+        machines = [
+            subprocess.Popen([sys.executable, "-m", *command.split(), *rest], env=env, stderr=log)
+            for command in LAUNCHERS[launcher]
+        ]
+    try:
+        codes = [machine.wait(HANG_SECONDS) for machine in machines]
+    finally:
+        for machine in machines:
+            machine.terminate()
+    errors = (tmp_path / "log").read_text()
+    assert not any(codes), errors
+    assert errors.count("of them trained, on 2 ranks") == len(machines)
 
     settings = {"max_steps": 3, "adam_epsilon": 1e-5, "per_device_train_batch_size": 4}
     args = arguments(tmp_path / "stock", torch.device("cpu"), **settings)

@@ -283,6 +283,8 @@ def edits(device, swap_dir):
         torch.testing.assert_close(
             weights_of(model), weights_of(reference.module), rtol=1e-4, atol=2e-5
         )
+    if dist.get_rank():
+        model._apply(torch.clone)  # As `model.cpu()` does on a GPU.
     nn.init.normal_(model.embed.weight)
     drawn = torch.rand(1).item()
 

@@ -223,6 +223,19 @@ def test_autograd_grad_and_parameter_hooks(device, tmp_path):
     assert_same_bits(results[1], results[0])
 
 
+def test_a_hook_registered_during_the_forward_pass_fires(device, tmp_path):
+    def register(module, _):
+        module.weight.register_hook(lambda grad: grad * 3)
+
+    start = Net()
+    start.layers[1][1].register_forward_pre_hook(register)
+    gradients = []
+    for model, _ in (stock(start, device), offload(start, device, tmp_path)):
+        model(*batches(1, device)).backward()
+        gradients.append(model.layers[1][1].weight.grad.cpu())
+    assert_same_bits(*gradients)
+
+
 @placements
 def test_copies_and_pickles_are_plain_models(placement, device, tmp_path):
     model, optimizer = offload(Net(), device, tmp_path, placement)

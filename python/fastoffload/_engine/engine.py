@@ -118,6 +118,7 @@ class Engine:
     def _empty_cache(self) -> None:
         """A home cut from a cached segment would pin all of it."""
         if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # Queued kernels may still read a freed slot.
             torch.cuda.empty_cache()
 
     def _changing(self, purpose: str, entries: Sequence[Entry]) -> AbstractContextManager[None]:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 
+from fastoffload._engine import masters
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
@@ -22,6 +24,11 @@ def alias(engine: Engine, entry: Entry, array: Array) -> Tensor:
 
 def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _same_bits(home: Tensor, value: Tensor) -> bool:
+    pieces = masters.pieces(home, value.detach())
+    return all(a.view(torch.uint8).equal(b.cpu().contiguous().view(torch.uint8)) for a, b in pieces)
 
 
 class OffloadedParameter(Guarded, nn.Parameter):
@@ -60,7 +67,9 @@ class OffloadedParameter(Guarded, nn.Parameter):
             if (value.data_ptr(), value.stride()) == (self.data_ptr(), self.stride()):
                 return  # The last part of `p.data += x`.
         orphan_aliases(link)
-        self.data.copy_(value.detach())
+        # `model.cpu()` comes here with the same values, and one rank may call it alone.
+        if engine.ranks.size == 1 or not _same_bits(engine.read(entry, Array.WEIGHT), value):
+            self.data.copy_(value.detach())
 
     @property
     def grad(self) -> Tensor | None:

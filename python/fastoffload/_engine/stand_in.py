@@ -32,6 +32,13 @@ class StandIn(Tensor):
     def grad(self, value: Tensor | None) -> None:
         self.param.grad = value
 
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        """On the parameter, since each read of it makes another of these."""
+        return self.param.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:
+        return self.param.register_post_accumulate_grad_hook(hook)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.param.__reduce_ex__(protocol)
 

@@ -4,6 +4,7 @@ A slot is an ordinary tensor from torch's allocator, and evicting it only drops 
 whoever still holds a view keeps it valid, and its memory is reused only by a later fetch.
 """
 
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -34,14 +35,21 @@ class _Slot:
 
 
 @cache
-def _slot_stream(device: torch.device) -> torch.cuda.Stream:
+def _slot_stream(device: torch.device) -> torch.cuda.Stream | None:
     """torch's allocator keeps memory apart by stream, so slots and activations do not cut up each
-    other's. Nothing runs on it: a fetch waits for the compute stream before it writes."""
-    return torch.cuda.Stream(device)
+    other's. Nothing runs on it: a fetch waits for the compute stream before it writes.
+
+    The other allocators need no such help, and would release a slot in that idle stream's order.
+    """
+    settings = "".join(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
+    if device.type != "cuda" or "expandable_segments" in settings:
+        return None
+    return torch.cuda.Stream(device) if torch.cuda.get_allocator_backend() == "native" else None
 
 
 def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
-    apart = torch.cuda.stream(_slot_stream(device)) if device.type == "cuda" else nullcontext()
+    stream = _slot_stream(device)
+    apart = nullcontext() if stream is None else torch.cuda.stream(stream)
     with apart, torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
