@@ -7,9 +7,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import hjson
-from hjson import decoder
-
 from fastoffload._sizes import MIB
 from fastoffload.errors import ConfigError
 
@@ -51,6 +48,9 @@ class _Parser:
     """hjson's, with hooks that count lines and levels."""
 
     def __init__(self, text: str, label: str) -> None:
+        import hjson  # Only now: enable() imports this module, and most scripts have no file.
+
+        self._hjson = hjson.decoder
         text = _FENCE.sub("", re.sub(r"\r\n?", "\n", text))
         self._text = _STRING_OR_ODD.sub(lambda found: _PLAIN.get(found[0], found[0]), text)
         self._label = label
@@ -58,13 +58,13 @@ class _Parser:
         self._position, self._line = 0, 1
 
     def parse(self) -> Any:
-        reader = hjson.HjsonDecoder()
+        reader = self._hjson.HjsonDecoder()
         reader.parse_object, reader.parse_array = self._object, self._array
         reader.parse_tfnns = self._bare
-        reader.scan_once, reader.scan_object_once = decoder.make_scanner(reader)
+        reader.scan_once, reader.scan_object_once = self._hjson.make_scanner(reader)
         try:
             return reader.decode(self._text)
-        except hjson.HjsonDecodeError as error:
+        except self._hjson.HjsonDecodeError as error:
             line, cause = error.lineno, error.msg.removesuffix(" at").replace(" %r", "")
             if error.pos >= len(self._text):
                 cause = "the text ends before its brackets are closed"
@@ -86,7 +86,7 @@ class _Parser:
         return result
 
     def _array(self, *args: Any) -> Any:
-        return self._nested(decoder.JSONArray, *args)
+        return self._nested(self._hjson.JSONArray, *args)
 
     def _object(self, state: Any, encoding: str, strict: bool, scan: Any, *rest: Any) -> Any:
         lines: list[int] = []
@@ -108,16 +108,16 @@ class _Parser:
             return block
 
         hooks = None, build, *rest[2:]
-        return self._nested(decoder.JSONObject, state, encoding, strict, scan_value, *hooks)
+        return self._nested(self._hjson.JSONObject, state, encoding, strict, scan_value, *hooks)
 
     def _bare(self, reader: Any, text: str, position: int) -> tuple[Any, int]:
         """To hjson `True,` is text to the end of the line, along with any key that follows it."""
         if found := _BARE_WORD.match(text, position):
             word, number = found[0], as_number(found[0])
             return _LITERALS.get(word.lower(), word if number is None else number), found.end()
-        value, end = decoder.scantfnns(reader, text, position)
+        value, end = self._hjson.scantfnns(reader, text, position)
         if isinstance(value, str) and re.search(r"""["'{}\[\],:]""", value):
-            raise hjson.HjsonDecodeError("a comma or a quote is missing", text, position)
+            raise self._hjson.HjsonDecodeError("a comma or a quote is missing", text, position)
         return value, end
 
 
