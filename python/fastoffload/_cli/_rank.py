@@ -1,0 +1,107 @@
+"""What torchrun starts for each rank: the user's script, under enable().
+
+Arguments: "script" or "module", "local-rank" or "no-local-rank", the name, and its own arguments.
+"""
+
+import argparse
+import ast
+import ctypes
+import os
+import runpy
+import signal
+import sys
+import types
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+import fastoffload
+
+_PR_SET_PDEATHSIG = 1
+# Importing any other module may import Hugging Face's, which read their variables only then.
+_HARMLESS_IMPORTS = sys.stdlib_module_names | {"torch", "numpy"}
+
+
+def _end_with_launcher() -> None:
+    """A rank has its own session, and would keep its GPU after a kill -9 of the launcher."""
+    launcher = os.getppid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != launcher:
+        sys.exit(1)
+
+
+def _offer_local_rank(local_rank: str) -> None:
+    """The deepspeed launcher passes --local_rank, which other scripts refuse. So each parser gets
+    it if, and only if, it has that option."""
+    original = argparse.ArgumentParser.parse_known_args
+
+    def parse_known_args(self: Any, args: Any = None, namespace: Any = None) -> Any:
+        for flag in ("--local_rank", "--local-rank"):
+            if flag in self._option_string_actions:
+                args = [f"{flag}={local_rank}", *(sys.argv[1:] if args is None else args)]
+                break
+        return original(self, args, namespace)
+
+    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign]
+
+
+def _imports(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield (node.module or "").partition(".")[0]
+
+
+def _leading_variables(script: ast.Module) -> dict[str, str]:
+    """Each `os.environ["HF_HOME"] = "text"` that is meant to precede the import of transformers."""
+    found = {}
+    for statement in script.body:
+        if not _HARMLESS_IMPORTS.issuperset(_imports(statement)):
+            break
+        match statement:
+            case ast.Assign(
+                targets=[ast.Subscript(value=mapping, slice=ast.Constant(value=str(name)))],
+                value=ast.Constant(value=str(value)),
+            ) if ast.unparse(mapping) == "os.environ":
+                found[name] = value
+    return found
+
+
+def _look_first_in(directory: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = directory
+
+
+def _run_script(path: str) -> None:
+    _look_first_in(os.path.dirname(os.path.realpath(path)))
+    with open(path, "rb") as file:
+        tree = ast.parse(file.read(), path)
+    os.environ.update(_leading_variables(tree))
+    fastoffload.enable()
+    # runpy would take the module away again before threads and exit handlers have finished.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = path
+    module.__loader__ = SourceFileLoader("__main__", path)
+    exec(compile(tree, path, "exec"), vars(module))
+
+
+def _run_module(name: str) -> None:
+    _look_first_in(os.getcwd())
+    fastoffload.enable()
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def main() -> None:
+    _end_with_launcher()
+    kind, local_rank, *sys.argv = sys.argv[1:]
+    if local_rank == "local-rank":
+        _offer_local_rank(os.environ["LOCAL_RANK"])
+    if kind == "module":
+        _run_module(sys.argv[0])
+    else:
+        _run_script(os.path.abspath(sys.argv[0]))
+
+
+if __name__ == "__main__":
+    main()
