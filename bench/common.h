@@ -33,6 +33,8 @@ static inline uint64_t bench_round_down(uint64_t value, uint64_t unit)
 /* ---- options.c ------------------------------------------------------------------------------ */
 
 #define BENCH_MAX_DIRS 64
+#define BENCH_BLOCK_NBYTES BENCH_MIB /* This and the next are the engine's defaults. */
+#define BENCH_QUEUE_DEPTH 32U
 
 #define BENCH_RAM 1U
 #define BENCH_LINK 2U
@@ -42,7 +44,7 @@ static inline uint64_t bench_round_down(uint64_t value, uint64_t unit)
 
 typedef struct bench_options {
     unsigned benchmarks; /* Bit set. */
-    bool help, json;
+    bool help, json, tune;
     double seconds;
     unsigned threads; /* 0: one per usable CPU. */
     uint64_t nbytes;  /* 0: each benchmark chooses. */
@@ -95,6 +97,24 @@ FO_MUST_CHECK int bench_ram(bench_run *run);
 FO_MUST_CHECK int bench_link(bench_run *run);
 FO_MUST_CHECK int bench_swap(bench_run *run);
 FO_MUST_CHECK int bench_adam(bench_run *run);
+
+/* ---- swap.c and tune.c ---------------------------------------------------------------------- */
+
+/* The bytes of swap to work through: --size if it fits, or else as much of `wanted_nbytes` as
+ * leaves the disks room. */
+FO_MUST_CHECK int bench_swap_nbytes(const bench_options *options, uint64_t wanted_nbytes,
+                                    uint64_t *out);
+
+/* The RAM, and the least swap, with which `options` keep their queue full. */
+uint64_t bench_swap_full_queue_nbytes(const bench_options *options);
+
+/* Print a row for each pattern under `options`, or when tuning only for the even mix of reads and
+ * writes that training makes. `gb_per_s` is that of the mix. */
+FO_MUST_CHECK int bench_swap_trial(bench_run *run, const bench_options *options, double *gb_per_s);
+
+void bench_swap_describe(const bench_options *options, char *text, size_t capacity);
+
+FO_MUST_CHECK int bench_swap_tune(bench_run *run);
 
 /* ---- output.c ------------------------------------------------------------------------------- */
 

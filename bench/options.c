@@ -37,6 +37,7 @@ const char bench_usage[] =
     "swap options:\n"
     "  --block-size SIZE  Bytes in one request, a multiple of 4KiB (default: 1MiB)\n"
     "  --queue-depth N    Requests in flight per directory (default: 32)\n"
+    "  --tune             Try several of both, and print the settings to train with\n"
     "  --backend NAME     auto, io_uring or threads (default: auto)\n"
     "\n"
     "adam options, which can be repeated (default: all that this CPU supports):\n"
@@ -259,12 +260,17 @@ static int take_dir(parser *p, const char *dir)
 static int finish(parser *p)
 {
     bench_options *options = &p->options;
+    if (options->tune && options->benchmarks != BENCH_SWAP)
+        return BAD_INPUT("--tune is for swap alone; run swap --tune DIR");
     if (options->dir_count == 0) {
         if (options->benchmarks == BENCH_SWAP)
             return BAD_INPUT("swap has no directory; name one on the drive to measure");
         options->benchmarks &= ~BENCH_SWAP;
     }
     for (size_t i = 0; i < BENCH_COUNT(flags); i++) {
+        bool tuned = flags[i].set == set_block_size || flags[i].set == set_queue_depth;
+        if (p->flags_given[i] && tuned && options->tune)
+            return BAD_INPUT("--tune chooses %s itself; remove either", flags[i].name);
         if (!p->flags_given[i] || flags[i].benchmarks & options->benchmarks)
             continue;
         size_t owner = 0;
@@ -283,9 +289,10 @@ static int finish(parser *p)
 
 int bench_options_parse(bench_options *out, int argc, char **argv)
 {
-    parser p = {
-        .options = {
-            .benchmarks = BENCH_ALL, .seconds = 1, .block_nbytes = BENCH_MIB, .queue_depth = 32}};
+    parser p = {.options = {.benchmarks = BENCH_ALL,
+                            .seconds = 1,
+                            .block_nbytes = BENCH_BLOCK_NBYTES,
+                            .queue_depth = BENCH_QUEUE_DEPTH}};
     int status = BENCH_OK;
     for (int i = 1; i < argc && status == BENCH_OK && !p.options.help; i++) {
         const char *word = argv[i];
@@ -293,6 +300,8 @@ int bench_options_parse(bench_options *out, int argc, char **argv)
             p.options.help = true;
         else if (strcmp(word, "--json") == 0)
             p.options.json = true;
+        else if (strcmp(word, "--tune") == 0)
+            p.options.tune = true;
         else if (word[0] == '-')
             status = take_flag(&p, argc, argv, &i);
         else

@@ -19,6 +19,8 @@ static const char *const pattern_names[] = {
     [SWAP_READ] = "read", [SWAP_WRITE] = "write", [SWAP_MIXED] = "mixed"};
 
 typedef struct swap_state {
+    const bench_options *options;
+    double gb_per_s; /* Of the last pattern measured. */
     fo_swap *swap;
     fo_pool *buffers; /* One transfer's worth for each caller. */
     uint64_t nbytes;
@@ -59,8 +61,9 @@ static int64_t transfer_once(void *context, unsigned index, fo_report *report)
 static int measure_pattern(bench_run *run, swap_state *state, swap_pattern pattern)
 {
     state->pattern = pattern;
-    double gb_per_s = 0;
-    int status = bench_sustain(run, transfer_once, state, CALLERS, run->options.seconds, &gb_per_s);
+    const bench_options *options = state->options;
+    int status =
+        bench_sustain(run, transfer_once, state, CALLERS, options->seconds, &state->gb_per_s);
     if (status != BENCH_OK)
         return status;
 
@@ -68,11 +71,13 @@ static int measure_pattern(bench_run *run, swap_state *state, swap_pattern patte
         {"benchmark", NULL, BENCH_TEXT, "swap", 0},
         {"backend", "backend", BENCH_TEXT, fo_swap_backend_name(state->swap), 0},
         {"pattern", "pattern", BENCH_TEXT, pattern_names[pattern], 0},
-        {"gb_per_s", "GB/s", BENCH_REAL, NULL, gb_per_s},
+        {"gb_per_s", "GB/s", BENCH_REAL, NULL, state->gb_per_s},
         {"disks", NULL, BENCH_TEXT, state->disks, 0},
         {"nbytes", NULL, BENCH_INTEGER, NULL, (double)state->nbytes},
-        {"block_nbytes", NULL, BENCH_INTEGER, NULL, (double)run->options.block_nbytes},
-        {"queue_depth", NULL, BENCH_INTEGER, NULL, run->options.queue_depth},
+        {"block_nbytes", options->tune ? "block bytes" : NULL, BENCH_INTEGER, NULL,
+         (double)options->block_nbytes},
+        {"queue_depth", options->tune ? "queue depth" : NULL, BENCH_INTEGER, NULL,
+         options->queue_depth},
     };
     bench_output_row(run, row, BENCH_COUNT(row));
     return BENCH_OK;
@@ -80,16 +85,19 @@ static int measure_pattern(bench_run *run, swap_state *state, swap_pattern patte
 
 static int measure_patterns(bench_run *run, swap_state *state)
 {
-    bench_output_title(run, "Swap: %s in %s; blocks of %s, queue depth %u",
-                       bench_size(state->nbytes).text, state->disks,
-                       bench_size(run->options.block_nbytes).text, run->options.queue_depth);
+    bool tune = state->options->tune;
+    if (!tune)
+        bench_output_title(run, "Swap: %s in %s; blocks of %s, queue depth %u",
+                           bench_size(state->nbytes).text, state->disks,
+                           bench_size(run->options.block_nbytes).text, run->options.queue_depth);
 
     /* Reading an extent that was never written touches no disk, and the first write to one also
      * pays for metadata. Training does neither after its first step. */
     state->pattern = SWAP_FILL;
     double untimed = 0;
     int status = bench_sustain(run, transfer_once, state, CALLERS, INFINITY, &untimed);
-    for (size_t i = 0; i < BENCH_COUNT(pattern_names) && status == BENCH_OK; i++)
+    for (size_t i = tune ? SWAP_MIXED : 0; i < BENCH_COUNT(pattern_names) && status == BENCH_OK;
+         i++)
         status = measure_pattern(run, state, (swap_pattern)i);
     return status;
 }
@@ -121,27 +129,41 @@ static uint64_t room_nbytes(const bench_options *options, const char **tightest)
     return room;
 }
 
-static int choose_sizes(bench_run *run, swap_state *state)
+int bench_swap_nbytes(const bench_options *options, uint64_t wanted_nbytes, uint64_t *out)
 {
-    const bench_options *options = &run->options;
     const char *tightest = options->dirs[0];
     uint64_t room = room_nbytes(options, &tightest);
     uint64_t nbytes = options->nbytes;
     if (nbytes == 0)
-        nbytes = bench_max(bench_min(DEFAULT_NBYTES, room / 2), BENCH_MIB);
+        nbytes = bench_max(bench_min(wanted_nbytes, room / 2), BENCH_MIB);
     if (nbytes > room)
         return BENCH_FAIL(BENCH_BAD_INPUT,
                           "--size %s does not fit: '%s' leaves room for %s; give less, or name "
                           "another directory",
                           bench_size(nbytes).text, tightest, bench_size(room).text);
+    *out = nbytes;
+    return BENCH_OK;
+}
+
+uint64_t bench_swap_full_queue_nbytes(const bench_options *options)
+{
+    return CALLERS * options->block_nbytes * options->dir_count * ((options->queue_depth + 1) / 2);
+}
+
+static int choose_sizes(bench_run *run, swap_state *state)
+{
+    const bench_options *options = state->options;
+    uint64_t nbytes = 0;
+    int status = bench_swap_nbytes(options, DEFAULT_NBYTES, &nbytes);
+    if (status != BENCH_OK)
+        return status;
     if (nbytes < options->block_nbytes)
         return BENCH_FAIL(BENCH_BAD_INPUT,
                           "--block-size %s is more than the %s of swap; lower it, or raise --size",
                           bench_size(options->block_nbytes).text, bench_size(nbytes).text);
     state->nbytes = bench_round_down(nbytes, options->block_nbytes);
 
-    uint64_t half_queue_nbytes =
-        options->block_nbytes * options->dir_count * ((options->queue_depth + 1) / 2);
+    uint64_t half_queue_nbytes = bench_swap_full_queue_nbytes(options) / CALLERS;
     uint64_t share_nbytes = bench_round_down(state->nbytes / CALLERS, options->block_nbytes);
     state->transfer_nbytes =
         bench_max(bench_min(half_queue_nbytes, share_nbytes), options->block_nbytes);
@@ -161,7 +183,7 @@ static int choose_sizes(bench_run *run, swap_state *state)
     return BENCH_OK;
 }
 
-static void describe_disks(const bench_options *options, char *text, size_t capacity)
+void bench_swap_describe(const bench_options *options, char *text, size_t capacity)
 {
     for (unsigned i = 0; i < options->dir_count; i++) {
         char disk[192];
@@ -173,11 +195,10 @@ static void describe_disks(const bench_options *options, char *text, size_t capa
     }
 }
 
-int bench_swap(bench_run *run)
+int bench_swap_trial(bench_run *run, const bench_options *options, double *gb_per_s)
 {
-    const bench_options *options = &run->options;
-    swap_state state = {0};
-    describe_disks(options, state.disks, sizeof state.disks);
+    swap_state state = {.options = options};
+    bench_swap_describe(options, state.disks, sizeof state.disks);
     int status = choose_sizes(run, &state);
     if (status == BENCH_OK)
         status =
@@ -197,5 +218,13 @@ int bench_swap(bench_run *run)
         status = measure_patterns(run, &state);
     fo_swap_close(state.swap);
     fo_pool_destroy(state.buffers);
+    *gb_per_s = state.gb_per_s;
     return status;
+}
+
+int bench_swap(bench_run *run)
+{
+    double gb_per_s = 0;
+    return run->options.tune ? bench_swap_tune(run)
+                             : bench_swap_trial(run, &run->options, &gb_per_s);
 }
