@@ -30,6 +30,8 @@ def test_the_console_script_is_the_same_program():
         (["--help"], cli.demo.SUMMARY),
         (["demo", "--help"], "--swap-queue-depth"),
         (["bench", "--help"], "usage: fastoffload bench"),
+        (["run", "--help"], "--num-gpus"),
+        (["doctor", "--help"], "--json"),
         (["plan", "--help"], "--gradient-checkpointing"),
     ],
 )
@@ -41,6 +43,13 @@ def test_help_and_version_do_not_import_torch(args, expected, monkeypatch):
     assert expected in result.stdout
     assert "fastoffload._cli" in imported
     assert not imported & {"torch", "transformers", "numpy"}
+
+
+def test_importing_the_package_imports_neither_torch_nor_transformers():
+    code = "import sys, fastoffload; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "fastoffload.config" in imported
+    assert not imported & {"torch", "transformers", "accelerate", "numpy"}
 
 
 @pytest.mark.parametrize("args", [[], ["trian"]])

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 
 from fastoffload import __version__
-from fastoffload._cli import bench, demo, plan, run
+from fastoffload._cli import bench, demo, doctor, plan, run
 from fastoffload.errors import FastOffloadError
 
-COMMANDS = {"bench": bench, "demo": demo, "plan": plan, "run": run}
+COMMANDS = {"bench": bench, "demo": demo, "doctor": doctor, "plan": plan, "run": run}
 EXIT_REFUSED = 2  # As argparse exits on a bad argument.
 
 
