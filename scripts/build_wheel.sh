@@ -7,6 +7,7 @@ trap 'rm -rf "$work"' EXIT
 
 python -m build --outdir "$work/built"
 auditwheel repair --wheel-dir "$work/repaired" "$work"/built/*.whl
+abi3audit --strict "$work"/repaired/*.whl
 wheel unpack --dest "$work/unpacked" "$work"/repaired/*.whl
 root=$(echo "$work"/unpacked/*)
 licenses=$(echo "$root"/*.dist-info)/licenses
