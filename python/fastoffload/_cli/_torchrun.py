@@ -27,7 +27,7 @@ _FORWARDED = (*_FROM_TERMINAL, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 def run_here(nproc: int, port: int, command: list[str]) -> int:
     """A job of one machine, which listens on loopback alone. Port 0 is any that is free."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
 
     try:
         listener = socket.create_server((_LOOPBACK, port))

@@ -144,7 +144,8 @@ def _add(group: argparse._ActionsContainer, *names: str, **options: Any) -> None
     action = group.add_argument(*names, **options)
     others = [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]
     if others:
-        group.add_argument(*others, **options | {"dest": action.dest, "help": argparse.SUPPRESS})
+        options.update(dest=action.dest, help=argparse.SUPPRESS)
+        group.add_argument(*others, **options)
 
 
 def _make_parser() -> argparse.ArgumentParser:
