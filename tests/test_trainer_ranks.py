@@ -1,4 +1,4 @@
-"""Trainer on two ranks, against stock Trainer under DistributedDataParallel."""
+"""Trainer on several ranks, against stock Trainer under DistributedDataParallel."""
 
 from copy import deepcopy
 
@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 import fastoffload
 from launch import launch
+from rank_support import shared_budget
 from support import arguments, assert_close_weights, logged, tiny_gpt2, tiny_t5, token_dataset
-from test_ranks import shared_budget
 from test_trainer_weights import Ema
 from trainers import mixed
 
@@ -82,3 +82,12 @@ def adapts(directory):
 
 def test_an_adapter_is_trained_and_merged_once(tmp_path):
     launch(adapts, 2, tmp_path)
+
+
+def clips(directory):
+    stock, _ = run(tiny_gpt2, directory, gradient_accumulation_steps=2, max_grad_norm=0.3)
+    assert min(logged(stock, "grad_norm")) > 0.3
+
+
+def test_three_ranks_accumulate_and_clip(tmp_path):
+    launch(clips, 3, tmp_path)

@@ -106,7 +106,7 @@ static void write_weights(member *m, unsigned step)
     for (size_t i = 0; i < TENSORS; i++)
         for (size_t chunk = 0; chunk < CHUNKS; chunk++)
             memset((char *)fo_pointer(m->slots[i]) + chunk * FO_CHUNK_COUNT,
-                   (int)(16 * step + 4 * i + chunk), FO_CHUNK_COUNT);
+                   (int)(16 * (size_t)step + 4 * i + chunk), FO_CHUNK_COUNT);
     CHECK_OK(fo_pipeline_put_weight(m->pipeline, all, m->slots, TENSORS, NULL, NULL));
     CHECK_OK(fo_pipeline_publish(m->pipeline, all, TENSORS, NULL));
 }
@@ -193,7 +193,7 @@ static void test_a_writer_that_is_killed_fails_its_followers(void)
     }
     CHECK_EQUAL(waitpid(child, NULL, 0), child);
     join(&m, &f, 1);
-    follow_and_fetch(&m, 0);
+    CHECK_OK(fo_pipeline_follow(m.pipeline, all, (uint64_t[]){0, 0}, TENSORS, NULL));
     check_stranded(&m);
     close_files(&f);
 }
