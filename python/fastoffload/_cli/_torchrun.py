@@ -27,6 +27,7 @@ _FORWARDED = (*_FROM_TERMINAL, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 def run_here(nproc: int, port: int, command: list[str]) -> int:
     """A job of one machine, which listens on loopback alone. Port 0 is any that is free."""
+    import torch
     from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
 
     try:
@@ -39,7 +40,12 @@ def run_here(nproc: int, port: int, command: list[str]) -> int:
     port = listener.getsockname()[1]
     # torchrun's own store would listen on every interface. It shares this one instead.
     store = TCPStore(
-        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+        _LOOPBACK,
+        port,
+        is_master=True,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.13",  # In 2.7 that server takes no descriptor.
     )
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")
