@@ -176,7 +176,11 @@ typedef struct fo_swap_options {
     fo_pool *buffers;      /* Optional: where most transfers start or end, to be registered. */
     const int *fds;        /* Optional: a file in each directory, borrowed in place of a new one.
                             * Processes that pass the same files, one after another, share a swap. */
+    fo_pool *checksums;    /* Optional: fo_checksums_nbytes() of zeros, shared as the files are.
+                            * With it, a read of anything but the last write fails with -EBADMSG. */
 } fo_swap_options;
+
+size_t fo_checksums_nbytes(uint64_t swap_nbytes); /* A 1,024th, in whole pages. */
 
 /* Reserve `nbytes` of zeros in files that have no name, so that no other user can open them and
  * they vanish with the process. */
@@ -185,7 +189,8 @@ void fo_swap_close(fo_swap *swap);
 const char *fo_swap_backend_name(const fo_swap *swap); /* "io_uring" or "threads". */
 
 /* Move `nbytes` as a queue of blocks, and wait. Concurrent calls share the queue.
- * Errors: -EINVAL past the end, or unless buffer, size and offset are all FO_IO_ALIGN-aligned. */
+ * Threads: with checksums, no range is read while it is being written.
+ * Errors:  -EINVAL past the end, or unless buffer, size and offset are all FO_IO_ALIGN-aligned. */
 FO_MUST_CHECK int fo_swap_read(fo_swap *swap, void *dst, size_t nbytes, uint64_t offset,
                                fo_report *report);
 FO_MUST_CHECK int fo_swap_write(fo_swap *swap, const void *src, size_t nbytes, uint64_t offset,
@@ -195,6 +200,13 @@ FO_MUST_CHECK int fo_swap_write(fo_swap *swap, const void *src, size_t nbytes, u
  * that cache: touch the view only while none is in flight, and sync before the next one. */
 void *fo_swap_view(const fo_swap *swap);
 FO_MUST_CHECK int fo_swap_sync_view(fo_swap *swap, fo_report *report);
+
+/* With checksums, verify an aligned range of the view before reading it, and seal it after writing
+ * it. Without them, these only check the range. */
+FO_MUST_CHECK int fo_swap_verify_view(fo_swap *swap, size_t nbytes, uint64_t offset,
+                                      fo_report *report);
+FO_MUST_CHECK int fo_swap_seal_view(fo_swap *swap, size_t nbytes, uint64_t offset,
+                                    fo_report *report);
 
 /* ---- Devices -------------------------------------------------------------------------------- */
 
@@ -208,6 +220,7 @@ typedef enum fo_direction { FO_H2D, FO_D2H } fo_direction;
 FO_MUST_CHECK int fo_device_open(fo_device **out, int ordinal, fo_report *report);
 void fo_device_close(fo_device *device);
 const char *fo_device_name(const fo_device *device);
+int fo_device_ordinal(const fo_device *device);
 int fo_device_node(const fo_device *device); /* FO_ANY_NODE if unknown. */
 
 /* Lock `pool` for DMA. Where that fails, copies still work: reports the fallback, returns false. */
@@ -269,6 +282,10 @@ typedef struct fo_pipeline_options {
      * swap. All list the same tensors, and each has the other arrays of those that it updates. */
     fo_pool *commons;              /* A shared pool of zeros; see fo_commons_nbytes(). */
     unsigned member, member_count; /* This process, counting from 0, and how many there are. */
+
+    const char *const
+        *names;           /* Optional, and borrowed: one for each tensor, to start its errors. */
+    size_t span_capacity; /* How many spans of the timeline to hold. Default: record none. */
 } fo_pipeline_options;
 
 FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options,
@@ -328,6 +345,10 @@ FO_MUST_CHECK int fo_pipeline_follow(fo_pipeline *pipeline, const size_t *tensor
 FO_MUST_CHECK int fo_pipeline_rehome(fo_pipeline *pipeline, size_t tensor, const fo_tensor *homes,
                                      fo_report *report);
 
+/* Fail the pipeline with -ECANCELED and `reason`, as a transfer would, unless it has failed. It is
+ * for a caller whose own part of an update broke off. Work that has not started is skipped. */
+void fo_pipeline_abandon(fo_pipeline *pipeline, const char *reason);
+
 /* Wait until all work on `tensors` (NULL: on every tensor) is done, copies included.
  * Errors: -ETIMEDOUT after `timeout_ms`, unless that is negative; or the transfer that failed. */
 FO_MUST_CHECK int fo_pipeline_wait(fo_pipeline *pipeline, const size_t *tensors, size_t count,
@@ -342,6 +363,27 @@ typedef struct fo_traffic {
 } fo_traffic;
 
 fo_traffic fo_pipeline_traffic(fo_pipeline *pipeline); /* Since it was created. */
+
+typedef enum fo_activity {
+    FO_SPAN_H2D,
+    FO_SPAN_D2H,
+    FO_SPAN_SWAP_READ,
+    FO_SPAN_SWAP_WRITE,
+    FO_SPAN_GRADIENT, /* A worker adds a gradient or takes its norm. */
+    FO_SPAN_ADAM,
+} fo_activity;
+
+/* Work on one chunk, in nanoseconds of CLOCK_MONOTONIC. A transfer starts when it is queued. */
+typedef struct fo_span {
+    uint64_t start, end;
+    uint32_t tensor;
+    fo_activity activity;
+} fo_span;
+
+/* Move up to `capacity` of the spans recorded so far to `out`, oldest first, and return how many.
+ * `*lost_count` gets the number that found no room since the last call. */
+size_t fo_pipeline_take_spans(fo_pipeline *pipeline, fo_span *out, size_t capacity,
+                              uint64_t *lost_count);
 
 #ifdef __cplusplus
 }

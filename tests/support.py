@@ -21,7 +21,7 @@ def budget(placement, model, device, swap_dir, dtype=torch.float32, **settings):
     weights = sum(counts) * dtype.itemsize + padding
     everything = 16 * sum(counts) + 5 * padding
     streaming = 2 * (max(counts) * 4 + 4096)
-    staging = 2 * _native.staging_nbytes(max(counts))
+    staging = 2 * _native.staging_nbytes(max(counts)) + everything // 1024  # With checksums.
     on_device, in_ram = {
         "ram": (streaming, "auto"),
         "part-swap": (streaming + weights // 2, staging + everything // 2),

@@ -54,7 +54,7 @@ def test_a_swap_directory_that_is_gone_is_named(tmp_path):
 def test_a_disk_too_small_for_the_swap_is_refused_with_both_sizes(tmp_path, monkeypatch):
     open_swap = _native.open_swap
     monkeypatch.setattr(
-        _native, "open_swap", lambda dirs, _, *rest: open_swap(dirs, 1 << 55, *rest)
+        _native, "open_swap", lambda dirs, _, *rest: open_swap(dirs, 1 << 55, *rest[:-1])
     )
     model = Net()
     config = Config(swap_dir=tmp_path, host_memory="300KiB")

@@ -76,7 +76,7 @@ def test_opt_13b_fills_the_gpu_and_ram_and_swaps_only_the_last_state():
     plan = make_plan(tensors, Budget(30 * GIB, 112 * GIB, True, 8 * MIB, 15))
 
     least = 14 * 12_853_473_280 - 142 * GIB
-    assert least < plan.total_nbytes(Tier.SWAP) < least + 1.2 * GIB
+    assert least < plan.total_nbytes(Tier.SWAP) < least + 1.4 * GIB  # Buffers and checksums.
     assert plan.homed_nbytes(Tier.SWAP, *STATE) == swap_written_per_step(plan)
     assert plan.homed_nbytes(Tier.SWAP, Array.WEIGHT, Array.GRAD) == 0
     assert {tiers[Array.WEIGHT] for tiers in plan.tiers} == {Tier.DEVICE}

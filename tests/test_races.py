@@ -94,6 +94,6 @@ def test_the_hunt_finds_a_fence_that_is_taken_out(hostile, device, tmp_path, mon
     calm = run(device, tmp_path, "ram")
     hostile()
     idle = torch.cuda.Stream()
-    monkeypatch.setattr(pipeline.Pipeline, "_stream", lambda _: idle.cuda_stream)
+    monkeypatch.setattr(pipeline.Pipeline, "_stream", lambda _: idle)
     with pytest.raises(AssertionError):
         assert_same_bits(run(device, tmp_path, "ram"), calm)

@@ -20,6 +20,8 @@ int fo_os_thread_start(pthread_t *out, void *(*fn)(void *), void *arg, const cha
                        const uint64_t *cpus);
 void fo_os_thread_join(pthread_t thread);
 
+uint64_t fo_os_nanoseconds(void); /* Of CLOCK_MONOTONIC. */
+
 size_t fo_os_page_size(void);
 /* Whole pages of zeros on a huge-page boundary, which fork() leaves out. */
 int fo_os_map(void **out, size_t nbytes);
@@ -30,6 +32,9 @@ void fo_os_unmap(void *base, size_t nbytes);
 int fo_os_use_huge_pages(void *base, size_t nbytes);
 int fo_os_prefer_node(void *base, size_t nbytes, int node);
 int fo_os_populate(void *base, size_t nbytes);
+/* Read in the pages under a part of a file mapping, or let go of them but not of their contents. */
+int fo_os_read_mapping(void *start, size_t nbytes);
+void fo_os_leave_mapping(void *start, size_t nbytes);
 /* Write out a file mapping's dirty pages and let go of all of them. */
 int fo_os_flush_mapping(void *base, size_t nbytes);
 

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 #ifdef FO_HAVE_LIBNUMA
 #include <numaif.h>
@@ -21,8 +22,9 @@
 #include "base/util.h"
 #include "fastoffload.h"
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23 /* Linux 5.14; older C libraries lack the name. */
+#ifndef MADV_POPULATE_WRITE /* Linux 5.14; older C libraries lack the names. */
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
 #endif
 
 static int checked(int rc)
@@ -60,6 +62,13 @@ int fo_os_thread_start(pthread_t *out, void *(*fn)(void *), void *arg, const cha
 void fo_os_thread_join(pthread_t thread)
 {
     pthread_join(thread, NULL);
+}
+
+uint64_t fo_os_nanoseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
 size_t fo_os_page_size(void)
@@ -127,18 +136,39 @@ int fo_os_prefer_node(void *base, size_t nbytes, int node)
 #endif
 }
 
-int fo_os_populate(void *base, size_t nbytes)
+/* `start` may lie within a page, where pages are larger than FO_IO_ALIGN. */
+static int advise(void *start, size_t nbytes, int advice)
 {
+    size_t lead = (uintptr_t)start % fo_os_page_size();
     int rc = 0;
     do
-        rc = checked(madvise(base, nbytes, MADV_POPULATE_WRITE));
+        rc = checked(madvise((char *)start - lead, lead + nbytes, advice));
     while (rc == -EINTR);
+    return rc;
+}
+
+int fo_os_populate(void *base, size_t nbytes)
+{
+    int rc = advise(base, nbytes, MADV_POPULATE_WRITE);
     if (rc != -EINVAL)
         return rc;
     size_t page = fo_os_page_size();
     for (size_t at = 0; at < nbytes; at += page)
         ((volatile char *)base)[at] = 0;
     return 0;
+}
+
+int fo_os_read_mapping(void *start, size_t nbytes)
+{
+    int rc = advise(start, nbytes, MADV_POPULATE_READ);
+    if (rc == -EINVAL) /* An older kernel leaves it to the first touch. */
+        return 0;
+    return rc == -EFAULT ? -EIO : rc; /* Where that touch would have raised SIGBUS. */
+}
+
+void fo_os_leave_mapping(void *start, size_t nbytes)
+{
+    advise(start, nbytes, MADV_DONTNEED);
 }
 
 int fo_os_flush_mapping(void *base, size_t nbytes)

@@ -1,6 +1,7 @@
-/* Arithmetic on host arrays, which are named by address. */
+/* Arithmetic on arrays in RAM. */
 #include "binding/binding.h"
 
+#include "adam/kernels.h"
 #include "base/util.h"
 
 int fo_py_to_adam(PyObject *tuple, void *out)
@@ -20,22 +21,26 @@ static PyObject *adam_update(PyObject *Py_UNUSED(module), PyObject *args)
     fo_adam adam = {0};
     int dtype = 0;
     int isa = 0;
-    unsigned long long count = 0;
-    unsigned long long at[5] = {0};
-    PyObject *capsule = NULL;
-    if (!PyArg_ParseTuple(args, "O&iK(KKKKK)iO", fo_py_to_adam, &adam, &dtype, &count, &at[0],
-                          &at[1], &at[2], &at[3], &at[4], &isa, &capsule))
+    uint64_t count = 0;
+    fo_py_memory at[5] = {0};
+    fo_workers *workers = NULL;
+    if (!PyArg_ParseTuple(args, "O&iO&O&O&O&O&O&iO&", fo_py_to_adam, &adam, &dtype, fo_py_to_u64,
+                          &count, fo_py_to_memory, &at[0], fo_py_to_memory, &at[1], fo_py_to_memory,
+                          &at[2], fo_py_to_memory, &at[3], fo_py_to_memory, &at[4], &isa,
+                          fo_py_to_workers, &workers))
         return NULL;
-    fo_workers *workers = fo_py_unwrap(capsule, &fo_py_workers);
-    if (!workers)
-        return NULL;
+    size_t size = fo_dtype_size((fo_dtype)dtype);
+    const size_t sizes[] = {size, dtype == FO_FP32 ? 0 : sizeof(int16_t), 4, 4, size};
+    for (size_t i = 0; i < FO_COUNT_OF(sizes); i++)
+        if (sizes[i] && !fo_py_has_room(&at[i], count, sizes[i], true))
+            return NULL;
     fo_adam_span span = {.dtype = (fo_dtype)dtype,
                          .count = count,
-                         .weight = fo_pointer(at[0]),
-                         .low = fo_pointer(at[1]),
-                         .exp_avg = fo_pointer(at[2]),
-                         .exp_avg_sq = fo_pointer(at[3]),
-                         .grad = fo_pointer(at[4])};
+                         .weight = fo_pointer(at[0].address),
+                         .low = sizes[1] ? fo_pointer(at[1].address) : NULL,
+                         .exp_avg = fo_pointer(at[2].address),
+                         .exp_avg_sq = fo_pointer(at[3].address),
+                         .grad = fo_pointer(at[4].address)};
     fo_report report = {0};
     int rc = 0;
     WITHOUT_GIL(rc = fo_adam_update(&adam, &span, (fo_isa)isa, workers, &report));
@@ -45,20 +50,23 @@ static PyObject *adam_update(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *convert_master(PyObject *args, bool split)
 {
     int dtype = 0;
-    unsigned long long count = 0;
-    unsigned long long master = 0;
-    unsigned long long weight = 0;
-    unsigned long long low = 0;
-    if (!PyArg_ParseTuple(args, "iKKKK", &dtype, &count, &master, &weight, &low))
+    fo_py_memory at[3] = {0};
+    if (!PyArg_ParseTuple(args, "iO&O&O&", &dtype, fo_py_to_memory, &at[0], fo_py_to_memory, &at[1],
+                          fo_py_to_memory, &at[2]))
         return NULL;
     if (dtype != FO_FP16 && dtype != FO_BF16)
         return PyErr_Format(PyExc_ValueError, "dtype %d is not split: only 16-bit ones are", dtype);
+    size_t count = at[0].nbytes / sizeof(float);
+    for (size_t i = 0; i < FO_COUNT_OF(at); i++)
+        if (!fo_py_has_room(&at[i], count, sizeof(int16_t), true))
+            return NULL;
+    void *master = fo_pointer(at[0].address);
+    void *weight = fo_pointer(at[1].address);
+    void *low = fo_pointer(at[2].address);
     if (split)
-        WITHOUT_GIL(
-            fo_master_split(dtype, fo_pointer(master), fo_pointer(weight), fo_pointer(low), count));
+        WITHOUT_GIL(fo_master_split(dtype, master, weight, low, count));
     else
-        WITHOUT_GIL(
-            fo_master_join(dtype, fo_pointer(weight), fo_pointer(low), fo_pointer(master), count));
+        WITHOUT_GIL(fo_master_join(dtype, weight, low, master, count));
     Py_RETURN_NONE;
 }
 

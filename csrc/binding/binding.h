@@ -14,14 +14,12 @@
         PyEval_RestoreThread(saved_thread);                                                        \
     } while (0)
 
-/* A core object travels as a capsule that keeps alive all that the object borrows. There is no
- * close, and so no use after one. */
+/* A core object travels as a capsule that keeps alive all that the object borrows. Only the last
+ * reference destroys it, so there is no use after that. */
 typedef struct fo_py_kind {
     const char *name;
     void (*destroy)(void *object);
 } fo_py_kind;
-
-extern const fo_py_kind fo_py_topology, fo_py_workers, fo_py_device, fo_py_pool, fo_py_swap;
 
 /* The result of a constructor that returned `rc`. Destroys `object` if it cannot be wrapped. */
 PyObject *fo_py_wrap(int rc, const fo_report *report, const fo_py_kind *kind, void *object,
@@ -32,14 +30,30 @@ void *fo_py_unwrap(PyObject *capsule, const fo_py_kind *kind); /* NULL after rai
 bool fo_py_check(int rc, const fo_report *report);
 
 /* Converters for "O&". */
+int fo_py_to_workers(PyObject *capsule, void *out);
+int fo_py_to_device(PyObject *capsule, void *out);
 int fo_py_to_pool(PyObject *capsule, void *out);
+int fo_py_to_optional_pool(PyObject *capsule, void *out); /* None leaves `out` as it is. */
+int fo_py_to_swap(PyObject *capsule, void *out);
 int fo_py_to_adam(PyObject *tuple, void *out);
+int fo_py_to_u64(PyObject *number, void *out);
+int fo_py_to_stream(PyObject *stream, void *out); /* A torch.cuda.Stream, or None. */
+
+typedef struct fo_py_memory {
+    uint64_t address, nbytes;
+    bool in_ram;
+} fo_py_memory;
+
+/* From a contiguous torch tensor, a pool, a tuple of either and an offset in bytes, or None. */
+int fo_py_to_memory(PyObject *object, void *out);
+/* Whether it holds `count` elements of `size`, in RAM if that is asked. False after raising. */
+bool fo_py_has_room(const fo_py_memory *memory, uint64_t count, size_t size, bool in_ram);
 
 /* An array from PyMem_Calloc with `convert` applied to each item. NULL after raising. */
 void *fo_py_to_array(PyObject *list, size_t size, int (*convert)(PyObject *, void *),
                      size_t *count);
 
 extern PyMethodDef fo_py_resource_methods[], fo_py_adam_methods[], fo_py_pipeline_methods[];
-extern PyMethodDef fo_py_transfer_methods[];
+extern PyMethodDef fo_py_swap_methods[], fo_py_work_methods[];
 
 #endif

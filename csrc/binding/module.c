@@ -46,7 +46,7 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "fastoffload._native",
-    .m_doc = "The C core. Private: it trusts the addresses it is given.",
+    .m_doc = "The C core. Private.",
     .m_methods = methods,
 };
 
@@ -54,7 +54,8 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, fo_py_resource_methods) < 0 ||
-                   PyModule_AddFunctions(module, fo_py_transfer_methods) < 0 ||
+                   PyModule_AddFunctions(module, fo_py_swap_methods) < 0 ||
+                   PyModule_AddFunctions(module, fo_py_work_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_adam_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_pipeline_methods) < 0))
         Py_CLEAR(module);

@@ -1,4 +1,4 @@
-/* The machine, workers, devices, pools and swap. */
+/* The machine, workers, devices and pools. */
 #include "binding/binding.h"
 
 #include <linux/memfd.h>
@@ -31,16 +31,22 @@ static void destroy_pool(void *object)
     free(self);
 }
 
-static void destroy_swap(void *swap)
+static const fo_py_kind fo_py_topology = {"fastoffload.Topology", free};
+static const fo_py_kind fo_py_workers = {"fastoffload.Workers", destroy_workers};
+static const fo_py_kind fo_py_device = {"fastoffload.Device", destroy_device};
+static const fo_py_kind fo_py_pool = {"fastoffload.Pool", destroy_pool};
+
+int fo_py_to_workers(PyObject *capsule, void *out)
 {
-    fo_swap_close(swap);
+    *(fo_workers **)out = fo_py_unwrap(capsule, &fo_py_workers);
+    return *(fo_workers **)out != NULL;
 }
 
-const fo_py_kind fo_py_topology = {"fastoffload.Topology", free};
-const fo_py_kind fo_py_workers = {"fastoffload.Workers", destroy_workers};
-const fo_py_kind fo_py_device = {"fastoffload.Device", destroy_device};
-const fo_py_kind fo_py_pool = {"fastoffload.Pool", destroy_pool};
-const fo_py_kind fo_py_swap = {"fastoffload.Swap", destroy_swap};
+int fo_py_to_device(PyObject *capsule, void *out)
+{
+    *(fo_device **)out = fo_py_unwrap(capsule, &fo_py_device);
+    return *(fo_device **)out != NULL;
+}
 
 int fo_py_to_pool(PyObject *capsule, void *out)
 {
@@ -48,6 +54,11 @@ int fo_py_to_pool(PyObject *capsule, void *out)
     if (self)
         *(fo_pool **)out = self->pool;
     return self != NULL;
+}
+
+int fo_py_to_optional_pool(PyObject *capsule, void *out)
+{
+    return capsule == Py_None || fo_py_to_pool(capsule, out);
 }
 
 static PyObject *read_limits(PyObject *Py_UNUSED(module), PyObject *args)
@@ -170,8 +181,10 @@ static PyObject *pin_pool(PyObject *Py_UNUSED(module), PyObject *capsule)
     if (!self)
         return NULL;
     fo_report report = {0};
+    bool pinned = false;
     if (!self->pinned)
-        WITHOUT_GIL(self->pinned = fo_device_pin(self->device, self->pool, &report));
+        WITHOUT_GIL(pinned = fo_device_pin(self->device, self->pool, &report));
+    self->pinned |= pinned;
     return fo_py_check(0, &report) ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -179,79 +192,6 @@ static PyObject *pool_base(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
     fo_pool *pool = NULL;
     return fo_py_to_pool(capsule, (void *)&pool) ? PyLong_FromVoidPtr(fo_pool_base(pool)) : NULL;
-}
-
-static int to_path(PyObject *bytes, void *out)
-{
-    return PyBytes_AsStringAndSize(bytes, out, NULL) == 0;
-}
-
-static int to_descriptor(PyObject *file, void *out)
-{
-    *(int *)out = PyObject_AsFileDescriptor(file);
-    return *(int *)out >= 0;
-}
-
-static PyObject *open_swap(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *dirs = NULL;
-    PyObject *files = NULL;
-    unsigned long long nbytes = 0;
-    Py_ssize_t block_nbytes = 0;
-    int backend = 0;
-    fo_swap_options options = {0};
-    /* A tuple, so that the paths cannot be freed while the GIL is released. */
-    if (!PyArg_ParseTuple(args, "O!KnIiO&O!", &PyTuple_Type, &dirs, &nbytes, &block_nbytes,
-                          &options.queue_depth, &backend, fo_py_to_pool, &options.buffers,
-                          &PyTuple_Type, &files))
-        return NULL;
-    size_t count = 0;
-    size_t file_count = 0;
-    void *paths = fo_py_to_array(dirs, sizeof(char *), to_path, &count);
-    int *fds = paths ? fo_py_to_array(files, sizeof(int), to_descriptor, &file_count) : NULL;
-    if (fds && file_count && file_count != count)
-        PyErr_Format(PyExc_ValueError, "%zu files for %zu directories", file_count, count);
-    if (PyErr_Occurred()) {
-        PyMem_Free(fds);
-        PyMem_Free(paths);
-        return NULL;
-    }
-    options.fds = file_count ? fds : NULL;
-    options.dirs = (const char *const *)paths;
-    options.dir_count = (unsigned)count;
-    options.nbytes = nbytes;
-    options.block_nbytes = (size_t)block_nbytes;
-    options.backend = (fo_io_backend)backend;
-    fo_swap *swap = NULL;
-    fo_report report = {0};
-    int rc = 0;
-    WITHOUT_GIL(rc = fo_swap_open(&swap, &options, &report));
-    PyMem_Free(fds);
-    PyMem_Free(paths);
-    return fo_py_wrap(rc, &report, &fo_py_swap, swap, args);
-}
-
-static PyObject *swap_view(PyObject *Py_UNUSED(module), PyObject *capsule)
-{
-    fo_swap *swap = fo_py_unwrap(capsule, &fo_py_swap);
-    return swap ? PyLong_FromVoidPtr(fo_swap_view(swap)) : NULL;
-}
-
-static PyObject *swap_backend(PyObject *Py_UNUSED(module), PyObject *capsule)
-{
-    fo_swap *swap = fo_py_unwrap(capsule, &fo_py_swap);
-    return swap ? PyUnicode_FromString(fo_swap_backend_name(swap)) : NULL;
-}
-
-static PyObject *sync_swap_view(PyObject *Py_UNUSED(module), PyObject *capsule)
-{
-    fo_swap *swap = fo_py_unwrap(capsule, &fo_py_swap);
-    if (!swap)
-        return NULL;
-    fo_report report = {0};
-    int rc = 0;
-    WITHOUT_GIL(rc = fo_swap_sync_view(swap, &report));
-    return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
 }
 
 PyMethodDef fo_py_resource_methods[] = {
@@ -266,9 +206,5 @@ PyMethodDef fo_py_resource_methods[] = {
     {"create_memfd", create_memfd, METH_NOARGS, NULL},
     {"pin_pool", pin_pool, METH_O, NULL},
     {"pool_base", pool_base, METH_O, NULL},
-    {"open_swap", open_swap, METH_VARARGS, NULL},
-    {"swap_view", swap_view, METH_O, NULL},
-    {"swap_backend", swap_backend, METH_O, NULL},
-    {"sync_swap_view", sync_swap_view, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -217,7 +217,10 @@ static int cuda_hold_stream(fo_backend *cuda, void *stream, void *event, fo_repo
 
 static int cuda_await(fo_backend *cuda, void *event, fo_report *report)
 {
-    return CALL(cuda, report, cuEventSynchronize, event);
+    int rc = CALL(cuda, report, cuEventSynchronize, event);
+    for (size_t i = 0; rc < 0 && i < 2; i++) /* For the same reason as in cuda_record(). */
+        (void)CALL(cuda, NULL, cuStreamSynchronize, cuda->streams[i]);
+    return rc;
 }
 
 static void cuda_forget(fo_backend *cuda, void *event)

@@ -40,9 +40,21 @@ struct fo_device {
     const fo_backend_ops *ops;
     fo_backend *backend;
     fo_device_facts facts;
+    int ordinal;
     _Atomic uint64_t fence_count;
     channel channels[2];
 };
+
+/* A back end gives only the cause. */
+static int add_remedy(int rc, const fo_report *cause, fo_report *report)
+{
+    if (rc == 0)
+        return 0;
+    return fo_fail(report, rc,
+                   "%.300s; check the GPU and its free memory with nvidia-smi, then resume from "
+                   "the last checkpoint",
+                   cause->error);
+}
 
 static fo_copy *peek(channel *self, bool block)
 {
@@ -114,9 +126,11 @@ static void retire_batch(channel *self)
                                           self->rc ? NULL : &self->failure);
         self->rc = self->rc ? self->rc : rc;
     }
+    fo_report failure;
+    add_remedy(self->rc, &self->failure, &failure);
     for (fo_link *link; (link = fo_queue_pop(&group->copies));) {
         fo_request *request = FO_CONTAINER_OF(link, fo_request, link);
-        request->done(request->context, self->rc, self->rc ? self->failure.error : NULL);
+        request->done(request->context, self->rc, self->rc ? failure.error : NULL);
     }
 }
 
@@ -139,11 +153,14 @@ int fo_device_open(fo_device **out, int ordinal, fo_report *report)
     fo_device *device = fo_os_calloc(1, sizeof *device);
     if (!device)
         return fo_fail(report, -ENOMEM, "out of memory for the copy streams");
+    device->ordinal = ordinal;
     device->ops = ordinal == FO_HOST_DEVICE ? &fo_backend_host : &fo_backend_cuda;
-    int rc = device->ops->open(&device->backend, &device->facts, ordinal, report);
+    fo_report cause;
+    int rc = device->ops->open(&device->backend, &device->facts, ordinal, &cause);
     if (rc < 0) {
         fo_os_free(device);
-        return rc;
+        return rc == -ENODEV ? fo_fail(report, rc, "%s", cause.error)
+                             : add_remedy(rc, &cause, report);
     }
     for (fo_direction direction = FO_H2D; direction <= FO_D2H; direction++) {
         channel *self = &device->channels[direction];
@@ -183,6 +200,11 @@ const char *fo_device_name(const fo_device *device)
     return device->facts.name;
 }
 
+int fo_device_ordinal(const fo_device *device)
+{
+    return device->ordinal;
+}
+
 int fo_device_node(const fo_device *device)
 {
     return device->facts.node;
@@ -216,7 +238,9 @@ void fo_device_free(fo_device *device, uint64_t address)
 int fo_fence_record(fo_device *device, fo_fence *fence, void *stream, fo_report *report)
 {
     fence->serial = atomic_fetch_add(&device->fence_count, 1) + 1;
-    return device->ops->record(device->backend, &fence->event, stream, report);
+    fo_report cause;
+    return add_remedy(device->ops->record(device->backend, &fence->event, stream, &cause), &cause,
+                      report);
 }
 
 void fo_fence_destroy(fo_device *device, fo_fence *fence)

@@ -182,6 +182,13 @@ int fo_pipeline_follow(fo_pipeline *pipeline, const size_t *tensors, const uint6
     return submit_versions(pipeline, FO_FOLLOW, tensors, writers, count, report);
 }
 
+void fo_pipeline_abandon(fo_pipeline *pipeline, const char *reason)
+{
+    pthread_mutex_lock(&pipeline->lock);
+    fo_note_failure(pipeline, NULL, -ECANCELED, reason);
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
 static bool is_busy(const fo_pipeline *pipeline, const size_t *tensors, size_t count)
 {
     if (!tensors)
@@ -241,4 +248,10 @@ fo_traffic fo_pipeline_traffic(fo_pipeline *pipeline)
                         .d2h_nbytes = services->copied_nbytes[FO_D2H],
                         .swap_read_nbytes = services->swapped_nbytes[0],
                         .swap_write_nbytes = services->swapped_nbytes[1]};
+}
+
+size_t fo_pipeline_take_spans(fo_pipeline *pipeline, fo_span *out, size_t capacity,
+                              uint64_t *lost_count)
+{
+    return fo_timeline_take(&pipeline->timeline, out, capacity, lost_count);
 }

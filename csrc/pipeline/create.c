@@ -15,8 +15,8 @@ static bool home_is_valid(fo_home home, uint64_t nbytes, const fo_swap *swap)
         return (unsigned)home.tier < FO_TIER_SWAP &&
                (home.tier == FO_TIER_NONE || home.address || !nbytes);
     swap = home.swap ? home.swap : swap;
-    return swap && home.address % FO_IO_ALIGN == 0 && home.address <= fo_swap_nbytes(swap) &&
-           nbytes <= fo_swap_nbytes(swap) - home.address;
+    return swap && fo_space_check_range(fo_swap_space(swap), NULL, fo_round_up(nbytes, FO_IO_ALIGN),
+                                        home.address, NULL) == 0;
 }
 
 static const char *fault_of(const fo_tensor *t, const fo_swap *swap)
@@ -56,6 +56,7 @@ static int check_options(const fo_pipeline_options *options, fo_report *report)
 
 static void release(fo_pipeline *pipeline)
 {
+    fo_os_free(pipeline->timeline.spans);
     fo_os_free(pipeline->runs);
     fo_os_free(pipeline->chunks);
     fo_os_free(pipeline->fences);
@@ -84,7 +85,7 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
     pipeline->chunks = fo_os_calloc(chunk_count, sizeof(fo_chunk));
     pipeline->runs = fo_os_calloc(FO_LANE_COUNT * runs_per_lane, sizeof(fo_run));
     if (!pipeline->tracks || !pipeline->buffers || !pipeline->fences || !pipeline->chunks ||
-        !pipeline->runs)
+        !pipeline->runs || !fo_timeline_init(&pipeline->timeline, options->span_capacity))
         return false;
 
     fo_chunk *chunks = pipeline->chunks;
@@ -144,12 +145,14 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
         release(pipeline);
         return rc;
     }
+    pipeline->names = options->names;
     pipeline->member = options->member;
     pipeline->member_count = options->member_count;
     pipeline->services.workers = options->workers;
     pipeline->services.device = options->device;
     pipeline->services.swap = options->swap;
     pipeline->services.kernels = kernels;
+    pipeline->services.timeline = options->span_capacity ? &pipeline->timeline : NULL;
 
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);

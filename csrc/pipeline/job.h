@@ -8,6 +8,7 @@
 #include "adam/kernels.h"
 #include "device/device.h"
 #include "pipeline/commons.h"
+#include "pipeline/timeline.h"
 #include "swap/swap.h"
 
 typedef enum fo_action {
@@ -26,6 +27,7 @@ typedef enum fo_action {
 typedef struct fo_order {
     fo_action action;
     const fo_tensor *tensor;
+    uint32_t index;        /* Of that tensor. */
     uint64_t address;      /* On the device: what is fetched to or put from. Or whom to follow. */
     uint64_t version;      /* Of a shared weight, once this is done. */
     uint64_t first_chunk;  /* Of a swapped weight, as the commons number them. */
@@ -40,6 +42,7 @@ typedef struct fo_services {
     fo_swap *swap;
     fo_commons *commons; /* NULL unless weights are shared. */
     const fo_kernels *kernels;
+    fo_timeline *timeline;              /* NULL unless one is recorded. */
     _Atomic uint64_t copied_nbytes[2];  /* By fo_direction. */
     _Atomic uint64_t swapped_nbytes[2]; /* Read, written. */
 } fo_services;
@@ -62,6 +65,8 @@ typedef struct fo_operand {
     char *buffer;
     size_t nbytes;
     bool staged;
+    struct fo_job *job;
+    fo_span span; /* Of the transfer in flight. */
     union {
         fo_copy copy;
         fo_swap_request swap;
@@ -95,6 +100,8 @@ bool fo_tensor_has_swapped_state(const fo_tensor *tensor);
 size_t fo_order_job_count(const fo_order *order);
 bool fo_order_needs_staging(const fo_order *order);
 bool fo_order_uses_swap(const fo_order *order);
+bool fo_order_only_moves_weight(const fo_order *order);
+void fo_job_lay_out(fo_job *job); /* Fills in `count` and `operands`. */
 void fo_job_start(fo_job *job);
 
 #endif

@@ -1,14 +1,20 @@
 #include "pipeline/scheduler.h"
 
+#include <errno.h>
+
 #include "base/report.h"
 
 static void retire(fo_pipeline *pipeline, fo_op *op);
 
-static void note_failure(fo_pipeline *pipeline, int rc, const char *error)
+void fo_note_failure(fo_pipeline *pipeline, const fo_track *track, int rc, const char *error)
 {
     if (rc == 0 || pipeline->rc < 0)
         return;
-    pipeline->rc = fo_fail(&pipeline->failure, rc, "%s", error);
+    if (rc == -ETIMEDOUT || rc == -EAGAIN) /* From a pipeline, these two mean "call again". */
+        rc = -EIO;
+    const char *name = track && pipeline->names ? pipeline->names[track - pipeline->tracks] : NULL;
+    pipeline->rc = name ? fo_fail(&pipeline->failure, rc, "%.100s: %s", name, error)
+                        : fo_fail(&pipeline->failure, rc, "%s", error);
     if (pipeline->services.commons)
         fo_commons_give_up(pipeline->services.commons);
 }
@@ -18,7 +24,7 @@ static void followed(void *context, int rc, const char *error)
     fo_op *op = context;
     fo_pipeline *pipeline = op->track->pipeline;
     pthread_mutex_lock(&pipeline->lock);
-    note_failure(pipeline, rc, error);
+    fo_note_failure(pipeline, NULL, rc, error);
     retire(pipeline, op);
     fo_dispatch(pipeline);
     pthread_mutex_unlock(&pipeline->lock);
@@ -39,18 +45,17 @@ static void make_ready(fo_pipeline *pipeline, fo_op *op) // NOLINT(misc-no-recur
 {
     fo_commons *commons = pipeline->services.commons;
     fo_track *track = op->track;
-    size_t index = (size_t)(track - pipeline->tracks);
     const fo_order *order = &op->order;
     if (order->action != FO_PUBLISH && order->action != FO_FOLLOW) {
         fo_queue_push(&pipeline->lanes[lane_of(order)].ready, &op->link);
     } else if (pipeline->rc < 0) {
         retire(pipeline, op);
     } else if (order->action == FO_PUBLISH) {
-        fo_commons_publish(commons, index, order->version);
+        fo_commons_publish(commons, order->index, order->version);
         retire(pipeline, op);
     } else {
-        track->watch =
-            fo_commons_version_watch(commons, index, order->version, (unsigned)order->address);
+        track->watch = fo_commons_version_watch(commons, order->index, order->version,
+                                                (unsigned)order->address);
         track->watch.request = (fo_request){.done = followed, .context = op};
         fo_commons_submit(commons, &track->watch);
     }
@@ -61,6 +66,7 @@ void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shar
 {
     track->version += order.action == FO_PUBLISH || order.action == FO_FOLLOW;
     order.tensor = &track->tensor;
+    order.index = (uint32_t)(track - pipeline->tracks);
     order.version = track->version;
     order.first_chunk = track->first_chunk;
     if (fence) {
@@ -112,7 +118,7 @@ static void job_finished(void *context, int rc, const char *error)
     fo_run *run = context;
     fo_pipeline *pipeline = run->pipeline;
     pthread_mutex_lock(&pipeline->lock);
-    note_failure(pipeline, rc, error);
+    fo_note_failure(pipeline, run->op->track, rc, error);
 
     fo_op *op = run->op;
     fo_chunk *chunk = &op->track->chunks[run->job.chunk];

@@ -76,6 +76,8 @@ struct fo_pipeline {
     int rc; /* The first failure, which is final. */
     fo_report failure;
 
+    fo_timeline timeline; /* Has its own lock. */
+    const char *const *names;
     size_t track_count, buffer_count, fence_count;
     unsigned member, member_count;
     fo_track *tracks;
@@ -85,8 +87,10 @@ struct fo_pipeline {
     fo_run *runs;
 };
 
-/* All three need the lock. */
+/* All of these need the lock. */
 
+/* Keep the first failure. `track` is whose work failed, or NULL. */
+void fo_note_failure(fo_pipeline *pipeline, const fo_track *track, int rc, const char *error);
 /* Queue `order` on `track` as at most `job_limit` jobs. pre: the track has room. */
 void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shared_fence *fence,
                  size_t job_limit);

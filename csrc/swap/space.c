@@ -94,6 +94,7 @@ int fo_space_open(fo_space *space, const fo_swap_options *options, fo_report *re
     space->nbytes = fo_round_up(options->nbytes, FO_IO_ALIGN);
     space->stripe_nbytes = space->nbytes;
     space->borrows_files = options->fds != NULL;
+    space->sums = options->checksums ? fo_pool_base(options->checksums) : NULL;
     if (options->dir_count > 1)
         space->stripe_nbytes = fo_round_up(fo_div_up(space->nbytes, MAX_STRIPES), FO_MIB);
     space->files = fo_os_calloc(options->dir_count, sizeof *space->files);
@@ -129,6 +130,27 @@ fo_extent fo_space_locate(const fo_space *space, uint64_t offset)
         .offset = stripe / space->file_count * space->stripe_nbytes + within,
         .nbytes = fo_min(space->stripe_nbytes - within, space->nbytes - offset),
     };
+}
+
+int fo_space_check_range(const fo_space *space, const void *buffer, size_t nbytes, uint64_t offset,
+                         fo_report *report)
+{
+    if (((uintptr_t)buffer | nbytes | offset) % FO_IO_ALIGN || offset > space->nbytes ||
+        nbytes > space->nbytes - offset)
+        return fo_fail(report, -EINVAL,
+                       "%zu bytes at %p and swap offset %llu: all three must be multiples of %d, "
+                       "within %llu bytes",
+                       nbytes, buffer, (unsigned long long)offset, FO_IO_ALIGN,
+                       (unsigned long long)space->nbytes);
+    return 0;
+}
+
+int fo_space_fail(const char *dir, bool write, int rc, fo_report *report)
+{
+    return fo_fail(report, rc,
+                   "cannot %s swap_dir '%s' (%s); check that disk's health and free space, then "
+                   "resume from the last checkpoint",
+                   write ? "write to" : "read from", dir, strerror(-rc));
 }
 
 int fo_space_sync_view(const fo_space *space, fo_report *report)

@@ -15,6 +15,7 @@ typedef struct fo_space {
     bool borrows_files;
     fo_swap_file *files;
     char *view;
+    uint32_t *sums; /* Of each FO_IO_ALIGN bytes, or NULL. */
 } fo_space;
 
 /* Where `offset` lies, and how far the file runs on from there. */
@@ -27,6 +28,10 @@ typedef struct fo_extent {
 int fo_space_open(fo_space *space, const fo_swap_options *options, fo_report *report);
 void fo_space_close(fo_space *space);
 fo_extent fo_space_locate(const fo_space *space, uint64_t offset);
+int fo_space_check_range(const fo_space *space, const void *buffer, size_t nbytes, uint64_t offset,
+                         fo_report *report);
+/* Report that a transfer in `dir` failed with `rc`, and return that. */
+int fo_space_fail(const char *dir, bool write, int rc, fo_report *report);
 int fo_space_sync_view(const fo_space *space, fo_report *report);
 
 #endif

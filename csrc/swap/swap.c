@@ -8,7 +8,6 @@
 #include "base/os.h"
 #include "base/report.h"
 #include "swap/io.h"
-#include "swap/space.h"
 
 #define DEFAULT_QUEUE_DEPTH 32
 #define MAX_DEPTH 4096 /* Over all directories. */
@@ -93,14 +92,11 @@ static ssize_t advance(slot *busy)
 
 static void complete(fo_swap_request *request)
 {
-    char error[512];
+    fo_report failure;
     if (request->rc < 0)
-        (void)snprintf(error, sizeof error,
-                       "cannot %s swap_dir '%s' (%s); check that disk's health and free space, "
-                       "then resume from the last checkpoint",
-                       request->write ? "write to" : "read from", request->failed_dir,
-                       strerror(-request->rc));
-    request->request.done(request->request.context, request->rc, request->rc < 0 ? error : NULL);
+        fo_space_fail(request->failed_dir, request->write, request->rc, &failure);
+    request->request.done(request->request.context, request->rc,
+                          request->rc < 0 ? failure.error : NULL);
 }
 
 static void reap_block(fo_swap *swap)
@@ -162,6 +158,10 @@ static int check_options(const fo_swap_options *options, uint64_t depth, fo_repo
         return fo_fail(report, -EINVAL,
                        "a swap queue depth of %llu over all directories: use at most %d",
                        (unsigned long long)depth, MAX_DEPTH);
+    size_t sums_nbytes = fo_checksums_nbytes(options->nbytes);
+    if (options->checksums && fo_pool_nbytes(options->checksums) < sums_nbytes)
+        return fo_fail(report, -EINVAL, "the pool for checksums has %zu bytes and needs %zu",
+                       fo_pool_nbytes(options->checksums), sums_nbytes);
     return 0;
 }
 
@@ -225,15 +225,11 @@ void fo_swap_submit(fo_swap *swap, fo_swap_request *request)
 static int transfer(fo_swap *swap, bool write, void *buffer, size_t nbytes, uint64_t offset,
                     fo_report *report)
 {
-    if (((uintptr_t)buffer | nbytes | offset) % FO_IO_ALIGN || offset > swap->space.nbytes ||
-        nbytes > swap->space.nbytes - offset)
-        return fo_fail(report, -EINVAL,
-                       "%zu bytes at %p and swap offset %llu: all three must be multiples of %d, "
-                       "within %llu bytes",
-                       nbytes, buffer, (unsigned long long)offset, FO_IO_ALIGN,
-                       (unsigned long long)swap->space.nbytes);
-    if (nbytes == 0)
-        return 0;
+    int rc = fo_space_check_range(&swap->space, buffer, nbytes, offset, report);
+    if (rc < 0 || nbytes == 0)
+        return rc;
+    if (write)
+        fo_swap_seal(swap, buffer, nbytes, offset);
     fo_latch latch;
     fo_latch_init(&latch, 1, report);
     fo_swap_request request = {.request = {.done = fo_latch_done, .context = &latch},
@@ -242,7 +238,8 @@ static int transfer(fo_swap *swap, bool write, void *buffer, size_t nbytes, uint
                                .nbytes = nbytes,
                                .offset = offset};
     fo_swap_submit(swap, &request);
-    return fo_latch_wait(&latch);
+    rc = fo_latch_wait(&latch);
+    return rc < 0 || write ? rc : fo_swap_verify(swap, buffer, nbytes, offset, report);
 }
 
 int fo_swap_read(fo_swap *swap, void *dst, size_t nbytes, uint64_t offset, fo_report *report)
@@ -255,9 +252,9 @@ int fo_swap_write(fo_swap *swap, const void *src, size_t nbytes, uint64_t offset
     return transfer(swap, true, (void *)src, nbytes, offset, report);
 }
 
-uint64_t fo_swap_nbytes(const fo_swap *swap)
+const fo_space *fo_swap_space(const fo_swap *swap)
 {
-    return swap->space.nbytes;
+    return &swap->space;
 }
 
 const char *fo_swap_backend_name(const fo_swap *swap)

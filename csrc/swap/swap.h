@@ -2,6 +2,7 @@
 #define FO_SWAP_SWAP_H
 
 #include "base/request.h"
+#include "swap/space.h"
 
 typedef struct fo_swap_request {
     fo_request request;
@@ -19,6 +20,12 @@ typedef struct fo_swap_request {
 
 /* pre: `nbytes` > 0, and the request meets the conditions of fo_swap_read. */
 void fo_swap_submit(fo_swap *swap, fo_swap_request *request);
-uint64_t fo_swap_nbytes(const fo_swap *swap);
+const fo_space *fo_swap_space(const fo_swap *swap);
+
+/* Whoever submits seals before a write and verifies after a read, on a thread of its choice: the
+ * queue's one thread could not keep up with several disks. */
+void fo_swap_seal(const fo_swap *swap, const char *data, size_t nbytes, uint64_t offset);
+int fo_swap_verify(const fo_swap *swap, const char *data, size_t nbytes, uint64_t offset,
+                   fo_report *report);
 
 #endif

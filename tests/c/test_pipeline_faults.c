@@ -189,7 +189,7 @@ static void test_whichever_swap_transfer_fails_it_is_final_and_nothing_hangs(fo_
 
 static void test_whichever_copy_fails_it_is_final_and_nothing_hangs(void)
 {
-    const char *calls[] = {"cuMemcpy", "cuStreamWaitEvent"};
+    const char *calls[] = {"cuMemcpy", "cuStreamWaitEvent", "cuEventSynchronize"};
     for (size_t i = 0; i < FO_COUNT_OF(calls); i++) {
         bool fired = true;
         for (unsigned nth = 1; fired; nth++) {
@@ -207,6 +207,26 @@ static void test_whichever_copy_fails_it_is_final_and_nothing_hangs(void)
             rig_destroy(r);
         }
     }
+}
+
+static void test_a_transfer_that_times_out_is_not_taken_for_a_wait_that_did(void)
+{
+    rig *r = mixed_rig(false, FO_IO_AUTO);
+    fake_os_fail_transfer(1, -ETIMEDOUT); /* As on a network file system. */
+    CHECK_OK(rig_fetch(r));
+    check_failure_is_final(r, -EIO, strerror(ETIMEDOUT));
+    fake_os_heal();
+    rig_destroy(r);
+}
+
+static void test_abandoning_is_final_and_keeps_the_first_reason(void)
+{
+    rig *r = mixed_rig(true, FO_IO_AUTO);
+    CHECK_OK(submit_step(r));
+    fo_pipeline_abandon(r->pipeline, "the first");
+    fo_pipeline_abandon(r->pipeline, "the second");
+    check_failure_is_final(r, -ECANCELED, "the first");
+    rig_destroy(r);
 }
 
 static void test_a_fence_that_cannot_be_recorded_fails_only_its_call(void)
@@ -261,6 +281,8 @@ int main(void)
     RUN(test_a_wait_times_out_only_for_tensors_that_are_held_up);
     RUN_ON_EACH_BACKEND(test_whichever_swap_transfer_fails_it_is_final_and_nothing_hangs);
     RUN(test_whichever_copy_fails_it_is_final_and_nothing_hangs);
+    RUN(test_a_transfer_that_times_out_is_not_taken_for_a_wait_that_did);
+    RUN(test_abandoning_is_final_and_keeps_the_first_reason);
     RUN(test_a_fence_that_cannot_be_recorded_fails_only_its_call);
     RUN(test_destroying_finishes_the_work_in_flight);
     RUN(test_nothing_leaks_whichever_allocation_fails);

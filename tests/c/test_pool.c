@@ -7,6 +7,7 @@
 #include "support/check.h"
 #include "support/fake_os.h"
 #include "support/machine.h"
+#include "support/numbers.h"
 
 static size_t page_nbytes(void)
 {
@@ -22,8 +23,10 @@ static bool is_mapped(void *page)
 static void test_a_pool_is_resident_zeros_rounded_up_to_a_page_and_no_further(void)
 {
     const size_t page = page_nbytes();
-    const size_t sizes[] = {1, page, page + 1, 2 * FO_MIB, 17 * FO_MIB + 5};
+    size_t sizes[40] = {1, page, page + 1, 2 * FO_MIB, 17 * FO_MIB + 5};
     for (size_t i = 0; i < FO_COUNT_OF(sizes); i++) {
+        if (!sizes[i])
+            sizes[i] = 1 + random_bits() % (1U << random_bits() % 24);
         fo_pool *pool = make_pool(sizes[i]);
         char *base = fo_pool_base(pool);
         size_t nbytes = fo_pool_nbytes(pool);

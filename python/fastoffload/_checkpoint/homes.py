@@ -16,10 +16,11 @@ from fastoffload._checkpoint import sources
 from fastoffload._checkpoint.jobs import scratch
 from fastoffload._checkpoint.sources import Read, Source, Write
 from fastoffload._engine.engine import Engine
-from fastoffload._engine.entry import Entry
+from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.guard import link_of
 from fastoffload._engine.loss_scale import LossScale
 from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._engine.swap_views import naming
 from fastoffload._planning.layout import ALIGNMENT, STATE, Array
 
 
@@ -60,46 +61,48 @@ class Param:
         """On this rank."""
         return array in self.entry.homes
 
-    def _swap(self, array: Array) -> tuple[_native.Swap, int] | None:
+    def _settled(self, array: Array) -> Home:
         """Waits for the array. If it is in swap, readies that for direct transfers."""
-        self.engine.read(self.entry, array)
+        self.engine.settle(self.entry, array)
         home = self.entry.homes[array]
-        if home.swap is None:
-            return None
-        self.engine.pipeline.leave_views()
-        return home.swap, home.address
+        if home.swap is not None:
+            self.engine.pipeline.leave_views()
+        return home
 
     def source(self, array: Array) -> Source:
         def open_() -> Read:
-            if place := self._swap(array):
-                return _swap_reader(*place)
-            return sources.reader(self.entry.homes[array].tensor)
+            self.engine.check_whole(self.entry, array)
+            home = self._settled(array)
+            if home.swap is None:
+                return sources.reader(home.tensor)
+            return _swap_reader(home.swap, home.address, self.name)
 
         form = self.entry.homes[array].tensor
         return Source(form.dtype, form.shape, open_)
 
     def writer(self, array: Array) -> Write:
         """While overwriting. A piece starts aligned, and ends so or with the array."""
-        if place := self._swap(array):
-            return _swap_writer(*place)
-        return sources.writer(self.entry.homes[array].tensor)
+        home = self._settled(array)
+        if home.swap is None:
+            return sources.writer(home.tensor)
+        return _swap_writer(home.swap, home.address, self.name)
 
 
-def _swap_reader(swap: _native.Swap, address: int) -> Read:
+def _swap_reader(swap: _native.Swap, address: int, name: str) -> Read:
     def read(start: int, out: Tensor) -> None:
         offset = address + start * out.itemsize
         skipped = offset % ALIGNMENT
-        if not (skipped or out.nbytes % ALIGNMENT or out.data_ptr() % ALIGNMENT):
-            _native.swap_read(swap, out.data_ptr(), out.nbytes, offset)
-            return
-        buffer = scratch("swap", skipped + out.nbytes)
-        _native.swap_read(swap, buffer.data_ptr(), buffer.nbytes, offset - skipped)
-        sources.copy(out, buffer[skipped : skipped + out.nbytes])
+        is_aligned = not (skipped or out.nbytes % ALIGNMENT or out.data_ptr() % ALIGNMENT)
+        buffer = out if is_aligned else scratch("swap", skipped + out.nbytes)
+        with naming(name):
+            _native.swap_read(swap, buffer, offset - skipped)
+        if not is_aligned:
+            sources.copy(out, buffer[skipped : skipped + out.nbytes])
 
     return read
 
 
-def _swap_writer(swap: _native.Swap, address: int) -> Write:
+def _swap_writer(swap: _native.Swap, address: int, name: str) -> Write:
     def write(start: int, piece: Tensor) -> None:
         offset = address + start * piece.itemsize
         if piece.nbytes % ALIGNMENT or piece.data_ptr() % ALIGNMENT:
@@ -107,7 +110,8 @@ def _swap_writer(swap: _native.Swap, address: int) -> Write:
             sources.copy(buffer[: piece.nbytes], piece)
             buffer[piece.nbytes :] = 0
             piece = buffer
-        _native.swap_write(swap, piece.data_ptr(), piece.nbytes, offset)
+        with naming(name):
+            _native.swap_write(swap, piece, offset)
 
     return write
 
@@ -143,7 +147,11 @@ def _written_directly(engine: Engine) -> Iterator[None]:
 def overwriting_weights(params: Sequence[Param]) -> Iterator[None]:
     """Collective, for those of one engine. Each rank writes its own, and their low halves."""
     engine, entries = params[0].engine, [param.entry for param in params]
-    with engine.overwrite(entries, "loading a checkpoint"), _written_directly(engine):
+    with (
+        engine.overwrite(entries, "loading a checkpoint"),
+        engine.loading(entries, Array.WEIGHT, Array.LOW),
+        _written_directly(engine),
+    ):
         yield
     with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
         torch.autograd.graph.increment_version([t for e in entries for t in (e.param, e.weight)])
@@ -169,7 +177,8 @@ class State:
         """Collective."""
         with self._engine.ranks.together():
             self._engine.require_state()
-        with _written_directly(self._engine):
+        trained = [entry for entry in self._engine.entries if entry.is_trained]
+        with self._engine.loading(trained, *STATE), _written_directly(self._engine):
             yield
 
     def swap_to_come(self) -> int:

@@ -141,8 +141,7 @@ def master(weight: Source, low: Source) -> Source:
             rest = typed_scratch("low half", len(out), torch.int16)
             read_weight(start, high)
             read_low(start, rest)
-            addresses = out.data_ptr(), high.data_ptr(), rest.data_ptr()
-            _native.join_master(DTYPE_CODES[weight.dtype], len(out), *addresses)
+            _native.join_master(DTYPE_CODES[weight.dtype], out, high, rest)
 
         return read
 

@@ -58,14 +58,17 @@ def _try_nodes() -> str:
 
 def _try_adam() -> str:
     topology, count = _native.detect_topology(), 1024
-    weight, *others = ((ctypes.c_float * count)(*[value] * count) for value in (1, 0, 0, 2))
-    addresses = [ctypes.addressof(weight), 0, *map(ctypes.addressof, others)]
+    pool = make_pool()
+    values = (ctypes.c_float * (4 * count)).from_address(_native.pool_base(pool))
+    values[:] = [value for value in (1, 0, 0, 2) for _ in range(count)]
+    weight, exp_avg, exp_avg_sq, grad = ((pool, 4 * count * index) for index in range(4))
     # Adam's first step moves a weight by the learning rate.
     adam = (0.25, 0.9, 0.999, 1e-8, 0.0, 1.0, 1, True)
     workers = _native.create_workers(topology, 1)
-    _native.adam_update(adam, _FP32, count, addresses, _ISAS.index("auto"), workers)
+    arrays = weight, None, exp_avg, exp_avg_sq, grad
+    _native.adam_update(adam, _FP32, count, *arrays, _ISAS.index("auto"), workers)
     isa = max(_native.supported_isas(), key=_ISAS.index)
-    if not all(abs(value - 0.75) < 1e-5 for value in weight):
+    if not all(abs(value - 0.75) < 1e-5 for value in values[:count]):
         raise EngineError(f"Adam computes wrongly with {isa}; set isa='portable' and report it")
     return f"Adam runs with {isa}, on {_native.cpu_count(topology)} usable CPUs"
 
@@ -125,11 +128,12 @@ def _round_trip(directory: Path, backend: str) -> None:
     pool, half = make_pool(), PROBE_NBYTES // 2
     dirs = (os.fsencode(directory),)
     swap = _native.open_swap(dirs, half, MIB, 8, _IO_BACKENDS.index(backend), pool, ())
-    base, data = _native.pool_base(pool), os.urandom(half)
+    base, data = _native.pool_base(pool) + half, os.urandom(half)
     ctypes.memmove(base, data, half)
-    _native.swap_write(swap, base, half, 0)
-    _native.swap_read(swap, base + half, half, 0)
-    if ctypes.string_at(base + half, half) != data:
+    _native.swap_write(swap, (pool, half), 0)
+    ctypes.memset(base, 0, half)
+    _native.swap_read(swap, (pool, half), 0)
+    if ctypes.string_at(base, half) != data:
         raise EngineError(f"{str(directory)!r} returned other bytes than it got; check that disk")
 
 

@@ -93,7 +93,7 @@ class CPUAdam(torch.optim.AdamW):
             adam_step(group, int(state["step"]) + 1, 1.0, decoupled=True),
             masters.DTYPE_CODES[param.dtype],
             param.numel(),
-            [0 if array is None else array.data_ptr() for array in arrays],
+            *arrays,
             *_kernel_resources(os.getpid()),
         )
         state["step"] += 1

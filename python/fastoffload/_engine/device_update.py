@@ -47,11 +47,11 @@ def update(
             elif urgent or has_room():
                 entry = unfetched.popleft()
                 borrowed[entry] = torch.empty_like(entry.weight, device=pipeline.device)
-                pipeline.fetch([entry], [borrowed[entry].data_ptr()])
+                pipeline.fetch([entry], [borrowed[entry]])
             else:
                 return
 
-    with pipeline.stalls.on("gpu_update"), pipeline.lending(borrowed), torch.no_grad():
+    with pipeline.stalls.on("gpu_update"), torch.no_grad():
         for entry, adam in steps.items():
             fetch_ahead(entry)
             pipeline.wait([entry.index])
@@ -59,6 +59,6 @@ def update(
             arrays[Array.WEIGHT] = borrowed.get(entry, entry.weight)
             device_adam.update(adam, arrays, piece_count)
             if entry in borrowed:
-                pipeline.put_weight([entry], [borrowed[entry].data_ptr()])
+                pipeline.put_weight([entry], [borrowed[entry]])
                 leaving.append(entry)
         pipeline.wait([entry.index for entry in leaving])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -18,10 +18,12 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
 from fastoffload._engine.stand_in import stand_in
+from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._engine.weights import Weights
 from fastoffload._engine.wire import Wire
 from fastoffload._planning.layout import Array, Plan
 from fastoffload._planning.planner import block_sizes
+from fastoffload.errors import EngineError
 
 
 def _sink_filled(engine: "weakref.ref[Engine]", index: int, sink: torch.Tensor) -> None:
@@ -49,6 +51,7 @@ class Engine:
         self.on_release: list[Callable[[], object]] = []
         self._sinks: dict[Entry, torch.Tensor] = {}
         self._reading_ahead = False
+        self._half_loaded: set[tuple[Entry, Array]] = set()
 
     @property
     def is_training(self) -> bool:
@@ -71,6 +74,8 @@ class Engine:
 
     def for_compute(self, entry: Entry) -> torch.Tensor:
         """What stands for the parameter in forward and backward."""
+        if self._half_loaded:
+            self.check_whole(entry, Array.WEIGHT)
         if self.headroom and self.headroom.watching:
             self.headroom.visit(entry)
         weight = self.weights.on_device(entry)
@@ -124,11 +129,15 @@ class Engine:
     def _changing(self, purpose: str, entries: Sequence[Entry]) -> AbstractContextManager[None]:
         return self._sharing.change(purpose, entries) if self._sharing else nullcontext()
 
-    def update(self, steps: Mapping[Entry, AdamStep | None]) -> None:
+    def update(
+        self, steps: Mapping[Entry, AdamStep | None], counters: Iterable[torch.Tensor]
+    ) -> None:
         """Start the update and return. Whatever needs a weight waits for that weight.
 
-        None stands for the step of a tensor that another rank owns.
+        None stands for the step of a tensor that another rank owns. `counters` each gain 1.
         """
+        for half_loaded in self._half_loaded:
+            self.check_whole(*half_loaded)
         self.gradients.flush()
         self.weights.forget_all()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
@@ -137,22 +146,52 @@ class Engine:
         on_cpu = [entry for entry in mine if entry not in on_device]
         plan = self.plan
         scratch = plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
-        with self._changing("taking a step", order):
-            self.pipeline.update(on_cpu, [mine[entry] for entry in on_cpu])
-            device_update.update(
-                self.pipeline, on_device, plan.slot_nbytes + plan.exchange_nbytes, scratch
-            )
-        self._reading_ahead = False
-        with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before it.
-            torch.autograd.graph.increment_version([t for e in order for t in (e.param, e.weight)])
-        self.weights.follow_update()
+        room = plan.slot_nbytes + plan.exchange_nbytes
+        indivisible = partial(self.pipeline.indivisible, "an optimizer step")
+        with uninterrupted(), ExitStack() as begun:
+            # Until the ranks have met, a failure harms nothing. After it, the pipeline must fail
+            # before they are told that the weights are written.
+            with self._changing("taking a step", order), indivisible():
+                begun.enter_context(indivisible())
+                self.pipeline.update(on_cpu, [mine[entry] for entry in on_cpu])
+                device_update.update(self.pipeline, on_device, room, scratch)
+            for counter in counters:
+                counter.add_(1)
+            self._reading_ahead = False
+            self.weights.follow_update()
+            with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
+                changed = [tensor for entry in order for tensor in (entry.param, entry.weight)]
+                torch.autograd.graph.increment_version(changed)
+        self.weights.fetch_ahead()
 
-    def read(self, entry: Entry, array: Array) -> torch.Tensor:
-        """The home's tensor, up to date."""
+    @contextmanager
+    def loading(self, entries: Sequence[Entry], *arrays: Array) -> Iterator[None]:
+        """If this block raises, these arrays are refused until another one has filled them."""
+        loaded = {(entry, array) for entry in entries for array in arrays}
+        self._half_loaded |= loaded
+        yield
+        self._half_loaded -= loaded
+
+    def check_whole(self, entry: Entry, array: Array) -> None:
+        if (entry, array) in self._half_loaded:
+            what = "weight" if array is Array.WEIGHT else "optimizer state"
+            raise EngineError(
+                f"A checkpoint failed to load part way, and the {what} of {entry.name} may be half "
+                "old and half new. Load a checkpoint again."
+            )
+
+    def settle(self, entry: Entry, array: Array) -> None:
+        """Bring home what is elsewhere of an array, and wait for that."""
         if array is Array.WEIGHT:
             self.weights.flush(entry)
         elif array is Array.GRAD:
             self.gradients.apply_factor(entry)
+        self.pipeline.wait([entry.index])
+
+    def read(self, entry: Entry, array: Array) -> torch.Tensor:
+        """The home's tensor, up to date."""
+        self.check_whole(entry, array)
+        self.settle(entry, array)
         return self.pipeline.claim(entry, array)
 
     @contextmanager
@@ -177,7 +216,7 @@ class Engine:
         """On every rank. In this block each writes the weights it owns, and their low halves."""
         for entry in entries:
             self.weights.forget(entry)
-        with self._changing(purpose, entries):
+        with self._changing(purpose, entries), self.pipeline.changing(entries):
             yield
 
     def writes(self, entry: Entry) -> bool:
@@ -190,9 +229,14 @@ class Engine:
         """
         self.weights.forget_all()
         self.pipeline.wait()
+        for entry in self.entries:  # What goes on is checked for the last time.
+            for array in entry.homes.keys() & {Array.WEIGHT, Array.LOW}:
+                self.check_whole(entry, array)
+                self.pipeline.claim(entry, array, only_to_read=True)
         copies: Iterable[tuple[Entry, torch.Tensor]] = ()
         if self._sharing and unshare:
             copies = private_copies(self.entries, self.plan, self.homes)
+        self.pipeline.close()
         for undo in self.on_release:
             undo()
         for entry in self.entries:

@@ -44,10 +44,11 @@ class Gradients:
             entries, ranks, wire, pipeline.stalls, outbox_nbytes, self._arrive
         )
         self._of = {entry: _Gradient() for entry in entries}
-        self._outbox: deque[tuple[int, torch.Tensor]] = deque()  # Being read by the core.
+        self._outbox: deque[tuple[int, int]] = (
+            deque()
+        )  # Index and size of those that the core reads.
         self._outbox_room = outbox_nbytes
         self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
-        pipeline.borrow(self._outbox)
 
     def close(self) -> None:
         """The reducer refers back to this, and would keep the pipeline until a collection."""
@@ -90,7 +91,7 @@ class Gradients:
             self._add_in_place(entry, state, grad)
         elif grad is not None:
             self._drain(grad.nbytes)
-            self._outbox.append((entry.index, grad))
+            self._outbox.append((entry.index, grad.nbytes))
             self._outbox_room -= grad.nbytes
             self._pipeline.put_grad(entry, grad, accumulate=state.arrivals > 0)
             state.measured = True
@@ -156,10 +157,10 @@ class Gradients:
 
     def _drain(self, wanted: float) -> None:
         while self._outbox:
-            index, grad = self._outbox[0]
+            index, nbytes = self._outbox[0]
             if self._outbox_room >= wanted and self._pipeline.is_busy(index):
                 return
             with self._pipeline.stalls.on("gradients"):
                 self._pipeline.wait([index])
             self._outbox.popleft()
-            self._outbox_room += grad.nbytes
+            self._outbox_room += nbytes

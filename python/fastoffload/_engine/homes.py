@@ -13,7 +13,15 @@ import torch
 
 from fastoffload import _native
 from fastoffload._engine.entry import Entry, Home
-from fastoffload._planning.layout import MOMENTS, STATE, Array, Plan, Tier, scale_count
+from fastoffload._planning.layout import (
+    MOMENTS,
+    STATE,
+    Array,
+    Plan,
+    Tier,
+    checksums_nbytes,
+    scale_count,
+)
 from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
@@ -124,7 +132,11 @@ class Homes:
         return pool, Extent(_storage_at(base, nbytes, pool), Tier.HOST, base, node)
 
     def in_swap(
-        self, nbytes: int, dirs: Sequence[Path] = (), shared_files: Sequence[IO[bytes]] = ()
+        self,
+        nbytes: int,
+        checksums: _native.Pool | None,
+        dirs: Sequence[Path] = (),
+        shared_files: Sequence[IO[bytes]] = (),
     ) -> Extent:
         swap = _native.open_swap(
             tuple(map(os.fsencode, dirs or self.swap_dirs)),
@@ -134,6 +146,7 @@ class Homes:
             _IO_BACKENDS.index(self._config.io_backend),
             self.staging,
             tuple(shared_files),
+            checksums,
         )
         self.swap_backend = _native.swap_backend(swap)
         return Extent(_storage_at(_native.swap_view(swap), nbytes, swap), Tier.SWAP, 0, swap=swap)
@@ -142,7 +155,10 @@ class Homes:
         """All at once, so that a disk that is too small is found before anything has moved."""
         swapped = [(e, array) for e, array in wanted if plan.tiers[e.index][array] is Tier.SWAP]
         sizes = sizes_in(Tier.SWAP, swapped, plan)
-        return dict(zip(swapped, self.in_swap(sum(sizes)).cut(sizes), strict=True)) if sizes else {}
+        if not sizes:
+            return {}
+        checksums, _ = self.in_ram(checksums_nbytes(sum(sizes)))
+        return dict(zip(swapped, self.in_swap(sum(sizes), checksums).cut(sizes), strict=True))
 
     def supply(
         self, wanted: Sequence[Wanted], plan: Plan, reserved: dict[Wanted, Extent]

@@ -31,8 +31,7 @@ def split(master: torch.Tensor, weight: torch.Tensor, low: torch.Tensor) -> None
             piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
             for piece in (weight_piece, low_piece)
         )
-        addresses = exact.data_ptr(), high.data_ptr(), rest.data_ptr()
-        _native.split_master(DTYPE_CODES[weight.dtype], exact.numel(), *addresses)
+        _native.split_master(DTYPE_CODES[weight.dtype], exact, high, rest)
         weight_piece.copy_(high)
         low_piece.copy_(rest)
 
@@ -44,6 +43,5 @@ def join(weight: torch.Tensor, low: torch.Tensor | None) -> torch.Tensor:
     master = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
     for exact, weight_piece, low_piece in pieces(master, weight, low):
         high, rest = weight_piece.cpu().contiguous(), low_piece.cpu().contiguous()
-        addresses = exact.data_ptr(), high.data_ptr(), rest.data_ptr()
-        _native.join_master(DTYPE_CODES[weight.dtype], exact.numel(), *addresses)
+        _native.join_master(DTYPE_CODES[weight.dtype], exact, high, rest)
     return master

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastoffload import _native
-from fastoffload._engine import masters
+from fastoffload._engine import masters, swap_views
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.homes import Homes, Wanted
 from fastoffload._engine.paging import MappedFiles, Trimmer, drop_file_pages, return_freed_memory
@@ -104,6 +104,10 @@ class MoveIn:
                 entry.index in cast or entry.index in holders
             )
             self._fill(entry, old_low, has_low=has_low)
+            if self._ranks.local_rank == 0:
+                swap_views.seal(entry, entry.homes[Array.WEIGHT])
+            if has_low and Array.LOW in entry.homes:
+                swap_views.seal(entry, entry.homes[Array.LOW])
             entry.param.data = entry.weight
             if entry.weight.nbytes >= _WORTH_RETURNING_NBYTES:
                 return_freed_memory()

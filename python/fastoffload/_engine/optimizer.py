@@ -123,9 +123,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
             self._views.adopt(entry, state)
             grad_scale = self._engine.gradients.factor(entry) * unscale
             steps[entry] = adam_step(group, int(state["step"]) + 1, grad_scale, decoupled)
-        self._engine.update(steps)
-        for entry in mine:
-            self.state[entry.param]["step"] += 1
+        self._engine.update(steps, [self.state[entry.param]["step"] for entry in mine])
         return loss
 
     def _overflows(self, entries: Collection[Entry]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,9 +13,11 @@ import torch
 
 from fastoffload import _native
 from fastoffload._engine import masters
-from fastoffload._engine.entry import Entry
+from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.homes import Homes
+from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
+from fastoffload._engine.swap_views import SwapViews
 from fastoffload._planning.layout import STATE, Array, Tier
 from fastoffload.errors import EngineError
 
@@ -32,14 +35,20 @@ class AdamStep(NamedTuple):
     decoupled: bool
 
 
+Memory = torch.Tensor | tuple[torch.Tensor, int]  # On the device, with an offset in bytes.
+
+
+def _place(home: Home) -> tuple[object, ...]:
+    return home.tier, home.node, home.tensor if home.swap is None else (home.swap, home.address)
+
+
 def _describe(entry: Entry) -> tuple[object, ...]:
     code = masters.DTYPE_CODES.get(entry.dtype, masters.BYTES_CODE)
     count = entry.weight.nbytes if code == masters.BYTES_CODE else entry.weight.numel()
     homes = dict(entry.homes)
     if Array.EXP_AVG not in homes:  # The core takes state whole or not at all.
         homes.pop(Array.LOW, None)
-    places = (h and (h.tier, h.node, h.address, h.swap) for h in map(homes.get, Array))
-    return (code, count, *places)
+    return (code, count, *(home and _place(home) for home in map(homes.get, Array)))
 
 
 def _uses_swap(entries: Sequence[Entry]) -> bool:
@@ -64,66 +73,86 @@ class Pipeline:
         homes: Homes,
         device: torch.device,
         isa: int,
-        membership: tuple[_native.Pool, int, int] | None = None,
+        ranks: Ranks,
+        commons: _native.Pool | None,
+        span_capacity: int = 0,
     ) -> None:
-        """`membership` is the commons, this rank's place on its machine, and their number."""
         self.device = device
         self.stalls = Stalls()
-        self.shares_weights = membership is not None
+        self.shares_weights = commons is not None
+        self._rank = ranks.rank
         self._uses_swap = _uses_swap(entries)
-        self._touched_views: set[_native.Swap] = set()
-        # Outlives the core's last access, whatever order the collector frees the rest in. Nothing
-        # in it may lead back to the engine: the collector cannot see through the handle.
-        self._borrowed: list[object] = [entry.homes for entry in entries]
+        self._views = SwapViews()
+        self._changing: frozenset[Entry] = frozenset()
+        # The handle keeps the homes and what is lent to it alive. None of that may lead back to
+        # the engine: the collector cannot see through the handle.
         self._handle = _native.create_pipeline(
             [_describe(entry) for entry in entries],
+            tuple(entry.name.encode(errors="replace") for entry in entries),
             homes.workers,
             homes.device,
             homes.staging,
             isa,
-            self._borrowed,
-            *filter(None, [membership]),
+            span_capacity,
+            commons,
+            ranks.local_rank,
+            ranks.local_size,
         )
-        if membership:
+        if self.shares_weights:
             weakref.finalize(self, _finish, self._handle, os.getpid())
 
-    def borrow(self, container: object) -> None:
-        """Keep `container`, of device buffers named in calls, until the core has stopped."""
-        self._borrowed.append(container)
+    def close(self) -> None:
+        """Let go of the homes, though an old autograd graph may keep this object."""
+        _native.close_pipeline(self._handle)
+        self._views = SwapViews()
 
     @contextmanager
-    def lending(self, container: object) -> Iterator[None]:
-        """As `borrow`, for a block that waits for its own calls unless it raises."""
-        self.borrow(container)
-        yield
-        self._borrowed[:] = [each for each in self._borrowed if each is not container]
+    def indivisible(self, what: str) -> Iterator[None]:
+        """If the block raises, every later use of the pipeline does, and so do the other ranks'."""
+        try:
+            yield
+        except BaseException as error:
+            cause = "".join(traceback.format_exception_only(error)).splitlines()[0][:200]
+            _native.abandon(
+                self._handle,
+                f"{what} broke off part way ({cause.encode(errors='replace').decode()!r}), so the "
+                "model can be neither trained nor saved; load it again, and resume from the last "
+                "checkpoint",
+            )
+            raise
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """A disk that fails under a view ends the run, as it does under the core."""
+        try:
+            yield
+        except EngineError as error:
+            _native.abandon(self._handle, str(error).encode(errors="replace").decode())
+            raise
 
     def rehome(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             _native.rehome(self._submitting(), entry.index, _describe(entry))
-        self._uses_swap = _uses_swap(entries)
+        self._uses_swap |= _uses_swap(entries)
 
     def leave_views(self) -> None:
         """Write out and drop what was touched of swap files through their mappings."""
-        for swap in list(self._touched_views):
-            _native.sync_swap_view(swap)
-            self._touched_views.remove(swap)
+        with self._failing_for_good():
+            self._views.leave()
 
     def _submitting(self) -> _native.Pipeline:
-        if self._touched_views:
+        if self._views:
             self.leave_views()
         return self._handle
 
-    def _stream(self) -> int:
-        return (
-            torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
-        )
+    def _stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
-    def fetch(self, entries: Sequence[Entry], addresses: Sequence[int]) -> None:
-        _native.fetch(self._submitting(), _indices(entries), addresses, self._stream())
+    def fetch(self, entries: Sequence[Entry], slots: Sequence[Memory]) -> None:
+        _native.fetch(self._submitting(), _indices(entries), slots, self._stream())
 
-    def put_weight(self, entries: Sequence[Entry], addresses: Sequence[int]) -> None:
-        _native.put_weight(self._submitting(), _indices(entries), addresses, self._stream())
+    def put_weight(self, entries: Sequence[Entry], slots: Sequence[Memory]) -> None:
+        _native.put_weight(self._submitting(), _indices(entries), slots, self._stream())
 
     def publish(self, entries: Sequence[Entry]) -> None:
         _native.publish(self._submitting(), _indices(entries))
@@ -132,12 +161,11 @@ class Pipeline:
         _native.follow(self._submitting(), _indices(entries), writers)
 
     def put_grad(self, entry: Entry, grad: torch.Tensor, *, accumulate: bool) -> None:
-        _native.send_grad(
-            self._submitting(), entry.index, grad.data_ptr(), accumulate, self._stream()
-        )
+        send = _native.add_grad if accumulate else _native.put_grad
+        send(self._submitting(), (entry.index,), (grad,), self._stream())
 
     def measure_grad(self, entry: Entry) -> None:
-        _native.send_grad(self._submitting(), entry.index, 0, False, self._stream())
+        _native.measure_grad(self._submitting(), (entry.index,), self._stream())
 
     def read_ahead(self, entries: Sequence[Entry]) -> None:
         if self._uses_swap:
@@ -158,16 +186,39 @@ class Pipeline:
     def traffic(self) -> tuple[int, int, int, int]:
         return _native.traffic(self._handle)
 
-    def claim(self, entry: Entry, array: Array) -> torch.Tensor:
-        """The home's tensor, safe to read until the next submission."""
+    def take_spans(self) -> tuple[bytes, int]:
+        return _native.take_spans(self._handle)
+
+    @contextmanager
+    def changing(self, entries: Sequence[Entry]) -> Iterator[None]:
+        """In this block, the ranks that own these weights may be writing them."""
+        outer, self._changing = self._changing, self._changing.union(entries)
+        try:
+            yield
+        finally:
+            self._changing = outer
+
+    def claim(self, entry: Entry, array: Array, *, only_to_read: bool = False) -> torch.Tensor:
+        """The home's tensor, safe to use until the next submission."""
         home = entry.homes[array]
-        if home.swap is not None:
-            # The page cache reads around what is touched, and direct I/O goes past it.
-            self.wait()
-            self._touched_views.add(home.swap)
-        else:
+        if home.swap is None:
             self.wait([entry.index])
+            return home.tensor
+        self.wait()  # The page cache reads around what is touched, and direct I/O goes past it.
+        is_foreign = array is Array.WEIGHT and entry.owner != self._rank
+        with self._failing_for_good():
+            self._views.enter(
+                entry,
+                home,
+                verify=not (is_foreign and entry in self._changing),
+                may_write=not (only_to_read or is_foreign),
+            )
         return home.tensor
+
+    def note_filled(self, entry: Entry, array: Array) -> None:
+        """Of a new home, written without a claim."""
+        if entry.homes[array].swap is not None:
+            self._views.enter(entry, entry.homes[array], verify=False, may_write=True)
 
     @contextmanager
     def edit(self, entry: Entry, array: Array) -> Iterator[torch.Tensor]:

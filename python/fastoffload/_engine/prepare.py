@@ -126,9 +126,8 @@ def _start(
         fitting.announce(room, homes, on_gpu)
 
     moving.run(_release_engines(model, unshare=False))
-    membership = (moving.commons, ranks.local_rank, ranks.local_size) if moving.commons else None
     with ranks.together():
-        pipeline = Pipeline(entries, homes, device, isa, membership)
+        pipeline = Pipeline(entries, homes, device, isa, ranks, moving.commons)
     engine = Engine(entries, plan, homes, pipeline, ranks)
     _engines.add(engine)
     if gauge := budgets.gauge_for(device):

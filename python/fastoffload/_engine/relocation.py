@@ -59,6 +59,7 @@ def relocate(
         for entry, array in planned
         if array in entry.homes and entry.homes[array].tier is not plan.tiers[entry.index][array]
     ]
+    pipeline.leave_views()
     reserved = homes.reserve_swap(moves, plan)
     trimmer = Trimmer(homes.swap_dirs) if homes.swap_dirs else None
     try:
@@ -68,12 +69,13 @@ def relocate(
             ):
                 matters = array is not Array.GRAD or has_gradient(entry) or entry.aliases[array]
                 if matters:
-                    _copy(pipeline.claim(entry, array), home.tensor)
+                    _copy(pipeline.claim(entry, array, only_to_read=True), home.tensor)
                 _vacate(entry.homes[array])
                 entry.homes[array] = home
                 _rebind(entry, array, home)
                 if matters:
-                    pipeline.claim(entry, array)  # So that a swap file's view is written out.
+                    pipeline.note_filled(entry, array)
+                pipeline.rehome([entry])  # It keeps the old home alive until then.
         # All or none, since a tensor cannot have half of its moments.
         fresh = list(homes.supply(new, plan, homes.reserve_swap(new, plan)))
         for (entry, array), home in zip(new, fresh, strict=True):
@@ -95,7 +97,7 @@ def private_copies(
     weights = [entry.weight for entry in entries]
     sizes = [plan.tensors[entry.index].nbytes(Array.WEIGHT) for entry in entries]
     if homes.swap_dirs:
-        extents = zip(entries, homes.in_swap(sum(sizes)).cut(sizes), strict=True)
+        extents = zip(entries, homes.in_swap(sum(sizes), None).cut(sizes), strict=True)
         targets = (extent.as_home(entry, Array.WEIGHT, plan).tensor for entry, extent in extents)
     else:
         freed = plan.homed_nbytes(Tier.HOST, *(a for a in Array if a is not Array.WEIGHT))

@@ -16,7 +16,7 @@ from fastoffload import _native
 from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.homes import Extent, Homes, pack, sizes_in
 from fastoffload._engine.ranks import Ranks
-from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.layout import ALIGNMENT, Array, Plan, Tier, checksums_nbytes, round_up
 from fastoffload._sizes import GIB
 from fastoffload.errors import EngineError
 
@@ -67,7 +67,8 @@ class SharedHomes:
         dirs = homes.swap_dirs if swapped else ()
         with ranks.together():
             if self._is_first:
-                files = _create([plan.commons_nbytes, *map(sum, self._pool_sizes)], dirs)
+                sums = round_up(checksums_nbytes(sum(swapped)), ALIGNMENT)
+                files = _create([plan.commons_nbytes, sums, *map(sum, self._pool_sizes)], dirs)
                 self._map(files, dirs, swapped)
         paths = [Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files]
         paths, dirs = ranks.gather((paths, dirs))[ranks.neighbours[0]]
@@ -75,16 +76,20 @@ class SharedHomes:
             if not self._is_first:
                 files = _open(paths)
                 self._map(files, dirs, swapped)
-        files[0].close()
+        for file in files[:2]:
+            file.close()
 
     def _map(self, files: Sequence[IO[bytes]], dirs: Sequence[Path], swapped: list[int]) -> None:
-        self._memory_files = files[1 : 1 + len(self._pool_sizes)]
+        self._memory_files = files[2 : 2 + len(self._pool_sizes)]
         self.commons, _ = self._share(self._plan.commons_nbytes, files[0])
         self._swapped: Iterator[Extent] = iter(())
         if swapped:
-            self._swapped = self._homes.in_swap(sum(swapped), dirs, files[-len(dirs) :]).cut(
-                swapped
+            nbytes = sum(swapped)
+            sums, _ = self._homes.in_ram(
+                checksums_nbytes(nbytes), files[1].fileno(), populate=self._is_first
             )
+            extent = self._homes.in_swap(nbytes, sums, dirs, files[-len(dirs) :])
+            self._swapped = extent.cut(swapped)
 
     def _share(self, nbytes: int, file: IO[bytes]) -> tuple[_native.Pool, Extent]:
         pool, extent = self._homes.in_ram(nbytes, file.fileno(), populate=self._is_first)

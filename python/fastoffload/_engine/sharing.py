@@ -99,13 +99,12 @@ class Sharing:
         owned = [entry for entry in mine if entry.owner == ranks.rank]
         copied = [entry for entry in mine if entry.owner != ranks.rank]
         buffers = {entry: self._wire.buffer(entry.weight.nbytes, torch.uint8) for entry in mine}
-        with pipeline.lending(buffers):
-            self._announce(owned)  # First, or the fetch could be served the old version.
-            pipeline.fetch(owned, [buffers[entry].data_ptr() for entry in owned])
-            pipeline.wait([entry.index for entry in owned])
-            elsewhere = [machine for machine in ranks.machines if machine is not ranks.neighbours]
-            sends = [(buffers[e], _scribe(e, machine)) for e in owned for machine in elsewhere]
-            self._wire.finish(self._wire.start(sends, [(buffers[e], e.owner) for e in copied]))
-            pipeline.put_weight(copied, [buffers[entry].data_ptr() for entry in copied])
-            self._announce([entry for entry in batch if entry.owner != ranks.rank])
-            pipeline.wait([entry.index for entry in copied])
+        self._announce(owned)  # First, or the fetch could be served the old version.
+        pipeline.fetch(owned, [buffers[entry] for entry in owned])
+        pipeline.wait([entry.index for entry in owned])
+        elsewhere = [machine for machine in ranks.machines if machine is not ranks.neighbours]
+        sends = [(buffers[e], _scribe(e, machine)) for e in owned for machine in elsewhere]
+        self._wire.finish(self._wire.start(sends, [(buffers[e], e.owner) for e in copied]))
+        pipeline.put_weight(copied, [buffers[entry] for entry in copied])
+        self._announce([entry for entry in batch if entry.owner != ranks.rank])
+        pipeline.wait([entry.index for entry in copied])

@@ -68,7 +68,6 @@ class Weights:
         self._slots: dict[int, _Slot] = {}  # Least recently used first.
         self._in_flight: set[int] = set()  # Blocks being fetched, or updated in place.
         self._first_use: dict[int, None] = {}
-        pipeline.borrow(self._slots)
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
@@ -137,6 +136,8 @@ class Weights:
         """After an update was submitted: the next pass waits for it block by block."""
         self.generation += 1
         self._in_flight.update(i for i, block in self._blocks.items() if block.resident)
+
+    def fetch_ahead(self) -> None:
         self._fetch_window()
 
     def _view(self, memory: torch.Tensor, entry: Entry) -> torch.Tensor:
@@ -179,12 +180,11 @@ class Weights:
         block = self._blocks[index]
         memory = allocate_slot(block.nbytes, self._pipeline.device)
         scope.mark_slot(memory, self, index)
-        start = memory.data_ptr()
         # Recorded first: after an interrupt, the core may be writing to it all the same.
         self._slots[index] = _Slot(memory, memory._version)
         self._in_flight.add(index)
         try:
-            self._pipeline.fetch(block.entries, [start + self._offsets[e] for e in block.entries])
+            self._pipeline.fetch(block.entries, [(memory, self._offsets[e]) for e in block.entries])
         except BaseException:
             self._evict(index)
             raise

@@ -40,6 +40,11 @@ def scale_count(count: int) -> int:
     return -(-count // SCALE_COUNT)
 
 
+def checksums_nbytes(swap_nbytes: int) -> int:
+    """In RAM: 32 bits for each aligned page of swap."""
+    return swap_nbytes // ALIGNMENT * 4
+
+
 def home_nbytes(count: int, itemsize: int) -> int:
     return round_up(max(count, 1) * itemsize, ALIGNMENT)
 
@@ -118,8 +123,10 @@ class Plan:
         )
 
     def total_nbytes(self, tier: Tier) -> int:
-        buffers = {
-            Tier.DEVICE: self.slot_nbytes + self.outbox_nbytes + self.exchange_nbytes,
-            Tier.HOST: self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes),
-        }
-        return self.homed_nbytes(tier) + buffers.get(tier, 0)
+        nbytes = self.homed_nbytes(tier)
+        if tier is Tier.DEVICE:
+            nbytes += self.slot_nbytes + self.outbox_nbytes + self.exchange_nbytes
+        elif tier is Tier.HOST:
+            nbytes += self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes)
+            nbytes += checksums_nbytes(self.homed_nbytes(Tier.SWAP))
+        return nbytes

@@ -12,9 +12,18 @@ link at the price of memory several times over, so it comes after whatever spare
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fastoffload._planning.layout import ALIGNMENT, STATE, Array, Plan, Seat, TensorSpec, Tier
+from fastoffload._planning.layout import (
+    ALIGNMENT,
+    STATE,
+    Array,
+    Plan,
+    Seat,
+    TensorSpec,
+    Tier,
+    checksums_nbytes,
+)
 from fastoffload._planning.placement import Placement, by_tensor, singly, spread
 
 SLOT_BLOCKS = 3  # One in use and two on their way.
@@ -194,6 +203,16 @@ _ALONE = Seat()
 
 def make_plan(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat = _ALONE) -> Plan:
     """Raises DoesNotFit, or returns a plan within `budget`."""
+    # As if all were swapped, so that no rank and no later plan sets another amount aside.
+    swappable = sum(t.nbytes(array) for t in tensors for array in Array) if budget.can_swap else 0
+    sums = checksums_nbytes(swappable)
+    try:
+        return _place(tensors, replace(budget, host=max(budget.host - sums, 0)), seat)
+    except DoesNotFit as short:
+        raise DoesNotFit(short.tier, short.needed + sums * (short.tier is Tier.HOST)) from None
+
+
+def _place(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat) -> Plan:
     planner = _Planner(Placement(tensors, seat.rank), budget, seat)
     if seat.shares_weights:
         planner.share_weights()

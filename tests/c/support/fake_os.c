@@ -34,6 +34,7 @@ static int open_unless_refused(const char *path, int flags, mode_t mode)
 #define fo_os_use_huge_pages real_use_huge_pages
 #define fo_os_prefer_node real_prefer_node
 #define fo_os_populate real_populate
+#define fo_os_read_mapping real_read_mapping
 #define fo_os_flush_mapping real_flush_mapping
 #define fo_os_open_scratch real_open_scratch
 #define fo_os_allocate real_allocate
@@ -56,6 +57,7 @@ static int open_unless_refused(const char *path, int flags, mode_t mode)
 #undef fo_os_use_huge_pages
 #undef fo_os_prefer_node
 #undef fo_os_populate
+#undef fo_os_read_mapping
 #undef fo_os_flush_mapping
 #undef fo_os_open_scratch
 #undef fo_os_allocate
@@ -73,7 +75,7 @@ static int open_unless_refused(const char *path, int flags, mode_t mode)
 static atomic_long live, calls, transfers, fixed_transfers, doomed_call, doomed_transfer;
 static atomic_int fault_rc, refusals[FAKE_CALL_COUNT], broken_result, preferred_node;
 static atomic_int broken_fd = -1;
-static atomic_bool fired, stuttering;
+static atomic_bool fired, stuttering, persistent;
 static atomic_size_t largest_transfer;
 static int files[16];
 static unsigned file_count;
@@ -84,6 +86,7 @@ void fake_os_heal(void)
     doomed_transfer = 0;
     broken_fd = -1;
     stuttering = false;
+    persistent = false;
     largest_transfer = 0;
     for (size_t i = 0; i < FAKE_CALL_COUNT; i++)
         refusals[i] = 0;
@@ -101,6 +104,11 @@ void fake_os_fail_transfer(unsigned nth, int rc)
     fired = false;
     fault_rc = rc;
     doomed_transfer = transfers + nth;
+}
+
+void fake_os_persist(void)
+{
+    persistent = true;
 }
 
 bool fake_os_fault_fired(void)
@@ -159,6 +167,11 @@ int fake_os_refusal(fake_call call)
     return GET(refusals[call]);
 }
 
+static bool is_doomed(long number, long doomed)
+{
+    return number == doomed || (doomed && number > doomed && GET(persistent));
+}
+
 static int fire(void)
 {
     fired = true;
@@ -171,8 +184,11 @@ fake_verdict fake_os_judge_transfer(int fd, size_t nbytes, bool fixed)
     ADD(fixed_transfers, fixed);
     if (nbytes > GET(largest_transfer))
         largest_transfer = nbytes;
-    if (number == GET(doomed_transfer))
-        return (fake_verdict){.forced = true, .result = fire()};
+    if (is_doomed(number, GET(doomed_transfer))) {
+        int rc = fire();
+        return rc > 0 ? (fake_verdict){.nbytes = fo_min(nbytes, (size_t)rc)}
+                      : (fake_verdict){.forced = true, .result = rc};
+    }
     if (fd == GET(broken_fd))
         return (fake_verdict){.forced = true, .result = broken_result};
     size_t half = nbytes / 2 / FO_IO_ALIGN * FO_IO_ALIGN;
@@ -188,7 +204,7 @@ fake_verdict fake_os_judge_transfer(int fd, size_t nbytes, bool fixed)
 
 static int fault(fake_call call)
 {
-    return ADD(calls, 1) + 1 == GET(doomed_call) ? fire() : fake_os_refusal(call);
+    return is_doomed(ADD(calls, 1) + 1, GET(doomed_call)) ? fire() : fake_os_refusal(call);
 }
 
 static int acquired(int rc, size_t amount)
@@ -265,6 +281,12 @@ int fo_os_populate(void *base, size_t nbytes)
 {
     int rc = fault(FAKE_OTHER);
     return rc ? rc : real_populate(base, nbytes);
+}
+
+int fo_os_read_mapping(void *start, size_t nbytes)
+{
+    int rc = fault(FAKE_OTHER);
+    return rc ? rc : real_read_mapping(start, nbytes);
 }
 
 int fo_os_flush_mapping(void *base, size_t nbytes)

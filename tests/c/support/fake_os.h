@@ -24,8 +24,9 @@ void fake_os_heal(void); /* Cancel every fault below. */
 
 /* The `nth` call from now that can fail, transfers aside, returns `rc`. */
 void fake_os_fail_call(unsigned nth, int rc);
-/* The `nth` transfer from now returns `rc`. */
+/* The `nth` transfer from now returns `rc`, or if that is positive moves no more bytes than it. */
 void fake_os_fail_transfer(unsigned nth, int rc);
+void fake_os_persist(void);     /* So do all that follow it. */
 bool fake_os_fault_fired(void); /* Whether the last of those two has happened. */
 
 void fake_os_refuse(fake_call call, int rc); /* Every time. */

@@ -38,13 +38,13 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct CUstream_st compute;
 static ranges allocations, pins;
 static long live, copies, unfinished_copies, stalled_threads;
-static bool stalled;
+static bool stalled, adopts_all;
 static const char *hidden;
 static struct {
     const char *prefix;
     unsigned countdown;
     CUresult result;
-    bool fired;
+    bool fired, persistent;
 } fault;
 
 static _Thread_local long context_depth;
@@ -122,6 +122,7 @@ static CUresult enter(const char *call, bool needs_context)
     if (--fault.countdown)
         return CUDA_SUCCESS;
     fault.fired = true;
+    fault.countdown = fault.persistent;
     return fault.result;
 }
 
@@ -255,6 +256,7 @@ CUresult cuEventDestroy(CUevent hEvent)
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
 {
     CUresult result = enter(__func__, true);
+    hStream = hStream ? hStream : &compute;
     if (result == CUDA_SUCCESS)
         *hEvent = (struct CUevent_st){hStream, hStream->queued};
     return leave(result);
@@ -309,7 +311,7 @@ static CUresult copy(const char *call, CUstream stream, uint64_t device, const v
                      work item)
 {
     CUresult result = enter(call, true);
-    if (locate(&allocations, device, item.nbytes) != INSIDE_ONE ||
+    if ((!adopts_all && locate(&allocations, device, item.nbytes) != INSIDE_ONE) ||
         locate(&pins, (uintptr_t)host, item.nbytes) == STRADDLING)
         result = CUDA_ERROR_INVALID_VALUE;
     if (result == CUDA_SUCCESS) {
@@ -396,7 +398,12 @@ void mock_cuda_hide(const char *name)
 
 void mock_cuda_fail(const char *prefix, unsigned nth, CUresult result)
 {
-    LOCKED(fault = ((__typeof__(fault)){prefix, nth, result, false}));
+    LOCKED(fault = ((__typeof__(fault)){prefix, nth, result, false, false}));
+}
+
+void mock_cuda_persist(void)
+{
+    LOCKED(fault.persistent = true);
 }
 
 bool mock_cuda_fault_fired(void)
@@ -439,6 +446,11 @@ void mock_cuda_await_stalled_thread(void)
 void mock_cuda_adopt(void *base, size_t nbytes)
 {
     LOCKED(add_range(&allocations, (uintptr_t)base, nbytes));
+}
+
+void mock_cuda_adopt_all(void)
+{
+    LOCKED(adopts_all = true);
 }
 
 void mock_cuda_disown(void *base)

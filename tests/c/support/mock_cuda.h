@@ -18,6 +18,7 @@ void mock_cuda_hide(const char *name); /* The library, a symbol, or NULL for not
 
 /* The `nth` call from now whose name starts with `prefix` fails. Releases never do. 0: none. */
 void mock_cuda_fail(const char *prefix, unsigned nth, CUresult result);
+void mock_cuda_persist(void); /* So do all such calls after it. */
 bool mock_cuda_fault_fired(void);
 
 /* The application's stream, and a kernel on it that copies. */
@@ -32,6 +33,7 @@ void mock_cuda_await_stalled_thread(void); /* Until one is waiting for the resum
 /* Count the caller's memory as a device allocation, so that two can be made to touch. */
 void mock_cuda_adopt(void *base, size_t nbytes);
 void mock_cuda_disown(void *base);
+void mock_cuda_adopt_all(void); /* For torch's tensors, which it is not told of. */
 
 long mock_cuda_live_resources(void); /* Including contexts left current on this thread. */
 long mock_cuda_copy_count(void);

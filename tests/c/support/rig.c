@@ -71,12 +71,14 @@ static void open_swap(rig *r, fo_io_backend backend, uint64_t nbytes)
     static const char *dir;
     dir = dir ? dir : scratch_dir();
     r->dir = dir;
+    r->checksums = make_pool(fo_checksums_nbytes(fo_max(nbytes, 1)));
     fo_swap_options options = {.dirs = (const char *[]){dir, dir},
                                .dir_count = 2,
                                .nbytes = fo_max(nbytes, 1),
                                .queue_depth = 3,
                                .backend = backend,
-                               .buffers = r->parts.staging};
+                               .buffers = r->parts.staging,
+                               .checksums = r->checksums};
     CHECK_THAT(fo_swap_open(&r->parts.swap, &options, &r->report) == 0, "%s", r->report.error);
 }
 
@@ -91,6 +93,8 @@ rig *rig_create(rig_options options)
                .stream = options.cuda ? mock_cuda_compute_stream() : NULL,
                .parts = {.tensors = homes,
                          .tensor_count = options.count,
+                         .names = options.names,
+                         .span_capacity = options.span_capacity,
                          .workers = start_workers(options.worker_count ? options.worker_count : 3),
                          .device = open_device(options.cuda ? 0 : FO_HOST_DEVICE)}};
     uint64_t swap_nbytes = 0;
@@ -136,6 +140,7 @@ void rig_destroy(rig *r)
     for (size_t i = 0; i < r->count; i++)
         release(r, &r->tensors[i]);
     fo_swap_close(r->parts.swap);
+    fo_pool_destroy(r->checksums);
     fo_device_unpin(r->parts.device, r->parts.staging);
     fo_pool_destroy(r->parts.staging);
     fo_device_close(r->parts.device);

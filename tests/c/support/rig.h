@@ -18,6 +18,8 @@ typedef struct rig_options {
     bool cuda; /* The mock driver, not the host back end. */
     fo_io_backend backend;
     unsigned buffer_count, worker_count; /* Default: 1 and 3. */
+    const char *const *names;
+    size_t span_capacity;
 } rig_options;
 
 typedef struct rig_tensor {
@@ -35,6 +37,7 @@ typedef struct rig {
     size_t *all; /* Every index. */
     const char *dir;
     void *stream;
+    fo_pool *checksums;
     fo_pipeline_options parts;
     fo_pipeline *pipeline;
     fo_report report;

@@ -1,0 +1,25 @@
+/* A pipeline, and the references that keep alive all the memory that it may touch. */
+#ifndef FO_BINDING_PIPELINE_H
+#define FO_BINDING_PIPELINE_H
+
+#include "binding/binding.h"
+
+typedef struct fo_py_pipeline {
+    fo_pipeline *core;
+    bool device_is_ram;
+    size_t count;
+    uint64_t *nbytes; /* Of each tensor's weight, and so of its gradient. */
+    const char **names;
+    /* The capsule owns these two, and lets go of them after the core has stopped. */
+    PyObject *homes; /* A list of each tensor's description. */
+    PyObject *loans; /* A dict from a tensor's index to a chain of the memory lent to its work. */
+} fo_py_pipeline;
+
+int fo_py_to_pipeline(PyObject *capsule, void *out);
+int fo_py_to_index(PyObject *number, void *out);
+
+/* Wait for `tensors` (NULL: all), heeding signals, and end their loans. Returns the core's result,
+ * which is in `report`, or -ETIMEDOUT after raising. */
+int fo_py_wait(fo_py_pipeline *pipeline, const size_t *tensors, size_t count, fo_report *report);
+
+#endif

@@ -1,0 +1,71 @@
+"""Swapped arrays as torch touches them: through a mapping, past the core and its checksums.
+
+An array is verified before it is first touched. Not every write to a tensor can be told from a
+read, so whatever was handed out for either is summed anew before the core next uses the file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fastoffload import _native
+from fastoffload._engine.entry import Entry, Home
+from fastoffload._planning.layout import ALIGNMENT, round_up
+from fastoffload._sizes import MIB
+from fastoffload.errors import EngineError
+
+_PIECE_NBYTES = 64 * MIB  # Ctrl-C is heard between pieces.
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """As the pipeline names the parameter in its own errors."""
+    try:
+        yield
+    except EngineError as error:
+        raise EngineError(f"{name}: {error}") from None
+
+
+def _scan(scan: Callable[[_native.Swap, int, int], None], entry: Entry, home: Home) -> None:
+    if home.swap is None:
+        return
+    nbytes = round_up(home.tensor.nbytes, ALIGNMENT)
+    with naming(entry.name):
+        for start in range(0, nbytes, _PIECE_NBYTES):
+            scan(home.swap, min(nbytes - start, _PIECE_NBYTES), home.address + start)
+
+
+def seal(entry: Entry, home: Home) -> None:
+    """Vouch for what has been written to `home`, if that is in swap."""
+    _scan(_native.seal_swap_view, entry, home)
+
+
+class SwapViews:
+    def __init__(self) -> None:
+        self._trusted: set[tuple[_native.Swap, int]] = set()
+        self._unsealed: dict[tuple[_native.Swap, int], tuple[Entry, Home]] = {}
+        self._swaps: set[_native.Swap] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._swaps)
+
+    def enter(self, entry: Entry, home: Home, *, verify: bool, may_write: bool) -> None:
+        assert home.swap is not None
+        place = home.swap, home.address
+        self._swaps.add(home.swap)
+        if verify and place not in self._trusted:
+            _scan(_native.verify_swap_view, entry, home)
+        self._trusted.add(place)
+        if may_write:
+            self._unsealed[place] = entry, home
+
+    def leave(self) -> None:
+        """Write out and drop all that was touched. After an interrupt, it can be called again."""
+        for place, (entry, home) in list(self._unsealed.items()):
+            seal(entry, home)
+            del self._unsealed[place]
+        self._trusted.clear()
+        for swap in list(self._swaps):
+            _native.sync_swap_view(swap)
+            self._swaps.remove(swap)
