@@ -140,7 +140,7 @@ static int cuda_open(fo_backend **out, fo_device_facts *facts, int ordinal, fo_r
 {
     fo_backend *cuda = fo_os_calloc(1, sizeof *cuda);
     if (!cuda)
-        return fo_fail(report, -ENOMEM, "out of memory for CUDA device %d", ordinal);
+        return fo_fail_no_memory(report, "CUDA device %d", ordinal);
     int rc = load_driver(cuda, report);
     if (rc == 0)
         rc = attach(cuda, ordinal, report);

@@ -152,7 +152,7 @@ int fo_device_open(fo_device **out, int ordinal, fo_report *report)
 {
     fo_device *device = fo_os_calloc(1, sizeof *device);
     if (!device)
-        return fo_fail(report, -ENOMEM, "out of memory for the copy streams");
+        return fo_fail_no_memory(report, "the copy streams");
     device->ordinal = ordinal;
     device->ops = ordinal == FO_HOST_DEVICE ? &fo_backend_host : &fo_backend_cuda;
     fo_report cause;

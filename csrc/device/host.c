@@ -44,7 +44,7 @@ static int host_alloc(fo_backend *backend, uint64_t *out, size_t nbytes, fo_repo
     (void)backend;
     void *memory = fo_os_calloc(nbytes, 1);
     if (!memory)
-        return fo_fail(report, -ENOMEM, "out of memory for a device buffer of %zu bytes", nbytes);
+        return fo_fail_no_memory(report, "a device buffer of %zu bytes", nbytes);
     *out = (uintptr_t)memory;
     return 0;
 }

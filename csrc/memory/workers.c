@@ -59,7 +59,7 @@ int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned co
     count = count ? count : fo_topology_cpu_count(topology);
     fo_workers *workers = fo_os_calloc(1, sizeof *workers + count * sizeof workers->members[0]);
     if (!workers)
-        return fo_fail(report, -ENOMEM, "out of memory for %u workers", count);
+        return fo_fail_no_memory(report, "%u workers", count);
     workers->topology = *topology;
     fo_topology_share_threads(topology, count, workers->shares);
     for (unsigned crew = 0; crew < topology->node_count; crew++) {

@@ -130,7 +130,7 @@ int fo_commons_join(fo_commons **out, const fo_pipeline_options *options, size_t
         return rc;
     fo_commons *commons = fo_os_calloc(1, sizeof *commons);
     if (!commons)
-        return fo_fail(report, -ENOMEM, "out of memory for sharing weights");
+        return fo_fail_no_memory(report, "sharing weights");
     board *shared = fo_pool_base(options->commons);
     size_t head_nbytes = fo_commons_nbytes(options->tensor_count, options->member_count);
     size_t cache_nbytes = fo_pool_nbytes(options->commons) - head_nbytes;

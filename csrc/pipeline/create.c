@@ -135,8 +135,7 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
     if (!pipeline || !allocate(pipeline, options)) {
         if (pipeline)
             release(pipeline);
-        return fo_fail(report, -ENOMEM, "out of memory for a pipeline of %zu tensors",
-                       options->tensor_count);
+        return fo_fail_no_memory(report, "a pipeline of %zu tensors", options->tensor_count);
     }
     if (options->commons)
         rc = fo_commons_join(&pipeline->services.commons, options, largest_swapped_chunk(options),

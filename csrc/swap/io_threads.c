@@ -41,7 +41,7 @@ static int threads_open(fo_io **out, unsigned depth, fo_pool *buffers, fo_report
     (void)buffers;
     fo_io *io = fo_os_calloc(1, sizeof *io);
     if (!io)
-        return fo_fail(report, -ENOMEM, "out of memory for the swap threads");
+        return fo_fail_no_memory(report, "the swap threads");
     fo_inbox_init(&io->queued);
     fo_inbox_init(&io->finished);
     for (; io->count < fo_min(depth, MAX_THREADS); io->count++) {

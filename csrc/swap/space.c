@@ -14,6 +14,25 @@
 /* The view takes a mapping per stripe, and a process may have about 65,000. */
 #define MAX_STRIPES 8192
 
+/* A hole would do for transfers, but a full disk under the view is a SIGBUS, not an error. */
+static int write_zeros(int fd, uint64_t nbytes)
+{
+    const size_t piece_nbytes = 16 * FO_MIB;
+    void *zeros = NULL;
+    int rc = fo_os_map(&zeros, piece_nbytes);
+    if (rc < 0)
+        return rc;
+    for (uint64_t at = 0; rc == 0 && at < nbytes;) {
+        ssize_t moved = fo_os_transfer(fd, true, zeros, fo_min(piece_nbytes, nbytes - at), at);
+        if (moved >= FO_IO_ALIGN)
+            at += (uint64_t)moved / FO_IO_ALIGN * FO_IO_ALIGN;
+        else if (moved != -EINTR)
+            rc = moved < 0 ? (int)moved : -ENOSPC;
+    }
+    fo_os_unmap(zeros, piece_nbytes);
+    return rc;
+}
+
 static int reserve_disk(const fo_swap_file *file, uint64_t nbytes, fo_report *report)
 {
     struct statfs disk = {0};
@@ -31,10 +50,10 @@ static int reserve_disk(const fo_swap_file *file, uint64_t nbytes, fo_report *re
     int rc = known && nbytes > free_nbytes ? -ENOSPC : fo_os_allocate(file->fd, nbytes);
     if (rc == -EOPNOTSUPP) {
         fo_report_fallback(report,
-                           "swap_dir '%s' cannot preallocate, so a full disk will show only during "
-                           "training",
+                           "swap_dir '%s' cannot preallocate, so it is filled with zeros first, "
+                           "which takes time",
                            file->dir);
-        rc = fo_os_truncate(file->fd, nbytes);
+        rc = write_zeros(file->fd, nbytes);
     }
     if (rc < 0)
         return fo_fail(report, rc,
@@ -99,7 +118,7 @@ int fo_space_open(fo_space *space, const fo_swap_options *options, fo_report *re
         space->stripe_nbytes = fo_round_up(fo_div_up(space->nbytes, MAX_STRIPES), FO_MIB);
     space->files = fo_os_calloc(options->dir_count, sizeof *space->files);
     if (!space->files)
-        return fo_fail(report, -ENOMEM, "out of memory for the swap files");
+        return fo_fail_no_memory(report, "the swap files");
     uint64_t rows = fo_div_up(space->nbytes, space->stripe_nbytes * options->dir_count);
     for (unsigned i = 0; i < options->dir_count; i++) {
         int rc = add_file(space, options, rows * space->stripe_nbytes, report);

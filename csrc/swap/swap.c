@@ -174,7 +174,7 @@ int fo_swap_open(fo_swap **out, const fo_swap_options *options, fo_report *repor
         return rc;
     fo_swap *swap = fo_os_calloc(1, sizeof *swap + depth * sizeof(slot));
     if (!swap)
-        return fo_fail(report, -ENOMEM, "out of memory for the swap queue");
+        return fo_fail_no_memory(report, "the swap queue");
     swap->block_nbytes = options->block_nbytes ? options->block_nbytes : FO_MIB;
     fo_inbox_init(&swap->inbox);
     for (size_t i = 0; i < depth; i++)

@@ -1,0 +1,149 @@
+"""A step or a load that breaks off leaves nothing half done to be trained on or saved."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastoffload
+import rank_support
+from checkpoint_support import whole_state
+from fastoffload import EngineError
+from fastoffload._checkpoint import filling
+from fastoffload._engine import device_adam, device_update, uninterrupted
+from launch import launch
+from support import Net, assert_same_bits, batches, offload, train
+
+CPU = torch.device("cpu")
+
+
+def before_call(monkeypatch, owner, name, nth, action):
+    original, calls = getattr(owner, name), iter(range(1, 1000))
+
+    def interposed(*args, **kwargs):
+        if next(calls) == nth:
+            action()
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, interposed)
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def press_ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@pytest.fixture(autouse=True)
+def _heeding_ctrl_c():
+    """A shell starts a background job with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def on_device(device, tmp_path, monkeypatch):
+    """A model whose update runs in Python, tensor by tensor, as it does on a GPU."""
+    monkeypatch.setitem(device_update.LEAST_COUNT, device.type, 1)
+    return lambda: offload(Net(), device, tmp_path, "device-state")
+
+
+def assert_all_is_refused(model, optimizer, folder, device, words):
+    for use in (
+        lambda: train(model, optimizer, batches(1, device)),
+        lambda: fastoffload.save_checkpoint(folder / "saved", model, optimizer),
+        lambda: fastoffload.save_checkpoint(folder / "saved", model),
+        lambda: fastoffload.export_fp32(folder / "saved", model),
+        lambda: torch.save(model.state_dict(), folder / "pickled"),
+        lambda: model.embed.weight.sum(),
+        lambda: fastoffload.release(model),
+    ):
+        with pytest.raises(EngineError, match=words):
+            use()
+    assert not (folder / "saved").exists()
+
+
+def test_after_an_update_that_raises_all_is_refused(on_device, device, tmp_path, monkeypatch):
+    model, optimizer = on_device()
+    before_call(monkeypatch, device_adam, "update", 5, run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(model, optimizer, batches(1, device))
+    words = "step broke off part way .*out of memory.* resume from the last checkpoint"
+    with pytest.raises(EngineError, match=words):
+        optimizer.step()
+    assert_all_is_refused(model, optimizer, tmp_path, device, words)
+
+
+def test_ctrl_c_lets_the_step_finish_first(on_device, device, monkeypatch):
+    calm, interrupted, handler = on_device(), on_device(), signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(uninterrupted, "GRACE_SECONDS", 100)
+    train(*calm, batches(1, device))
+    before_call(monkeypatch, device_adam, "update", 5, press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        train(*interrupted, batches(1, device))
+    assert_same_bits(whole_state(*interrupted), whole_state(*calm))
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_does_not_wait_for_a_step_that_hangs(
+    presses, on_device, device, tmp_path, monkeypatch
+):
+    def hang():
+        for _ in range(presses):
+            press_ctrl_c()
+        for _ in range(6000):
+            time.sleep(0.01)
+
+    model, optimizer = on_device()
+    monkeypatch.setattr(uninterrupted, "GRACE_SECONDS", 0.05 if presses == 1 else 100)
+    before_call(monkeypatch, device_adam, "update", 5, hang)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, optimizer, batches(1, device))
+    assert_all_is_refused(model, optimizer, tmp_path, device, "KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("placement", ["ram", "all-swap"])
+@pytest.mark.parametrize("nth", [4, 40], ids=["in-the-weights", "in-the-state"])
+def test_a_load_that_breaks_off_is_refused_until_another_succeeds(
+    nth, placement, tmp_path, monkeypatch
+):
+    model, optimizer = offload(Net(), CPU, tmp_path, placement)
+    train(model, optimizer, batches(1, CPU))
+    fastoffload.save_checkpoint(tmp_path / "first", model, optimizer)
+    saved = whole_state(model, optimizer)
+    train(model, optimizer, batches(1, CPU))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_call(patch, filling, "array", nth, press_ctrl_c)
+        fastoffload.load_checkpoint(tmp_path / "first", model, optimizer)
+
+    with pytest.raises(EngineError, match="Load a checkpoint again"):
+        train(model, optimizer, batches(1, CPU))
+    with pytest.raises(EngineError, match="Load a checkpoint again"):
+        fastoffload.save_checkpoint(tmp_path / "second", model, optimizer)
+    fastoffload.load_checkpoint(tmp_path / "first", model, optimizer)
+    assert_same_bits(whole_state(model, optimizer), saved)
+
+
+def _one_rank_breaks_off(folder):
+    model, optimizer = rank_support.offload(Net(), CPU, folder, "ram")
+    if dist.get_rank() == 1:
+        device_update.update = lambda *_: run_out_of_memory()
+    with pytest.raises((EngineError, torch.OutOfMemoryError)):
+        train(model, optimizer, rank_support.my_batches(1, CPU))
+        optimizer.synchronize()
+    with pytest.raises(EngineError) as refusal:
+        torch.save(model.state_dict(), folder / f"{dist.get_rank()}.pt")
+    return str(refusal.value)
+
+
+def test_the_other_ranks_cannot_save_what_one_left_half_updated(tmp_path):
+    first, second = launch(_one_rank_breaks_off, 2, tmp_path)
+    assert "another rank" in first
+    assert "broke off" in second
