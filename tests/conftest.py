@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -22,6 +23,14 @@ def device(request):
     yield torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
     if request.param == "cuda":
         gc.collect()  # An engine that lingers holds its cap on GPU memory.
+
+
+@pytest.fixture
+def heeding_ctrl_c():
+    """A shell starts a background job with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

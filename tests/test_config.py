@@ -60,6 +60,10 @@ def test_a_size_offered_as_a_remedy_is_enough(nbytes):
         ("swap_dir", "/no/such/directory"),
         ("swap_dir", ""),
         ("swap_dir", 7),
+        ("timeline", "/no/such/directory/trace.json"),
+        ("timeline", "."),
+        ("timeline", True),
+        ("micro_batch_group", 0),
     ],
 )
 def test_a_bad_value_is_refused_with_its_name(name, value):
@@ -88,8 +92,9 @@ def test_arguments_win_over_variables_which_win_over_defaults(monkeypatch, tmp_p
 
 
 def test_every_field_has_a_flag_that_reads_back(tmp_path):
-    config = Config(swap_dir=tmp_path, host_memory="50%", gpu_memory="2GiB", verbose=False)
-    values = dataclasses.asdict(config) | {"swap_dir": tmp_path}
+    paths = {"swap_dir": tmp_path, "timeline": tmp_path / "trace.json"}
+    config = Config(**paths, host_memory="50%", gpu_memory="2GiB", verbose=False)
+    values = dataclasses.asdict(config) | paths
     parser = argparse.ArgumentParser()
     _add_flags(parser)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]

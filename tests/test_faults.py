@@ -7,6 +7,8 @@ import itertools
 import os
 import warnings
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,11 +134,8 @@ def descriptors_and_threads():
 
 def thread_names():
     for task in os.listdir("/proc/self/task"):
-        try:
-            with open(f"/proc/self/task/{task}/comm") as name:
-                yield name.read()
-        except OSError:
-            continue
+        with suppress(OSError):
+            yield Path("/proc/self/task", task, "comm").read_text()
 
 
 def try_one(controls, run, expected, fault):

@@ -18,6 +18,7 @@ from launch import launch
 from support import Net, assert_same_bits, batches, offload, train
 
 CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("heeding_ctrl_c")
 
 
 def before_call(monkeypatch, owner, name, nth, action):
@@ -39,14 +40,6 @@ def press_ctrl_c():
     os.kill(os.getpid(), signal.SIGINT)
 
 
-@pytest.fixture(autouse=True)
-def _heeding_ctrl_c():
-    """A shell starts a background job with it ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.fixture
 def on_device(device, tmp_path, monkeypatch):
     """A model whose update runs in Python, tensor by tensor, as it does on a GPU."""
@@ -61,7 +54,7 @@ def assert_all_is_refused(model, optimizer, folder, device, words):
         lambda: fastoffload.save_checkpoint(folder / "saved", model),
         lambda: fastoffload.export_fp32(folder / "saved", model),
         lambda: torch.save(model.state_dict(), folder / "pickled"),
-        lambda: model.embed.weight.sum(),
+        model.embed.weight.sum,
         lambda: fastoffload.release(model),
     ):
         with pytest.raises(EngineError, match=words):

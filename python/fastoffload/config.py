@@ -52,6 +52,21 @@ def _directories(name: str, value: Any) -> tuple[Path, ...] | None:
     return paths
 
 
+def _file(name: str, value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not str(value):
+        raise ConfigError(
+            f"{name}={value!r} is not a path. Give one such as 'trace.json', or None."
+        )
+    path = Path(value).expanduser().absolute()
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
+        raise ConfigError(
+            f"{name}={value!r} cannot be written. Name a file in a directory that you own."
+        )
+    return path
+
+
 def _budget(name: str, value: Any) -> int | str:
     if _is_auto(value):
         return "auto"
@@ -141,11 +156,17 @@ class Config(_Origins):
     )
     moments: str = _setting("fp32", _choice("fp32", "8bit"), "the precision of Adam's moments")
     initial_loss_scale: float = _setting(65536.0, _loss_scale, "where fp16 loss scaling starts")
+    micro_batch_group: int = _setting(
+        1, _count(1024), "how many of Trainer's micro-batches go through each block together"
+    )
     threads: int | str = _setting("auto", _count(2048, auto=True), "threads that run Adam")
     isa: str = _setting("auto", _choice(*_ISAS), "the instruction set for Adam")
     io_backend: str = _setting("auto", _choice(*_IO_BACKENDS), "how swap is read and written")
     swap_block_size: int | str = _setting("1MiB", _block_size, "the largest single swap request")
     swap_queue_depth: int = _setting(32, _count(4096), "swap requests in flight per directory")
+    timeline: str | os.PathLike[str] | None = _setting(
+        None, _file, "where to write a Perfetto trace of the first steps"
+    )
     verbose: bool = _setting(True, _switch, "print where the bytes go")
 
     def __post_init__(self) -> None:

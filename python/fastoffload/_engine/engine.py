@@ -4,13 +4,16 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import device_update
+from fastoffload._engine import device_update, turns
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
+from fastoffload._engine.group import Group
 from fastoffload._engine.headroom import Headroom
 from fastoffload._engine.homes import Homes
 from fastoffload._engine.pipeline import AdamStep, Pipeline
@@ -18,6 +21,7 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
 from fastoffload._engine.stand_in import stand_in
+from fastoffload._engine.timeline import Timeline
 from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._engine.weights import Weights
 from fastoffload._engine.wire import Wire
@@ -49,7 +53,7 @@ class Engine:
         largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.on_release: list[Callable[[], object]] = []
-        self._sinks: dict[Entry, torch.Tensor] = {}
+        self._sinks: dict[tuple[Entry, int], torch.Tensor] = {}
         self._reading_ahead = False
         self._half_loaded: set[tuple[Entry, Array]] = set()
 
@@ -61,21 +65,40 @@ class Engine:
         """The leaf that takes the parameter's gradient: its shape, in one element of memory.
 
         Autograd sums all uses of a weight into it, in the order it would for the parameter itself.
+        Each micro-batch of a group has its own, since autograd holds a lock while one gives way.
         """
-        if entry not in self._sinks:
+        key = entry, (turn.index if (turn := turns.current()) else 0)
+        if key not in self._sinks:
             with torch.inference_mode(False):
                 element = torch.zeros((), dtype=entry.dtype, device=self.device)
                 sink = element.expand(entry.shape).detach().requires_grad_()
             sink.register_post_accumulate_grad_hook(
                 partial(_sink_filled, weakref.ref(self), entry.index)
             )
-            self._sinks[entry] = sink
-        return self._sinks[entry]
+            self._sinks[key] = sink
+        return self._sinks[key]
+
+    def record_timeline(self, path: Path) -> None:
+        source, stalls = self.pipeline.span_source(), self.pipeline.stalls
+        self.weights.timeline = Timeline(path, self.entries, source, stalls, self.ranks.rank)
+        self.on_release.append(weakref.finalize(self, self.weights.timeline.finish))
+
+    def run_group(self, steps: Sequence[Callable[[], Any]], model: torch.nn.Module) -> list[Any]:
+        """Call each of `steps`, a micro-batch's forward and backward, block by block."""
+        if len(steps) == 1:
+            return [steps[0]()]
+        self.weights.group = Group(len(steps), self.entries, self._deliver)
+        try:
+            with self.gradients.as_one_pass():
+                return self.weights.group.run(steps, model, self.device)
+        finally:
+            self.weights.group = None
 
     def for_compute(self, entry: Entry) -> torch.Tensor:
         """What stands for the parameter in forward and backward."""
         if self._half_loaded:
             self.check_whole(entry, Array.WEIGHT)
+        self.weights.reach(entry.block)
         if self.headroom and self.headroom.watching:
             self.headroom.visit(entry)
         weight = self.weights.on_device(entry)
@@ -92,14 +115,22 @@ class Engine:
 
     def _take_from_sink(self, entry: Entry, grad: torch.Tensor) -> None:
         """The parameter's own hooks are run here, since autograd never reaches it."""
+        self.weights.reach(entry.block)
         with DisableTorchFunctionSubclass():
-            before = list((entry.param._backward_hooks or {}).values())
-            after = list((entry.param._post_accumulate_grad_hooks or {}).values())
-        for hook in before:
+            hooks = list((entry.param._backward_hooks or {}).values())
+        for hook in hooks:
             replaced = hook(grad)
             grad = grad if replaced is None else replaced
+        if self.weights.group and turns.current():
+            self.weights.group.add(entry, grad)
+        else:
+            self._deliver(entry, grad)
+
+    def _deliver(self, entry: Entry, grad: torch.Tensor) -> None:
         self.take_gradient(entry, grad)
-        for hook in after:
+        with DisableTorchFunctionSubclass():
+            hooks = list((entry.param._post_accumulate_grad_hooks or {}).values())
+        for hook in hooks:
             hook(entry.param)
 
     def require_state(self) -> None:

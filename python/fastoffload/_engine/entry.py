@@ -32,6 +32,7 @@ class Entry:
     dtype: torch.dtype
     shape: torch.Size
     block: int
+    layer: int  # Its block, were no layer split to fit the device.
     owner: int = 0  # The rank that holds its gradient and state, and writes its weight.
     has_grad: bool = False  # On its owner.
     is_trained: bool = False  # Its owner has optimizer state for it.

@@ -29,6 +29,14 @@ class Size(NamedTuple):
                 )
         return cls(torch.is_grad_enabled(), frozenset(arguments.items()))
 
+    def beside(self, other: "Size") -> "Size":
+        """Of two passes that hold their activations at once."""
+        arguments = dict(self.arguments)
+        for key, (elements, length) in other.arguments:
+            mine = arguments.get(key, (0, 0))
+            arguments[key] = mine[0] + elements, max(mine[1], length)
+        return Size(self.training or other.training, frozenset(arguments.items()))
+
     def growth(self, seen: "Size") -> tuple[float, float]:
         """Over `seen`: if memory goes with the tokens, and if it goes with attention's square.
 

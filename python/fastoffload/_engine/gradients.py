@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -96,6 +96,10 @@ class Gradients:
             self._pipeline.put_grad(entry, grad, accumulate=state.arrivals > 0)
             state.measured = True
         state.arrivals += 1
+
+    def as_one_pass(self) -> AbstractContextManager[None]:
+        """The gradients that are added in this block count as those of one backward pass."""
+        return self._reducer.as_one_pass() if self._reducer else nullcontext()
 
     def settle(self) -> None:
         """On every rank: wait for those that have more backward passes to run."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastoffload._engine import scope
+from fastoffload._engine import scope, turns
 from fastoffload._engine.budgets import DeviceBudget, Gauge
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.evidence import Evidence, Size
@@ -79,8 +79,11 @@ class Headroom:
         return self._room.activations
 
     def begin_pass(self, inputs: tuple[Sequence[Any], Mapping[str, Any]]) -> None:
-        self._end_pass()
         size, before = Size.of(*inputs), self._in_use()
+        if self._measured and (turn := turns.current()) and turn.index:
+            size, before = size.beside(self._measured[0]), self._measured[1]  # A group is one pass.
+        else:
+            self._end_pass()
         predicted, excess = self._evidence.predict(size), self._evidence.excess(size)
         spare = 0
         if predicted is not None:

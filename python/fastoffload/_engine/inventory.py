@@ -26,11 +26,14 @@ def list_entries(
     shares = SLOT_BLOCKS + 1 + EXCHANGE_BLOCKS * (rank_count > 1)
     limit = GIB if device_nbytes is None else min(device_nbytes // shares, GIB)
     blocks = survey.find_blocks(model, lambda p: home_nbytes(p.numel(), dtypes[p].itemsize), limit)
+    unsplit = survey.find_blocks(model, lambda _: 0, 0)
+    layers = {param: layer for layer, params in enumerate(unsplit) for param in params}
     names = {param: name for name, param in model.named_parameters()}
     entries: list[Entry] = []
     for block, params in enumerate(blocks):
         for param in params:
-            entry = Entry(len(entries), names[param], param, dtypes[param], param.shape, block)
+            form = dtypes[param], param.shape
+            entry = Entry(len(entries), names[param], param, *form, block, layers[param])
             entry.has_grad = optimized is not None and param.requires_grad
             entry.is_trained = entry.has_grad and param in (optimized or ())
             entries.append(entry)

@@ -1,5 +1,6 @@
 """Making a model's modules compute on the device, with no knowledge of its architecture."""
 
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -47,7 +48,7 @@ class _Parameters(dict[str, Any]):
         return dict, (list(self.items()),)
 
 
-class _Passes:
+class _Passes(threading.local):
     """Tells a call of the model, or of a part of it, from the calls that it makes."""
 
     def __init__(self, headroom: Headroom | None) -> None:

@@ -106,6 +106,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._engine.gradients.settle()
+        if self._engine.weights.timeline:
+            self._engine.weights.timeline.end_step()
         if self._engine.headroom:
             self._engine.headroom.before_step()
         due = {entry: group for group in self.param_groups for entry in self._due(group)}

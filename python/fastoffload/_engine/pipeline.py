@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -75,7 +76,7 @@ class Pipeline:
         isa: int,
         ranks: Ranks,
         commons: _native.Pool | None,
-        span_capacity: int = 0,
+        span_capacity: int,
     ) -> None:
         self.device = device
         self.stalls = Stalls()
@@ -186,8 +187,8 @@ class Pipeline:
     def traffic(self) -> tuple[int, int, int, int]:
         return _native.traffic(self._handle)
 
-    def take_spans(self) -> tuple[bytes, int]:
-        return _native.take_spans(self._handle)
+    def span_source(self) -> Callable[[], tuple[bytes, int]]:
+        return partial(_native.take_spans, self._handle)
 
     @contextmanager
     def changing(self, entries: Sequence[Entry]) -> Iterator[None]:

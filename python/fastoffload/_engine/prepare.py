@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import TypeVar, overload
 
 import torch
@@ -26,6 +27,7 @@ from fastoffload._engine.paging import MappedFiles
 from fastoffload._engine.parameter import guard_parameters
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._engine.ranks import Ranks
+from fastoffload._engine.timeline import SPAN_CAPACITY
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget
 from fastoffload.config import Config, _or_default, _swap_dirs
@@ -127,9 +129,12 @@ def _start(
 
     moving.run(_release_engines(model, unshare=False))
     with ranks.together():
-        pipeline = Pipeline(entries, homes, device, isa, ranks, moving.commons)
+        span_capacity = SPAN_CAPACITY if config.timeline and optimized is not None else 0
+        pipeline = Pipeline(entries, homes, device, isa, ranks, moving.commons, span_capacity)
     engine = Engine(entries, plan, homes, pipeline, ranks)
     _engines.add(engine)
+    if config.timeline and span_capacity:
+        engine.record_timeline(Path(config.timeline))
     if gauge := budgets.gauge_for(device):
         engine.headroom = Headroom(engine, fitting, room, gauge, config.verbose)
     if ranks.size > 1:

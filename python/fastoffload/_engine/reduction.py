@@ -7,6 +7,7 @@ what to exchange. A rank that has no gradient for a tensor sends nothing, which 
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -20,6 +21,8 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
 from fastoffload._engine.wire import Transfer, Wire
 from fastoffload.errors import EngineError
+
+_GROUP_PASS = -3  # As a pass's id.
 
 
 class Status(IntEnum):
@@ -100,11 +103,19 @@ class Reducer:
         self._held[entry.index].append(grad.view(-1))
         self._held_nbytes += grad.nbytes
         # Or a rank could leave for a collective of the application's while others wait for it.
-        if scope.in_backward() and self._watched_pass != torch._C._current_graph_task_id():
-            self._watched_pass = torch._C._current_graph_task_id()
+        task = torch._C._current_graph_task_id()
+        if scope.in_backward() and self._watched_pass not in (task, _GROUP_PASS):
+            self._watched_pass = task
             _at_end_of_backward(self._backward_ended)
         while self._held_nbytes >= self._bucket_nbytes:
             self._meet(Status.FULL)
+
+    @contextmanager
+    def as_one_pass(self) -> Iterator[None]:
+        """For gradients that are added from outside autograd, which would tell of their end."""
+        self._watched_pass = _GROUP_PASS
+        yield
+        self._backward_ended()
 
     def settle(self) -> None:
         """Serve the other ranks until all want their gradients, and have them."""

@@ -38,6 +38,8 @@ def computing() -> bool:
 class SlotSource(Protocol):
     generation: int  # Counts the changes to the weights.
 
+    def reach(self, block: int) -> None: ...
+
     def slot(self, block: int) -> torch.Tensor: ...
 
 
@@ -74,6 +76,7 @@ def _unpack(saved: _SavedWeight | _SavedTensor) -> torch.Tensor:
         if saved.tensor._version == saved.version:
             return saved.tensor
     elif saved.source.generation == saved.generation:
+        saved.source.reach(saved.block)
         return saved.source.slot(saved.block).view(saved.dtype).as_strided(*saved.geometry)
     # Autograd leaves this check to the hooks.
     raise RuntimeError(

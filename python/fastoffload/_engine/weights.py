@@ -14,8 +14,10 @@ import torch
 
 from fastoffload._engine import scope
 from fastoffload._engine.entry import Entry
+from fastoffload._engine.group import Group
 from fastoffload._engine.itinerary import Itinerary
 from fastoffload._engine.pipeline import Pipeline
+from fastoffload._engine.timeline import Timeline
 from fastoffload._planning.layout import SLOT_ALIGNMENT, Array, Plan, Tier, round_up
 from fastoffload._planning.planner import blocks_that_fit
 from fastoffload.errors import UnsupportedError
@@ -57,6 +59,8 @@ def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
 class Weights:
     def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, plan: Plan) -> None:
         self.generation = 0
+        self.group: Group | None = None  # While one runs.
+        self.timeline: Timeline | None = None
         self._pipeline = pipeline
         self._blocks: dict[int, _Block] = {}
         self._offsets: dict[Entry, int] = {}
@@ -93,6 +97,13 @@ class Weights:
 
     def slot_nbytes(self) -> int:
         return sum(self._blocks[block].nbytes for block in self._slots)
+
+    def reach(self, block: int) -> None:
+        """A pass is about to work on `block`. Others of its group may run before this returns."""
+        if self.group:
+            self.group.reach(block)
+        if self.timeline:
+            self.timeline.visit(block)
 
     def on_device(self, entry: Entry) -> torch.Tensor:
         """The current weight, outside autograd."""

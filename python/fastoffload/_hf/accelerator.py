@@ -55,7 +55,8 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         if isinstance(optimizer, OffloadOptimizer):  # train() again, or the user prepared it.
             return optimizer
         trainer = self._trainer()
-        steps = trainer.args.gradient_accumulation_steps if trainer else None
+        group = self.offload_config.micro_batch_group  # Its gradients leave as one.
+        steps = -(-trainer.args.gradient_accumulation_steps // group) if trainer else None
         with self._companions.what_is_left(self.offload_config) as config:
             dtype, device = self.offload_dtype, self.device
             _, offloaded = prepare(

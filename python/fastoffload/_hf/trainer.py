@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from transformers.training_args import OptimizerNames
 from fastoffload._engine import scope
 from fastoffload._engine.loading import loading
 from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._hf import deepspeed, hooks, trl
+from fastoffload._hf import deepspeed, grouping, hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
 from fastoffload._hf.checkpointing import Checkpointing
 from fastoffload._hf.figures import Figures
@@ -125,6 +126,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
+        self._group_size = self._offload.micro_batch_group
         hooks.check_classes()
         loads = trl.will_load_models(args, kwargs)
         with loading(self._offload) if loads and not enabled else nullcontext():
@@ -207,7 +209,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not isinstance(self.optimizer, OffloadOptimizer):
             hooks.refuse("transformers", "did not pass its optimizer to Accelerator.prepare")
         self._figures.start_step(self.optimizer)
-        return super().get_batch_samples(*args, **kwargs)
+        grouping.GroupedSteps.remove_from(self)
+        samples = super().get_batch_samples(*args, **kwargs)
+        if self._group_size > 1 and len(samples[0]) > 1:
+            grouping.GroupedSteps(self, samples[0], self._group_size)
+        return samples
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            grouping.save_size(Path(output_dir), self._group_size)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            self._group_size = grouping.resumed_size(Path(checkpoint), self._offload)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Each step ends here, on every rank. log() itself may be called by one alone."""

@@ -1,0 +1,125 @@
+"""Functions that take turns. Each has a thread, for a stack of its own, and only one ever runs.
+
+Each also has its own random numbers, since a checkpoint rewinds them for its recomputation.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+_SEEDS = 1 << 62
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+class _Here(threading.local):
+    turn: "Turn | None" = None
+
+
+_here = _Here()
+
+
+def current() -> "Turn | None":
+    return _here.turn
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
+
+
+class Turn:
+    def __init__(self, index: int, function: Callable[[], Any], device: torch.device) -> None:
+        self.index = index
+        self.is_done = False
+        self.result: Any = None
+        self._function = function
+        self._error: BaseException | None = None
+        self._is_cancelled = False
+        self.is_running = False
+        self._changed = threading.Condition()
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._generators = _generators(device)
+        seed = int(torch.randint(_SEEDS, (), device="cpu"))
+        self._states = [
+            torch.Generator(each.device).manual_seed(seed).get_state() for each in self._generators
+        ]
+        self._thread = threading.Thread(target=self._live, name="fo-turn", daemon=True)
+
+    def _hand_over(self, *, to_thread: bool) -> None:
+        with self._changed:
+            self.is_running = to_thread
+            self._changed.notify()
+
+    def _await(self, *, thread_runs: bool) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.is_running == thread_runs or self.is_done)
+
+    def _live(self) -> None:
+        _here.turn = self
+        try:
+            if self._stream:
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
+            # Or every backward pass would run on autograd's one thread for the GPU.
+            with torch.autograd.set_multithreading_enabled(False):
+                self.result = self._function()
+        except BaseException as error:
+            self._error = error
+        self.is_done = True
+        self._hand_over(to_thread=False)
+
+    def give_way(self) -> None:
+        """On its thread. Returns when it is resumed."""
+        if not self._is_cancelled:
+            self._hand_over(to_thread=False)
+            self._await(thread_runs=True)
+        if self._is_cancelled:
+            raise _Cancelled
+
+    def resume(self) -> None:
+        """Run it until it gives way or ends, and raise what it raised."""
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generator.set_state(state)
+        self._hand_over(to_thread=True)
+        if self._thread.ident is None:
+            self._thread.start()
+        self._await(thread_runs=False)
+        self._states = [generator.get_state() for generator in self._generators]
+        error, self._error = self._error, None
+        if error:
+            try:
+                raise error
+            finally:
+                del error  # Its traceback holds this frame, and the activations with it.
+
+    def end(self) -> None:
+        """Unwind it, if it has not ended."""
+        self._is_cancelled = True
+        if self._thread.ident is not None:
+            while self._thread.is_alive():
+                self._hand_over(to_thread=True)
+                self._thread.join(0.05)
+        self._error = None
+
+
+@contextmanager
+def taking_turns(functions: list[Callable[[], Any]], device: torch.device) -> Iterator[list[Turn]]:
+    """The caller's random numbers advance by one draw for each function."""
+    turns = [Turn(index, function, device) for index, function in enumerate(functions)]
+    with ExitStack() as endings:
+        for generator in _generators(device):
+            endings.callback(generator.set_state, generator.get_state())
+        for turn in turns:
+            endings.callback(turn.end)
+        try:
+            yield turns
+        finally:
+            for turn in turns:
+                if turn.is_running:  # As after Ctrl-C. It must stop before another unwinds.
+                    turn.end()

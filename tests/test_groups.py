@@ -1,0 +1,242 @@
+"""Micro-batches that go through each block together."""
+
+import dataclasses
+import os
+import signal
+import threading
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+import fastoffload
+import rank_support
+from checkpoint_support import state_of, tiny_mixtral
+from launch import launch
+from support import (
+    PLACEMENTS,
+    Net,
+    arguments,
+    assert_close_weights,
+    assert_same_bits,
+    batches,
+    budget,
+    logged,
+    offload,
+    stock,
+    tiny_gpt2,
+    tiny_t5,
+    token_dataset,
+    weights_of,
+)
+
+CPU = torch.device("cpu")
+MOVED = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes")
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+
+
+def backward(model, batch, skip=()):
+    model(batch, skip).backward()
+
+
+def run_group(model, optimizer, steps):
+    return optimizer._engine.run_group(list(steps), model)
+
+
+def gradients_of(model):
+    return {name: param.grad.cpu().clone() for name, param in model.named_parameters()}
+
+
+def make_trainer(model, folder, group, placement="all-swap", device=CPU, **overrides):
+    """Stock Trainer if `group` is 0, and with None the setting is not given."""
+    settings = {"gradient_accumulation_steps": 4, "adam_epsilon": 1e-5, "max_steps": 3}
+    args = arguments(folder / "out", device, **settings | overrides)
+    if group == 0:
+        return transformers.Trainer(model, args, train_dataset=token_dataset())
+    dtype = torch.bfloat16 if args.bf16 or args.fp16 else torch.float32
+    given = {"micro_batch_group": group} if group else {}
+    config = budget(placement, model, device, folder / "swap", dtype, **given)
+    return fastoffload.Trainer(model, args, train_dataset=token_dataset(), offload=config)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_gradients_are_torchs_when_layers_are_skipped_and_placement_changes_no_bit(
+    reentrant, device, tmp_path
+):
+    start, data, skips = Net(reentrant=reentrant), batches(4, device), [(), {1}, {0, 3}, {1, 2}]
+    reference, _ = stock(start, device)
+    for batch, skip in zip(data, skips, strict=True):
+        backward(reference, batch, skip)
+    results = []
+    for placement in PLACEMENTS:
+        model, optimizer = offload(start, device, tmp_path, placement)
+        run_group(model, optimizer, map(partial, [backward] * 4, [model] * 4, data, skips))
+        results.append(gradients_of(model))
+        assert_same_bits(results[-1], results[0])
+    torch.testing.assert_close(results[0], gradients_of(reference))
+
+
+def test_sixteen_bit_gradients_are_summed_in_fp32(device, tmp_path):
+    model, optimizer = offload(Net(), device, tmp_path, dtype=torch.bfloat16)
+    steps, singly = [partial(backward, model, batch) for batch in batches(8, device)], []
+    for step in steps:
+        step()
+        singly.append(gradients_of(model))
+        optimizer.zero_grad()
+    run_group(model, optimizer, steps)
+    exact = {name: sum(each[name].float() for each in singly).bfloat16() for name in singly[0]}
+    assert_same_bits(gradients_of(model), exact)
+
+
+def test_a_checkpoint_recomputes_with_each_micro_batchs_own_dropout(device, tmp_path):
+    results = []
+    for reentrant in (None, False, True):
+        start = Net(reentrant=reentrant)
+        for layer in start.layers:
+            layer[2] = nn.Sequential(nn.GELU(), nn.Dropout(0.5))
+        model, optimizer = offload(start, device, tmp_path, "all-swap")
+        torch.manual_seed(0)
+        batch = batches(1, device)[0]
+        run_group(model, optimizer, [partial(backward, model, batch)] * 3)
+        results.append(gradients_of(model))
+        assert (
+            len(set(run_group(model, optimizer, [lambda m=model, b=batch: m(b).item()] * 3))) == 3
+        )
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_eight_micro_batches_move_the_bytes_of_one(device, tmp_path):
+    def moved(accumulation, group):
+        trainer = make_trainer(
+            tiny_gpt2(),
+            tmp_path,
+            group,
+            device=device,
+            gradient_accumulation_steps=accumulation,
+            gradient_checkpointing=True,
+            max_steps=2,
+        )
+        trainer.train()
+        trainer.optimizer.synchronize()
+        return torch.tensor([trainer.optimizer.stats()[key] for key in MOVED])
+
+    one, grouped, apart = moved(1, 1), moved(8, 8), moved(8, 1)
+    print(f"over one micro-batch's {MOVED}: {grouped / one} grouped, {apart / one} apart")
+    assert (grouped <= 1.2 * one).all()
+    assert (apart > 2 * one).all()
+
+
+def without_dropout(model):
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+        for name in ("dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "group", "settings"),
+    [
+        (tiny_gpt2, 4, {}),
+        (tiny_gpt2, 3, {"gradient_checkpointing": True, "gradient_accumulation_steps": 7}),
+        (tiny_t5, 64, {"gradient_checkpointing": True}),
+        (tiny_mixtral, 2, {}),
+    ],
+)
+def test_trainer_follows_stock(build, group, settings, device, tmp_path):
+    theirs, ours = (
+        make_trainer(without_dropout(build()), tmp_path, each, device=device, **settings)
+        for each in (0, group)
+    )
+    for trainer in (theirs, ours):
+        trainer.train()
+    for key in ("loss", "grad_norm"):
+        assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-4)
+    assert_close_weights(ours.model, theirs.model)
+    assert "training_step" not in vars(ours)
+
+
+def test_a_resume_keeps_the_group_and_gives_the_same_bits(tmp_path):
+    def run(group, placement, **resume):
+        saving = {"save_strategy": "steps", "save_steps": 2, "bf16": True}
+        trainer = make_trainer(tiny_gpt2(), tmp_path, group, placement, **saving)
+        trainer.train(**resume)
+        return state_of(trainer)
+
+    unbroken, checkpoint = run(4, "all-swap"), str(tmp_path / "out" / "checkpoint-2")
+    assert_same_bits(run(None, "device", resume_from_checkpoint=checkpoint), unbroken)
+    with pytest.warns(UserWarning, match="was trained with micro_batch_group=4"):
+        run(1, "ram", resume_from_checkpoint=checkpoint)
+
+
+def test_a_model_that_keeps_a_batchs_values_on_a_module_is_refused(tmp_path):
+    model = tiny_gpt2()
+    model.transformer.h[1].mlp.register_forward_hook(
+        lambda module, _, output: setattr(module, "auxiliary_loss", output.mean())
+    )
+    original = nn.Module.__setattr__
+    with pytest.raises(
+        fastoffload.UnsupportedError, match=r"'auxiliary_loss' on transformer\.h\.1\.mlp.*group=1"
+    ):
+        make_trainer(model, tmp_path, 4).train()
+    assert nn.Module.__setattr__ is original
+
+
+def raise_out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def press_ctrl_c(*_):
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@pytest.mark.usefixtures("heeding_ctrl_c")
+@pytest.mark.parametrize("phase", ["forward_hook", "full_backward_hook"])
+@pytest.mark.parametrize(
+    ("mishap", "error"),
+    [(raise_out_of_memory, torch.OutOfMemoryError), (press_ctrl_c, KeyboardInterrupt)],
+)
+def test_an_error_in_one_micro_batch_ends_all_and_harms_nothing(mishap, error, phase, tmp_path):
+    model, optimizer = offload(Net(), CPU, tmp_path, "all-swap")
+    steps = [partial(backward, model, batch) for batch in batches(3, CPU)]
+    run_group(model, optimizer, steps)
+    expected, calls = gradients_of(model), iter(range(9))
+    hook = getattr(model.layers[2], f"register_{phase}")(
+        lambda *_: mishap() if next(calls) == 1 else None
+    )
+    with pytest.raises(error):
+        run_group(model, optimizer, steps)
+    assert "fo-turn" not in [thread.name for thread in threading.enumerate()]
+    hook.remove()
+    optimizer.zero_grad()
+    run_group(model, optimizer, steps)
+    assert_same_bits(gradients_of(model), expected)
+
+
+def _train_on_ranks(folder):
+    results = []
+    for group in (1, 4):
+        model = tiny_gpt2(**NO_DROPOUT)
+        trainer = make_trainer(model, folder, 0)
+        config = rank_support.shared_budget("part-swap", model, CPU, folder / "swap")
+        trainer = fastoffload.Trainer(
+            model,
+            trainer.args,
+            train_dataset=token_dataset(),
+            offload=dataclasses.replace(config, micro_batch_group=group),
+        )
+        trainer.train()
+        results.append((weights_of(model), trainer.optimizer.stats()["reduced_bytes"]))
+    dist.barrier()
+    return results
+
+
+def test_ranks_exchange_a_groups_gradients_once(tmp_path):
+    for (apart, sent_apart), (grouped, sent_grouped) in launch(_train_on_ranks, 2, tmp_path):
+        torch.testing.assert_close(grouped, apart, rtol=1e-4, atol=2e-5)
+        assert sent_grouped < 0.3 * sent_apart
