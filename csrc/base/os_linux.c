@@ -217,8 +217,22 @@ int fo_os_truncate(int fd, uint64_t nbytes)
     return checked(ftruncate(fd, (off_t)nbytes));
 }
 
+/* A file may take the flag and still want a larger alignment, or go through the page cache. Linux
+ * 6.1 tells. Older headers lack the fields, so `struct statx` is read as words. */
+static bool rules_out_direct_io(int fd)
+{
+    enum { DIOALIGN = 0x2000, MASK = 0, MEMORY_ALIGN = 38, OFFSET_ALIGN = 39 };
+    uint32_t words[64] = {0};
+    if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH, DIOALIGN, words) < 0 || !(words[MASK] & DIOALIGN))
+        return false;
+    return !words[OFFSET_ALIGN] || words[OFFSET_ALIGN] > FO_IO_ALIGN ||
+           words[MEMORY_ALIGN] > FO_IO_ALIGN;
+}
+
 int fo_os_use_direct_io(int fd)
 {
+    if (rules_out_direct_io(fd))
+        return -EINVAL;
     int flags = checked(fcntl(fd, F_GETFL));
     return flags < 0 ? flags : checked(fcntl(fd, F_SETFL, flags | O_DIRECT));
 }

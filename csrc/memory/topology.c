@@ -5,6 +5,7 @@
 #include <unistd.h>
 #ifdef FO_HAVE_LIBNUMA
 #include <numa.h>
+#include <numaif.h>
 #endif
 
 #include "base/report.h"
@@ -30,7 +31,8 @@ static uint64_t node_free_nbytes(int id)
 /* Split the one node that `topology` starts as. Returns why not, if it cannot. */
 static const char *split_into_nodes(fo_topology *topology)
 {
-    if (numa_available() < 0)
+    /* An older libnuma takes only ENOSYS for a refusal, and a seccomp filter gives EPERM. */
+    if (numa_available() < 0 || get_mempolicy(NULL, NULL, 0, NULL, 0) < 0)
         return "this kernel or container denies NUMA calls (Docker needs --cap-add SYS_NICE)";
     const fo_node whole = topology->nodes[0];
     struct bitmask *cpus = numa_allocate_cpumask();

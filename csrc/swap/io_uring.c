@@ -41,16 +41,24 @@ static void register_buffers(fo_io *io, fo_pool *buffers, fo_report *report)
     io->fixed_nbytes = nbytes;
 }
 
+static const char *why_no_ring(int rc)
+{
+    if (rc == -ENOMEM) /* An older kernel counts the ring itself as locked memory. */
+        return "raise `ulimit -l`, or lower the queue depth";
+    if (rc == -EMFILE || rc == -ENFILE)
+        return "raise `ulimit -n`";
+    return "it needs Linux 5.6 and kernel.io_uring_disabled=0, and Docker's default seccomp "
+           "profile blocks it";
+}
+
 static int uring_open(fo_io **out, unsigned depth, fo_pool *buffers, fo_report *report)
 {
     fo_io *io = fo_os_calloc(1, sizeof *io);
     int rc = io ? fo_os_ring_open(&io->ring, depth) : -ENOMEM;
     if (rc < 0) {
         fo_os_free(io);
-        return fo_fail(report, rc,
-                       "io_uring is not available (%s): it needs Linux 5.6, and Docker's default "
-                       "seccomp profile blocks it",
-                       strerror(-rc));
+        return fo_fail(report, rc, "io_uring is not available (%s): %s", strerror(-rc),
+                       why_no_ring(rc));
     }
     if (buffers)
         register_buffers(io, buffers, report);

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "base/os.h"
@@ -184,6 +185,12 @@ static void test_a_writer_that_fails_or_leaves_fails_its_followers(void)
 /* Forked before this process has any thread. */
 static void test_a_writer_that_is_killed_fails_its_followers(void)
 {
+    void *head = NULL;
+    size_t nbytes = 0;
+    if (syscall(SYS_get_robust_list, 0, &head, &nbytes) < 0 && errno == ENOSYS) {
+        REPORT_SKIP("there are no robust futexes"); /* As under qemu-user. */
+        return;
+    }
     files f = make_files(CHUNKS);
     member m;
     pid_t child = fork();

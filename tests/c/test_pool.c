@@ -120,10 +120,24 @@ static void test_nothing_leaks_whichever_call_fails(void)
     fo_workers_destroy(workers);
 }
 
+/* qemu-user answers any advice with success, even one that does not exist, and takes none. */
+static bool advice_is_taken(void)
+{
+    void *page = mmap(NULL, page_nbytes(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(page != MAP_FAILED);
+    bool taken = madvise(page, page_nbytes(), -1) < 0;
+    munmap(page, page_nbytes());
+    return taken;
+}
+
 int main(void)
 {
-    RUN(test_a_pool_is_resident_zeros_rounded_up_to_a_page_and_no_further);
-    RUN(test_a_forked_child_does_not_inherit_the_memory);
+    if (advice_is_taken()) {
+        RUN(test_a_pool_is_resident_zeros_rounded_up_to_a_page_and_no_further);
+        RUN(test_a_forked_child_does_not_inherit_the_memory);
+    } else {
+        REPORT_SKIP("madvise() has no effect");
+    }
     RUN(test_policies_that_are_refused_are_reported_once_and_do_not_fail);
     RUN(test_impossible_sizes_are_refused);
     RUN(test_nothing_leaks_whichever_call_fails);

@@ -25,6 +25,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     _scale_rule: Hysteresis | None = None
     _trainer: "weakref.ref[Any]"
     _companions: Companions
+    _optimizers: list[OffloadOptimizer]
 
     @classmethod
     def take_over(cls, trainer: Any, config: Config, dtype: torch.dtype | None) -> None:
@@ -98,6 +99,16 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Accelerate would look for each optimizer inside its own wrapper, which ours lack."""
+        optimizers, self._optimizers = self._optimizers, []
+        try:
+            prepared = super().prepare_scheduler(scheduler)
+        finally:
+            self._optimizers = optimizers
+        prepared.optimizers = optimizers
+        return prepared
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         super().backward(self._optimizers[0].scale(loss) if self._optimizers else loss, **kwargs)

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fastoffload._deepspeed import meaning
 from fastoffload._deepspeed.reading import Reading, read, read_accelerate
+from fastoffload._deepspeed.schedules import Schedule
 from fastoffload._engine.loss_scale import Hysteresis
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload.config import Config, _from_keywords, _given
@@ -191,9 +192,18 @@ class Job:
             rates: list[Any] = [functools.partial(schedule.rate, float(peak)) for peak in peaks]
             trainer.lr_scheduler = _Scheduler(optimizer, rates)
             trainer._created_lr_scheduler = True
+            self._warn_of_default_rate(schedule, trainer.args.learning_rate)
         elif not isinstance(trainer.lr_scheduler, _Scheduler):
             self._warn_of_own("scheduler")
         return True
+
+    def _warn_of_default_rate(self, schedule: Schedule, asked: float) -> None:
+        if schedule.type == "WarmupDecayLR" and schedule.warmup_max_lr is None and asked != 1e-3:
+            warnings.warn(
+                f"fastoffload: {self._reading.label} has no warmup_max_lr, so as under DeepSpeed "
+                f"the rate peaks at 0.001, not at learning_rate={asked:g}. Set it to 'auto'.",
+                stacklevel=2,
+            )
 
     def _warn_of_own(self, what: str) -> None:
         warnings.warn(
