@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import device_update, turns
+from fastoffload._engine import device_update, sinks, turns
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
 from fastoffload._engine.group import Group
@@ -30,12 +30,6 @@ from fastoffload._planning.planner import block_sizes
 from fastoffload.errors import EngineError
 
 
-def _sink_filled(engine: "weakref.ref[Engine]", index: int, sink: torch.Tensor) -> None:
-    grad, sink.grad = sink.grad, None
-    if grad is not None and (alive := engine()):
-        alive._take_from_sink(alive.entries[index], grad)
-
-
 class Engine:
     def __init__(
         self, entries: Sequence[Entry], plan: Plan, homes: Homes, pipeline: Pipeline, ranks: Ranks
@@ -53,7 +47,7 @@ class Engine:
         largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.on_release: list[Callable[[], object]] = []
-        self._sinks: dict[tuple[Entry, int], torch.Tensor] = {}
+        self.sinks = sinks.Sinks(self.device, self._take_from_sink)
         self._reading_ahead = False
         self._half_loaded: set[tuple[Entry, Array]] = set()
 
@@ -62,21 +56,7 @@ class Engine:
         return any(entry.is_trained for entry in self.entries)
 
     def sink(self, entry: Entry) -> torch.Tensor:
-        """The leaf that takes the parameter's gradient: its shape, in one element of memory.
-
-        Autograd sums all uses of a weight into it, in the order it would for the parameter itself.
-        Each micro-batch of a group has its own, since autograd holds a lock while one gives way.
-        """
-        key = entry, (turn.index if (turn := turns.current()) else 0)
-        if key not in self._sinks:
-            with torch.inference_mode(False):
-                element = torch.zeros((), dtype=entry.dtype, device=self.device)
-                sink = element.expand(entry.shape).detach().requires_grad_()
-            sink.register_post_accumulate_grad_hook(
-                partial(_sink_filled, weakref.ref(self), entry.index)
-            )
-            self._sinks[key] = sink
-        return self._sinks[key]
+        return self.sinks.of(entry)
 
     def record_timeline(self, path: Path) -> None:
         source, stalls = self.pipeline.span_source(), self.pipeline.stalls
@@ -113,14 +93,10 @@ class Engine:
             self.pipeline.read_ahead(self.weights.forward_order())
         self.gradients.add(entry, grad, assigned=assigned)
 
-    def _take_from_sink(self, entry: Entry, grad: torch.Tensor) -> None:
-        """The parameter's own hooks are run here, since autograd never reaches it."""
+    def _take_from_sink(self, index: int, grad: torch.Tensor) -> None:
+        entry = self.entries[index]
         self.weights.reach(entry.block)
-        with DisableTorchFunctionSubclass():
-            hooks = list((entry.param._backward_hooks or {}).values())
-        for hook in hooks:
-            replaced = hook(grad)
-            grad = grad if replaced is None else replaced
+        grad = sinks.run_hooks_before(entry, grad)
         if self.weights.group and turns.current():
             self.weights.group.add(entry, grad)
         else:
@@ -128,10 +104,7 @@ class Engine:
 
     def _deliver(self, entry: Entry, grad: torch.Tensor) -> None:
         self.take_gradient(entry, grad)
-        with DisableTorchFunctionSubclass():
-            hooks = list((entry.param._post_accumulate_grad_hooks or {}).values())
-        for hook in hooks:
-            hook(entry.param)
+        sinks.run_hooks_after(entry)
 
     def require_state(self) -> None:
         """Give the moments their homes now, if those were waiting for the first step."""
@@ -279,4 +252,4 @@ class Engine:
         self.headroom = self._sharing = None
         del self.homes, self.pipeline, self.weights, self.gradients
         self.on_release.clear()
-        self._sinks.clear()
+        self.sinks.clear()

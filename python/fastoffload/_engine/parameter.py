@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import masters
+from fastoffload._engine import masters, scope
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
@@ -75,6 +75,8 @@ class OffloadedParameter(Guarded, nn.Parameter):
     def grad(self) -> Tensor | None:
         engine, entry, _ = vars(self)[LINK]
         if not engine.gradients.exists(entry):
+            if not scope.in_backward():  # Module.zero_grad() will not come to the setter.
+                engine.sinks.drop_stray(entry)
             return None
         sharded = engine.ranks.size > 1
         return ShardedGradient.of(engine, entry) if sharded else alias(engine, entry, Array.GRAD)
@@ -94,6 +96,7 @@ class OffloadedParameter(Guarded, nn.Parameter):
             value = value.clone()
         orphan_aliases(link)
         engine.gradients.clear(entry)
+        engine.sinks.drop_stray(entry)
         if value is not None:
             engine.take_gradient(entry, value, assigned=True)
 

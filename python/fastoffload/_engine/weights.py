@@ -191,14 +191,9 @@ class Weights:
         block = self._blocks[index]
         memory = allocate_slot(block.nbytes, self._pipeline.device)
         scope.mark_slot(memory, self, index)
-        # Recorded first: after an interrupt, the core may be writing to it all the same.
-        self._slots[index] = _Slot(memory, memory._version)
         self._in_flight.add(index)
-        try:
-            self._pipeline.fetch(block.entries, [(memory, self._offsets[e]) for e in block.entries])
-        except BaseException:
-            self._evict(index)
-            raise
+        self._pipeline.fetch(block.entries, [(memory, self._offsets[e]) for e in block.entries])
+        self._slots[index] = _Slot(memory, memory._version)  # Last, in case of an interrupt.
 
     def _evict(self, block: int) -> None:
         self._await(block)
