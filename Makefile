@@ -3,25 +3,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 WERROR ?= -Werror
-# Passed on by `demo` and `test`, as in `make demo ARGS="--steps 50"`.
+# Passed on by `demo` and the targets that test, as in `make demo ARGS="--steps 50"`.
 ARGS ?=
 
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint format bench wheel develop clean FORCE
+.PHONY: help demo test campaigns lint format bench wheel wheel-check develop clean FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 
 help:
-	@echo 'make demo     Fine-tune distilgpt2 under a budget that forces swap'
-	@echo 'make test     Run the Python and C tests'
-	@echo 'make lint     Run ruff, mypy, clang-format and clang-tidy'
-	@echo 'make format   Apply ruff and clang-format'
-	@echo 'make bench    Build build/fastoffload-bench, which needs no Python'
-	@echo 'make wheel    Build a wheel in dist/ that carries liburing and libnuma'
-	@echo 'make develop  Only install into $(VENV), editable'
-	@echo 'make clean    Delete what was built, but not $(VENV)'
+	@echo 'make demo         Fine-tune distilgpt2 under a budget that forces swap'
+	@echo 'make test         Run the Python and C tests'
+	@echo 'make campaigns    Run the long fault, kill and soak campaigns'
+	@echo 'make lint         Run ruff, mypy, clang-format and clang-tidy'
+	@echo 'make format       Apply ruff and clang-format'
+	@echo 'make bench        Build build/fastoffload-bench, which needs no Python'
+	@echo 'make wheel        Build an sdist and a wheel that carries liburing and libnuma, in dist/'
+	@echo 'make wheel-check  Build them, and try the wheel on a bare system and on older CPUs'
+	@echo 'make develop      Only install into $(VENV), editable'
+	@echo 'make clean        Delete what was built, but not $(VENV)'
 
 # ---- Sources -------------------------------------------------------------------------------------
 
@@ -136,6 +138,10 @@ demo: $(EXTENSION)
 test: $(EXTENSION) $(VENV)/test.installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
+CAMPAIGNS := faults kills soak conditions hostile_checkpoints huge
+campaigns: $(EXTENSION) $(VENV)/test.installed
+	$(BIN)/python -m pytest -m slow $(CAMPAIGNS:%=tests/test_%.py) $(ARGS)
+
 bench: $(OUT)/fastoffload-bench
 
 PYTHON_INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
@@ -157,6 +163,14 @@ format: $(VENV)/lint.installed
 
 wheel: $(VENV)/wheel.installed $(FEATURES)
 	PATH="$(abspath $(BIN)):$$PATH" scripts/build_wheel.sh
+
+# Without one of these tools the tests would skip, and the check would seem to pass.
+wheel-check: $(EXTENSION) $(VENV)/test.installed
+	@for tool in micromamba bwrap qemu-x86_64; do command -v $$tool >/dev/null || { \
+	    echo "$$tool is not on PATH. Install micromamba, bubblewrap and qemu-user." >&2; \
+	    exit 1; }; done
+	$(MAKE) wheel
+	$(BIN)/python -m pytest -m slow tests/test_wheel.py tests/test_core.py $(ARGS)
 
 clean:
 	rm -rf build dist python/*.egg-info $(EXTENSION)

@@ -1,8 +1,10 @@
-"""The C core's own tests: each program in tests/c, plain and under the sanitizers."""
+"""The C core's own tests: each program in tests/c, plain, under the sanitizers and emulated."""
 
 import functools
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -48,14 +50,9 @@ def build(program, sanitizer):
     return ROOT / target
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("sanitizer", [pytest.param("", id="plain"), "address,undefined", "thread"])
-def test_program_passes(sanitizer, program, tmp_path):
-    if sanitizer and (reason := why_unusable(sanitizer)):
-        pytest.skip(f"-fsanitize={sanitizer} does not work here: {reason}")
-    executable = build(program, sanitizer)
+def check(program, command, tmp_path):
     try:
-        done = run(executable, env=os.environ | {"TMPDIR": str(tmp_path)}, timeout=HANG_SECONDS)
+        done = run(*command, env=os.environ | {"TMPDIR": str(tmp_path)}, timeout=HANG_SECONDS)
     except subprocess.TimeoutExpired as hang:
         pytest.fail(f"the last of these tests hung:\n{text_of(hang.output)}", pytrace=False)
     output = text_of(done.stdout)
@@ -65,3 +62,21 @@ def test_program_passes(sanitizer, program, tmp_path):
     skips = {line.removeprefix(SKIP_PREFIX) for line in lines if line.startswith(SKIP_PREFIX)}
     if skips:
         pytest.skip(f"{program} passed in part: {'; '.join(sorted(skips))}")
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("sanitizer", [pytest.param("", id="plain"), "address,undefined", "thread"])
+def test_program_passes(sanitizer, program, tmp_path):
+    if sanitizer and (reason := why_unusable(sanitizer)):
+        pytest.skip(f"-fsanitize={sanitizer} does not work here: {reason}")
+    check(program, [build(program, sanitizer)], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"),
+    reason="it needs qemu-user on x86-64",
+)
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_program_passes_on_a_cpu_without_avx(program, tmp_path):
+    check(program, ["qemu-x86_64", "-cpu", "Nehalem", build(program, "")], tmp_path)

@@ -24,22 +24,19 @@ jobs:
       - run: .ci/run
 
   wheel:
-    # A wheel needs the glibc that it was built on, or a later one.
+    # Ubuntu 24.04 denies bubblewrap its user namespace.
     runs-on: ubuntu-22.04
-    timeout-minutes: 20
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.10"
-      - run: make wheel
-      - uses: actions/setup-python@v5
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          python-version: "3.13"
-      - name: Run the wheel on another Python
-        run: |
-          python -m pip install --no-deps dist/*.whl
-          fastoffload bench all "$RUNNER_TEMP" --size 64MiB --seconds 0.05
+          init-shell: none
+      - run: sudo apt-get update && sudo apt-get install -y bubblewrap qemu-user
+      - run: make wheel-check
       - uses: actions/upload-artifact@v4
         with:
           name: dist
