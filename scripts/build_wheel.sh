@@ -40,6 +40,7 @@ conda_notices() {
         <"$(echo "$toolchain/conda-meta/$1"-[0-9]*.json)" | sed 's|$|/info/licenses|'
 }
 
+# shellcheck disable=SC2086 # Both variables may hold several words.
 is_inside() {
     case $1 in
     xxhash) echo '#include <xxhash.h>' | ${CC:-cc} ${CPPFLAGS:-} -E - >/dev/null 2>&1 ;;
