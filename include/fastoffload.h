@@ -384,6 +384,7 @@ typedef struct fo_span {
  * `*lost_count` gets the number that found no room since the last call. */
 size_t fo_pipeline_take_spans(fo_pipeline *pipeline, fo_span *out, size_t capacity,
                               uint64_t *lost_count);
+void fo_pipeline_stop_recording(fo_pipeline *pipeline); /* For good. What it has can be taken. */
 
 #ifdef __cplusplus
 }

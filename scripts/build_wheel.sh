@@ -14,7 +14,7 @@ toolchain=$work/toolchain
 use_conda_forge() {
     case $machine in x86_64) subdir=linux-64 ;; *) subdir=linux-$machine ;; esac
     micromamba create --quiet --yes --prefix "$toolchain" --override-channels -c conda-forge \
-        "gcc_impl_$subdir=14" "sysroot_$subdir=$GLIBC" python=3.10 pip liburing libnuma xxhash || {
+        "gcc_impl_$subdir=14" "sysroot_$subdir=$GLIBC" python=3.10 pip liburing libnuma || {
         echo "micromamba could not install the toolchain. To build with this machine's own, run" \
             "make wheel WHEEL_TOOLCHAIN=host" >&2
         exit 1
@@ -40,19 +40,11 @@ conda_notices() {
         <"$(echo "$toolchain/conda-meta/$1"-[0-9]*.json)" | sed 's|$|/info/licenses|'
 }
 
-# shellcheck disable=SC2086 # Both variables may hold several words.
-is_inside() {
-    case $1 in
-    xxhash) echo '#include <xxhash.h>' | ${CC:-cc} ${CPPFLAGS:-} -E - >/dev/null 2>&1 ;;
-    *) ls "$root/fastoffload.libs/$1"* >/dev/null 2>&1 ;;
-    esac
-}
-
 # copy_notice LIBRARY SOURCE_URL HOST_CANDIDATE...
 copy_notice() {
     library=$1 source=$2
     shift 2
-    if ! is_inside "$library"; then
+    if ! ls "$root/fastoffload.libs/$library"* >/dev/null 2>&1; then
         echo "This wheel was built without $library and will use the slower fallback." >&2
         return
     fi
@@ -96,8 +88,6 @@ copy_notice liburing https://github.com/axboe/liburing \
 copy_notice libnuma https://github.com/numactl/numactl \
     /usr/share/doc/libnuma-dev/copyright /usr/share/common-licenses/LGPL-2.1 \
     /usr/share/licenses/numactl*/*
-copy_notice xxhash https://github.com/Cyan4973/xxHash \
-    /usr/share/doc/libxxhash-dev/copyright /usr/share/licenses/xxhash*/*
 
 wheel pack --dest-dir "$work" "$root"
 auditwheel show "$work"/*.whl

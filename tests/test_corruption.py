@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import fastoffload
 import rank_support
@@ -107,9 +108,19 @@ def test_a_swap_file_that_is_cut_short_is_an_error_and_no_signal(tmp_path):
         model.get_parameter(NAME).sum()
 
 
+def test_an_earlier_read_does_not_vouch_for_later_damage(tmp_path):
+    model, optimizer = trained(tmp_path)
+    weight = model.get_parameter(NAME).detach()
+    assert weight.norm() > 0 and weight[0].clone().any() and torch.isfinite(weight).all()
+    OnDisk(model, Array.WEIGHT, tmp_path).flip_a_bit()
+    with pytest.raises(EngineError, match=naming(tmp_path / "swap")):
+        train(model, optimizer, batches(1, CPU))
+
+
 def test_a_write_that_looks_like_a_read_is_no_damage(tmp_path):
     def edit(model, _):
         model.get_parameter(NAME).detach().numpy()[3] *= 0.5
+        nn.functional.embedding(torch.tensor([1]), model.embed.weight.data, max_norm=0.1)
 
     ours, theirs = offload(Net(), CPU, tmp_path, "all-swap"), stock(Net(), CPU)
     for model, optimizer in (ours, theirs):

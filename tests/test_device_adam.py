@@ -99,5 +99,8 @@ def test_training_gives_the_same_bits_and_spares_the_link(
 def test_bad_betas_are_refused(device, tmp_path, device_updates):
     model, optimizer = offload(Net(), device, tmp_path, "device-state")
     optimizer.param_groups[0]["betas"] = (0.9, 1.0)
-    with pytest.raises(fastoffload.EngineError, match=r"betas=\(0.9, 1\)"):
+    with pytest.raises(fastoffload.ConfigError, match=r"betas=\(0.9, 1\)"):
         train(model, optimizer, batches(1, device))
+    optimizer.param_groups[0]["betas"] = (0.9, 0.99)
+    optimizer.step()
+    assert all(state["step"] == 1 for state in optimizer.state.values())

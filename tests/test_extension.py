@@ -63,9 +63,16 @@ def valid_calls(folder):
         "measure_grad": (pipeline, (0,), None),
         "follow": (pipeline, [], []),
         "update": (pipeline, [0], [ADAM], None),
+        "take_spans": (pipeline, False),
         "abandon": (pipeline, "a reason"),
-        **dict.fromkeys(("traffic", "take_spans", "close_pipeline"), (pipeline,)),
+        **dict.fromkeys(("traffic", "close_pipeline"), (pipeline,)),
     }
+
+
+def without_its_storage():
+    tensor = torch.zeros(1 << 20)
+    tensor.untyped_storage().resize_(64)
+    return tensor
 
 
 def odd_value(dice, calls):
@@ -79,6 +86,7 @@ def odd_value(dice, calls):
             lambda: dice.choice([None, True, 0.5, float("nan"), "", "\0", b"\0", (), [], object()]),
             lambda: torch.zeros(dice.choice([0, 1, COUNT - 1, COUNT]), dtype=torch.uint8),
             lambda: torch.zeros(dice.choice([COUNT - 1, COUNT, COUNT + 1])),
+            without_its_storage,
             lambda: torch.zeros(1).expand(COUNT),
             lambda: torch.zeros(2 * COUNT, device="meta")[dice.randrange(2) :],
             lambda: torch.zeros(COUNT).to_sparse(),

@@ -127,6 +127,8 @@ def save_if_allowed(run, directory):
 
 def descriptors_and_threads():
     """Python's threads. The core's count among its live resources."""
+    # After an error in backward, autograd keeps the rest of that graph queued until it next runs.
+    (torch.ones((), requires_grad=True) * 2).exp().backward()
     gc.collect()
     for thread in threading.enumerate():
         if thread.name == "fo-trim":  # It ends by itself, when it next wakes.

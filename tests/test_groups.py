@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import tempfile
 import threading
 from functools import partial
 
@@ -15,6 +16,7 @@ from torch import nn
 import fastoffload
 import rank_support
 from checkpoint_support import state_of, tiny_mixtral
+from fastoffload._engine import turns
 from launch import launch
 from support import (
     PLACEMENTS,
@@ -50,7 +52,7 @@ def gradients_of(model):
     return {name: param.grad.cpu().clone() for name, param in model.named_parameters()}
 
 
-def make_trainer(model, folder, group, placement="all-swap", device=CPU, **overrides):
+def make_trainer(model, folder, group, placement="all-swap", device=CPU, room=0, **overrides):
     """Stock Trainer if `group` is 0, and with None the setting is not given."""
     settings = {"gradient_accumulation_steps": 4, "adam_epsilon": 1e-5, "max_steps": 3}
     args = arguments(folder / "out", device, **settings | overrides)
@@ -59,6 +61,8 @@ def make_trainer(model, folder, group, placement="all-swap", device=CPU, **overr
     dtype = torch.bfloat16 if args.bf16 or args.fp16 else torch.float32
     given = {"micro_batch_group": group} if group else {}
     config = budget(placement, model, device, folder / "swap", dtype, **given)
+    if room:
+        config = dataclasses.replace(config, gpu_memory=config.gpu_memory + room)
     return fastoffload.Trainer(model, args, train_dataset=token_dataset(), offload=config)
 
 
@@ -111,10 +115,11 @@ def test_a_checkpoint_recomputes_with_each_micro_batchs_own_dropout(device, tmp_
 def test_eight_micro_batches_move_the_bytes_of_one(device, tmp_path):
     def moved(accumulation, group):
         trainer = make_trainer(
-            tiny_gpt2(),
+            tiny_gpt2(n_layer=8),
             tmp_path,
             group,
             device=device,
+            room=900_000,  # So that a layer is one block.
             gradient_accumulation_steps=accumulation,
             gradient_checkpointing=True,
             max_steps=2,
@@ -139,10 +144,16 @@ def without_dropout(model):
     return model
 
 
+def loaded_gpt2():
+    with tempfile.TemporaryDirectory() as directory:
+        tiny_gpt2().save_pretrained(directory)
+        return transformers.AutoModelForCausalLM.from_pretrained(directory)
+
+
 @pytest.mark.parametrize(
     ("build", "group", "settings"),
     [
-        (tiny_gpt2, 4, {}),
+        (loaded_gpt2, 4, {}),
         (tiny_gpt2, 3, {"gradient_checkpointing": True, "gradient_accumulation_steps": 7}),
         (tiny_t5, 64, {"gradient_checkpointing": True}),
         (tiny_mixtral, 2, {}),
@@ -187,6 +198,41 @@ def test_a_model_that_keeps_a_batchs_values_on_a_module_is_refused(tmp_path):
     assert nn.Module.__setattr__ is original
 
 
+def test_a_trainer_that_keeps_a_batchs_values_is_refused_before_the_step(tmp_path):
+    trainer = make_trainer(tiny_gpt2(), tmp_path, 4)
+    trainer.model.register_forward_hook(lambda _, __, out: setattr(trainer, "kept", [out.loss]))
+    with pytest.raises(fastoffload.UnsupportedError, match="'kept' on Trainer"):
+        trainer.train()
+    assert not trainer.optimizer.state
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.experts = nn.ModuleDict({str(index): nn.Linear(64, 64) for index in range(8)})
+
+    def forward(self, x, chosen):
+        return sum(self.experts[index](x) for index in chosen)
+
+
+def test_a_budget_that_splits_a_layer_of_experts_changes_no_bit(tmp_path):
+    def step(model, seed, chosen):
+        x = torch.randn(3, 64, generator=torch.Generator().manual_seed(seed)).bfloat16()
+        model[1](model[0](x, chosen), chosen).square().sum().backward()
+
+    results, block_counts = [], []
+    for placement in ("all-swap", "device-state"):
+        start = nn.ModuleList([Routed(), Routed()])
+        model, optimizer = offload(start, CPU, tmp_path, placement, dtype=torch.bfloat16)
+        routes = enumerate(["0127", "27", "134567", "7"])
+        run_group(model, optimizer, [partial(step, model, *route) for route in routes])
+        results.append(gradients_of(model))
+        block_counts.append(len({entry.block for entry in optimizer._engine.entries}))
+    assert block_counts[0] > block_counts[1]
+    assert_same_bits(*results)
+
+
 def raise_out_of_memory(*_):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
@@ -211,7 +257,8 @@ def test_an_error_in_one_micro_batch_ends_all_and_harms_nothing(mishap, error, p
     )
     with pytest.raises(error):
         run_group(model, optimizer, steps)
-    assert "fo-turn" not in [thread.name for thread in threading.enumerate()]
+    runners = [thread for thread in threading.enumerate() if thread.name == "fo-turn"]
+    assert set(runners) == {runner.thread for runner in turns._idle_runners}
     hook.remove()
     optimizer.zero_grad()
     run_group(model, optimizer, steps)
@@ -240,3 +287,24 @@ def test_ranks_exchange_a_groups_gradients_once(tmp_path):
     for (apart, sent_apart), (grouped, sent_grouped) in launch(_train_on_ranks, 2, tmp_path):
         torch.testing.assert_close(grouped, apart, rtol=1e-4, atol=2e-5)
         assert sent_grouped < 0.3 * sent_apart
+
+
+def _reduce_the_loss_after_backward(folder):
+    def step(model, batch):
+        loss = model(batch, {0, 1} if dist.get_rank() else ())
+        loss.backward()
+        dist.all_reduce(loss.detach())
+
+    results = []
+    for grouped in (False, True):
+        model, optimizer = rank_support.offload(Net(), CPU, folder, "ram")
+        steps = [partial(step, model, batch) for batch in rank_support.my_batches(2, CPU)]
+        for group in [steps] if grouped else ([each] for each in steps):
+            run_group(model, optimizer, group)
+        results.append([optimizer.gradient(param) for param in model.parameters()])
+    return results
+
+
+def test_ranks_that_skip_other_layers_may_use_a_collective_after_backward(tmp_path):
+    for apart, grouped in launch(_reduce_the_loss_after_backward, 2, tmp_path):
+        torch.testing.assert_close(grouped, apart)

@@ -1,5 +1,6 @@
 """A step or a load that breaks off leaves nothing half done to be trained on or saved."""
 
+import copy
 import os
 import signal
 import time
@@ -116,12 +117,36 @@ def test_a_load_that_breaks_off_is_refused_until_another_succeeds(
         before_call(patch, filling, "array", nth, press_ctrl_c)
         fastoffload.load_checkpoint(tmp_path / "first", model, optimizer)
 
-    with pytest.raises(EngineError, match="Load a checkpoint again"):
+    with pytest.raises(EngineError, match="load_checkpoint"):
         train(model, optimizer, batches(1, CPU))
-    with pytest.raises(EngineError, match="Load a checkpoint again"):
+    with pytest.raises(EngineError, match="load_checkpoint"):
         fastoffload.save_checkpoint(tmp_path / "second", model, optimizer)
     fastoffload.load_checkpoint(tmp_path / "first", model, optimizer)
     assert_same_bits(whole_state(model, optimizer), saved)
+
+
+def test_new_weights_beside_the_old_state_are_refused(tmp_path, monkeypatch):
+    model, optimizer = offload(Net(), CPU, tmp_path, "ram")
+    fastoffload.save_checkpoint(tmp_path / "first", model, optimizer)
+    train(model, optimizer, batches(1, CPU))
+    before_call(monkeypatch, optimizer._engine, "require_state", 1, run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        fastoffload.load_checkpoint(tmp_path / "first", model, optimizer)
+    with pytest.raises(EngineError, match="load_checkpoint"):
+        fastoffload.save_checkpoint(tmp_path / "second", model, optimizer)
+
+
+def test_so_is_a_state_dict_that_was_loaded_in_part(tmp_path, monkeypatch):
+    model, optimizer = offload(Net(), CPU, tmp_path, "ram")
+    train(model, optimizer, batches(1, CPU))
+    saved, before = copy.deepcopy(optimizer.state_dict()), whole_state(model, optimizer)
+    before_call(monkeypatch, optimizer._views, "adopt", 5, press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.load_state_dict(saved)
+    with pytest.raises(EngineError, match="load_checkpoint"):
+        fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    optimizer.load_state_dict(saved)
+    assert_same_bits(whole_state(model, optimizer), before)
 
 
 def _one_rank_breaks_off(folder):

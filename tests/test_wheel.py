@@ -131,7 +131,6 @@ def test_it_has_the_tag_the_libraries_and_their_notices(wheel, unpacked):
     notices = {
         "liburing": "Permission is hereby granted",
         "libnuma": "GNU LESSER GENERAL PUBLIC LICENSE",
-        "xxhash": "Redistributions in binary form",
     }
     for library, phrase in notices.items():
         files = unpacked.glob(f"*.dist-info/licenses/{library}/*")

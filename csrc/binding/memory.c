@@ -28,6 +28,19 @@ static bool take_u64(PyObject *number, uint64_t *out)
     return converted;
 }
 
+/* A storage can be shrunk under its tensor. */
+static bool is_backed(PyObject *tensor, const fo_py_memory *memory)
+{
+    uint64_t start = 0;
+    uint64_t nbytes = 0;
+    PyObject *storage = PyObject_CallMethod(tensor, "untyped_storage", NULL);
+    bool known = storage && take_u64(PyObject_CallMethod(storage, "data_ptr", NULL), &start) &&
+                 take_u64(PyObject_CallMethod(storage, "nbytes", NULL), &nbytes);
+    Py_XDECREF(storage);
+    return known && start && memory->address >= start && memory->nbytes <= nbytes &&
+           memory->address - start <= nbytes - memory->nbytes;
+}
+
 static bool describe_tensor(PyObject *tensor, fo_py_memory *out)
 {
     uint64_t contiguous = 0;
@@ -38,7 +51,7 @@ static bool describe_tensor(PyObject *tensor, fo_py_memory *out)
         !take_u64(PyObject_GetAttrString(tensor, "is_cpu"), &in_ram))
         return false;
     out->in_ram = in_ram;
-    if (contiguous && (out->address || !out->nbytes))
+    if (contiguous && (!out->nbytes || is_backed(tensor, out)))
         return true;
     PyErr_SetString(PyExc_ValueError, "the tensor is not contiguous, or has no memory");
     return false;

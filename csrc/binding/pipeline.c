@@ -198,11 +198,14 @@ static PyObject *traffic(PyObject *Py_UNUSED(module), PyObject *capsule)
         (unsigned long long)moved.swap_read_nbytes, (unsigned long long)moved.swap_write_nbytes);
 }
 
-static PyObject *take_spans(PyObject *Py_UNUSED(module), PyObject *capsule)
+static PyObject *take_spans(PyObject *Py_UNUSED(module), PyObject *args)
 {
     fo_py_pipeline *self = NULL;
-    if (!fo_py_to_pipeline(capsule, (void *)&self))
+    int stop = 0;
+    if (!PyArg_ParseTuple(args, "O&p", fo_py_to_pipeline, &self, &stop))
         return NULL;
+    if (stop)
+        fo_pipeline_stop_recording(self->core);
     fo_span *spans = PyMem_Calloc(SPAN_BATCH, sizeof *spans);
     if (!spans)
         return PyErr_NoMemory();
@@ -235,7 +238,7 @@ PyMethodDef fo_py_pipeline_methods[] = {
     {"abandon", abandon, METH_VARARGS, NULL},
     {"close_pipeline", close_pipeline, METH_O, NULL},
     {"traffic", traffic, METH_O, NULL},
-    {"take_spans", take_spans, METH_O, NULL},
+    {"take_spans", take_spans, METH_VARARGS, NULL},
     {"staging_nbytes", staging_nbytes, METH_O, NULL},
     {"commons_nbytes", commons_nbytes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

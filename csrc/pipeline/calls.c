@@ -255,3 +255,8 @@ size_t fo_pipeline_take_spans(fo_pipeline *pipeline, fo_span *out, size_t capaci
 {
     return fo_timeline_take(&pipeline->timeline, out, capacity, lost_count);
 }
+
+void fo_pipeline_stop_recording(fo_pipeline *pipeline)
+{
+    atomic_store(&pipeline->timeline.is_on, false);
+}

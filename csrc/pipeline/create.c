@@ -151,7 +151,7 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
     pipeline->services.device = options->device;
     pipeline->services.swap = options->swap;
     pipeline->services.kernels = kernels;
-    pipeline->services.timeline = options->span_capacity ? &pipeline->timeline : NULL;
+    pipeline->services.timeline = &pipeline->timeline;
 
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);

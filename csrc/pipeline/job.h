@@ -42,7 +42,7 @@ typedef struct fo_services {
     fo_swap *swap;
     fo_commons *commons; /* NULL unless weights are shared. */
     const fo_kernels *kernels;
-    fo_timeline *timeline;              /* NULL unless one is recorded. */
+    fo_timeline *timeline;
     _Atomic uint64_t copied_nbytes[2];  /* By fo_direction. */
     _Atomic uint64_t swapped_nbytes[2]; /* Read, written. */
 } fo_services;

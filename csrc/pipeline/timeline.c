@@ -4,21 +4,27 @@
 
 bool fo_timeline_init(fo_timeline *timeline, size_t capacity)
 {
-    *timeline = (fo_timeline){.lock = PTHREAD_MUTEX_INITIALIZER,
+    *timeline = (fo_timeline){.is_on = capacity > 0,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
                               .spans = capacity ? fo_os_calloc(capacity, sizeof(fo_span)) : NULL,
                               .capacity = capacity};
     return timeline->spans || !capacity;
 }
 
+static bool is_on(const fo_timeline *timeline)
+{
+    return atomic_load_explicit(&timeline->is_on, memory_order_relaxed);
+}
+
 fo_span fo_timeline_begin(const fo_timeline *timeline, fo_activity activity, uint32_t tensor)
 {
     return (fo_span){
-        .start = timeline ? fo_os_nanoseconds() : 0, .tensor = tensor, .activity = activity};
+        .start = is_on(timeline) ? fo_os_nanoseconds() : 0, .tensor = tensor, .activity = activity};
 }
 
 void fo_timeline_end(fo_timeline *timeline, fo_span span)
 {
-    if (!timeline)
+    if (!is_on(timeline))
         return;
     span.end = fo_os_nanoseconds();
     pthread_mutex_lock(&timeline->lock);

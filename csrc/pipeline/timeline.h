@@ -1,12 +1,14 @@
-/* A ring of spans that any thread adds to. A NULL timeline records nothing and reads no clock. */
+/* A ring of spans that any thread adds to. While it is off, no clock is read. */
 #ifndef FO_PIPELINE_TIMELINE_H
 #define FO_PIPELINE_TIMELINE_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "fastoffload.h"
 
 typedef struct fo_timeline {
+    atomic_bool is_on;
     pthread_mutex_t lock;
     fo_span *spans; /* From fo_os_calloc, for the owner to free. */
     size_t capacity;

@@ -27,8 +27,8 @@ static int report_corruption(const fo_space *space, uint64_t offset, fo_report *
     fo_extent extent = fo_space_locate(space, offset);
     return fo_fail(report, -EBADMSG,
                    "swap_dir '%s' did not return what was written to it: the checksum fails at "
-                   "byte %llu of the swap file; check that disk and the RAM, then resume from the "
-                   "last checkpoint",
+                   "byte %llu of the swap file; check that disk and the RAM, and that no old NumPy "
+                   "view or alias writes to the tensor, then resume from the last checkpoint",
                    extent.file->dir, (unsigned long long)extent.offset);
 }
 

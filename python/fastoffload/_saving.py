@@ -135,8 +135,9 @@ def load_checkpoint(
         extra = {}
         if (path / _EXTRA).exists():
             extra = plain_data.decode(manifest.read_object(path / _EXTRA), path / _EXTRA)
-    for each in restores:
-        each.run()
+    with homes.loading_state(optimizer):
+        for each in restores:
+            each.run()
     return extra
 
 

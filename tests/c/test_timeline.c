@@ -51,6 +51,10 @@ static void test_spans_that_find_no_room_are_counted(void)
         CHECK_EQUAL(lost, capacity ? 13 - capacity : 0);
         CHECK_EQUAL(fo_pipeline_take_spans(r->pipeline, spans, 3, &lost), capacity ? 2 : 0);
         CHECK_EQUAL(lost, 0);
+        fo_pipeline_stop_recording(r->pipeline);
+        CHECK_OK(rig_fetch(r));
+        CHECK_OK(rig_wait(r));
+        CHECK_EQUAL(fo_pipeline_take_spans(r->pipeline, spans, 3, &lost), 0);
         rig_destroy(r);
     }
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -157,6 +157,11 @@ def overwriting_weights(params: Sequence[Param]) -> Iterator[None]:
         torch.autograd.graph.increment_version([t for e in entries for t in (e.param, e.weight)])
 
 
+def loading_state(optimizer: OffloadOptimizer | None) -> AbstractContextManager[None]:
+    """Around a whole load, since new weights beside the old state are no step's either."""
+    return nullcontext() if optimizer is None else optimizer._engine.loading_state()
+
+
 class State:
     """What an optimizer holds beside its arrays."""
 
@@ -177,8 +182,7 @@ class State:
         """Collective."""
         with self._engine.ranks.together():
             self._engine.require_state()
-        trained = [entry for entry in self._engine.entries if entry.is_trained]
-        with self._engine.loading(trained, *STATE), _written_directly(self._engine):
+        with _written_directly(self._engine):
             yield
 
     def swap_to_come(self) -> int:

@@ -25,7 +25,7 @@ from fastoffload._engine.timeline import Timeline
 from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._engine.weights import Weights
 from fastoffload._engine.wire import Wire
-from fastoffload._planning.layout import Array, Plan
+from fastoffload._planning.layout import STATE, Array, Plan
 from fastoffload._planning.planner import block_sizes
 from fastoffload.errors import EngineError
 
@@ -67,10 +67,9 @@ class Engine:
         """Call each of `steps`, a micro-batch's forward and backward, block by block."""
         if len(steps) == 1:
             return [steps[0]()]
-        self.weights.group = Group(len(steps), self.entries, self._deliver)
+        self.weights.group = Group(self.entries, self._deliver, self.gradients.as_one_pass)
         try:
-            with self.gradients.as_one_pass():
-                return self.weights.group.run(steps, model, self.device)
+            return self.weights.group.run(steps, model, self.device)
         finally:
             self.weights.group = None
 
@@ -172,16 +171,22 @@ class Engine:
     def loading(self, entries: Sequence[Entry], *arrays: Array) -> Iterator[None]:
         """If this block raises, these arrays are refused until another one has filled them."""
         loaded = {(entry, array) for entry in entries for array in arrays}
-        self._half_loaded |= loaded
-        yield
-        self._half_loaded -= loaded
+        try:
+            self._half_loaded -= loaded
+            yield
+        except BaseException:
+            self._half_loaded |= loaded
+            raise
+
+    def loading_state(self) -> AbstractContextManager[None]:
+        return self.loading([entry for entry in self.entries if entry.is_trained], *STATE)
 
     def check_whole(self, entry: Entry, array: Array) -> None:
         if (entry, array) in self._half_loaded:
             what = "weight" if array is Array.WEIGHT else "optimizer state"
             raise EngineError(
                 f"A checkpoint failed to load part way, and the {what} of {entry.name} may be half "
-                "old and half new. Load a checkpoint again."
+                "old and half new. Call fastoffload.load_checkpoint(), or resume, again."
             )
 
     def settle(self, entry: Entry, array: Array) -> None:
@@ -192,11 +197,11 @@ class Engine:
             self.gradients.apply_factor(entry)
         self.pipeline.wait([entry.index])
 
-    def read(self, entry: Entry, array: Array) -> torch.Tensor:
+    def read(self, entry: Entry, array: Array, *, may_write: bool = False) -> torch.Tensor:
         """The home's tensor, up to date."""
         self.check_whole(entry, array)
         self.settle(entry, array)
-        return self.pipeline.claim(entry, array)
+        return self.pipeline.claim(entry, array, only_to_read=not may_write)
 
     @contextmanager
     def edit(self, entry: Entry, array: Array) -> Iterator[None]:

@@ -1,12 +1,14 @@
 """Running several micro-batches through a block before any goes on to the next.
 
 Its weights are then fetched once for all, and their gradients leave as one sum, made in fp32. Each
-micro-batch runs the caller's own code, and gives way when it comes to another block. The one that
-is furthest behind goes next, so those that skip a layer wait for the others.
+micro-batch runs the caller's own code, and gives way when it comes to another layer. The one that
+is furthest behind goes next, so those that skip a layer wait for the others. A budget may split a
+layer into blocks, so turns go by layers: the sums then have one order under every budget.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from fastoffload._engine.entry import Entry
 from fastoffload.errors import UnsupportedError
 
 _MISSING = object()
+_NOT_BEGUN = -1
 
 
 class _Place(NamedTuple):
@@ -24,22 +27,38 @@ class _Place(NamedTuple):
 
     phase: int  # Even in forward, odd in backward.
     progress: int  # Layers passed in this phase. A tied weight takes it round the model again.
-    moves: int  # From block to block, within a layer that is split.
+    layer: int = 0
 
 
-def _is_same(old: object, new: object) -> bool:
-    return old is new or (isinstance(new, bool | int | float | str) and old == new)
+def refusal(name: str, holder: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A training step sets {name!r} on {holder}, which a group of micro-batches would share. "
+        "Set micro_batch_group=1."
+    )
+
+
+def _changes(module: nn.Module, name: str, new: object) -> bool:
+    if isinstance(getattr(type(module), name, None), property):
+        return False  # What its setter assigns comes here too.
+    holders = vars(module), module._buffers, module._modules
+    old = next((each[name] for each in holders if name in each), _MISSING)
+    return not (old is new or (isinstance(new, bool | int | float | str) and old == new))
 
 
 class Group:
+    """`deliver` gets the sums of a backward phase inside one block of `backward_pass`."""
+
     def __init__(
-        self, size: int, entries: Sequence[Entry], deliver: Callable[[Entry, Tensor], None]
+        self,
+        entries: Sequence[Entry],
+        deliver: Callable[[Entry, Tensor], None],
+        backward_pass: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._layers = {entry.block: entry.layer for entry in entries}
         self._layer_count = max(self._layers.values()) + 1
         self._deliver = deliver
-        self._places = [_Place(-1, 0, 0)] * size
-        self._blocks = [0] * size
+        self._backward_pass = backward_pass
+        self._places: dict[turns.Turn, _Place] = {}
         self._sums: dict[Entry, Tensor] = {}
         self._has_company = False
 
@@ -47,19 +66,22 @@ class Group:
         """Before a micro-batch uses a weight of `block`, or hands in a gradient of it."""
         if (turn := turns.current()) is None:
             return
-        last, backward = self._places[turn.index], scope.in_backward()
-        layer, left = self._layers[block], self._layers[self._blocks[turn.index]]
-        if last.phase < 0 or last.phase % 2 != backward:
-            phase = last.phase + 1 + (last.phase % 2 == backward)
-            place = _Place(phase, self._layer_count - 1 - layer if backward else layer, 0)
-        elif layer != left:
-            stride = (left - layer if backward else layer - left) % self._layer_count
-            place = _Place(last.phase, last.progress + stride, 0)
-        elif block != self._blocks[turn.index]:
-            place = last._replace(moves=last.moves + 1)
+        last, layer, backward = self._places[turn], self._layers[block], scope.in_backward()
+        if backward and last.phase % 2 == 0:
+            place = _Place(last.phase + 1, self._layer_count - 1 - layer, layer)
+            # What follows it may be a collective, for which no rank may leave an exchange open.
+            scope.at_end_of_backward(partial(self._move, turn, _Place(last.phase + 2, _NOT_BEGUN)))
+        elif last.progress == _NOT_BEGUN:
+            place = _Place(last.phase, layer, layer)
+        elif layer != last.layer:
+            stride = (last.layer - layer if backward else layer - last.layer) % self._layer_count
+            place = _Place(last.phase, last.progress + stride, layer)
         else:
             return
-        self._places[turn.index], self._blocks[turn.index] = place, block
+        self._move(turn, place)
+
+    def _move(self, turn: turns.Turn, place: _Place) -> None:
+        self._places[turn] = place
         turn.give_way()
 
     def add(self, entry: Entry, grad: Tensor) -> None:
@@ -70,24 +92,29 @@ class Group:
             wide = torch.promote_types(grad.dtype, torch.float32)
             self._sums[entry] = grad.to(wide, copy=True)
 
-    def _flush(self) -> None:
-        for entry in list(self._sums):
-            self._deliver(entry, self._sums.pop(entry).to(entry.dtype))
-
     def run(
         self, functions: Sequence[Callable[[], Any]], model: nn.Module, device: torch.device
     ) -> list[Any]:
         with (
             self._refusing_shared_state(model),
-            turns.taking_turns([*functions], device) as members,
+            turns.taking_turns(functions, device) as members,
+            ExitStack() as backward,
         ):
+            self._places = dict.fromkeys(members, _Place(0, _NOT_BEGUN))
+            phase = 0
             while waiting := [turn for turn in members if not turn.is_done]:
-                rear = min(self._places[turn.index] for turn in waiting)
+                rear = min(self._places[turn] for turn in waiting)
+                if rear.phase != phase:
+                    phase = rear.phase
+                    backward.close()
+                    if phase % 2:
+                        backward.enter_context(self._backward_pass())
                 for turn in waiting:
-                    if self._places[turn.index] == rear:
+                    if self._places[turn] == rear:
                         self._has_company |= turn.index > 0
                         turn.resume()
-                self._flush()
+                for entry in list(self._sums):
+                    self._deliver(entry, self._sums.pop(entry).to(entry.dtype))
         return [turn.result for turn in members]
 
     @contextmanager
@@ -98,11 +125,8 @@ class Group:
 
         def checked(module: nn.Module, name: str, value: Any) -> None:
             watched = self._has_company and id(module) in names and turns.current()
-            if watched and not _is_same(vars(module).get(name, _MISSING), value):
-                raise UnsupportedError(
-                    f"A training step sets {name!r} on {names[id(module)]}, which a group of "
-                    "micro-batches would share. Set micro_batch_group=1."
-                )
+            if watched and _changes(module, name, value):
+                raise refusal(name, names[id(module)])
             original(module, name, value)
 
         nn.Module.__setattr__ = checked  # type: ignore[assignment]

@@ -7,6 +7,7 @@ shares the memory is guarded in turn.
 import copy
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +48,8 @@ _RESHAPING = frozenset(
 )
 _SUMMING_COLLECTIVES = frozenset(("all_reduce", "reduce"))
 _EXPORTS = frozenset(("numpy", "__array__"))
+_ESCAPES = _EXPORTS | {"data_ptr", "untyped_storage", "as_subclass", "batch_norm"}
+_READS = frozenset(("norm", "__getitem__"))  # Common, and not built in.
 
 
 class Link(NamedTuple):
@@ -91,6 +94,13 @@ class _Call(NamedTuple):
         if in_place or self.name in _WRITING_OPERATORS or self.kwargs.get("inplace"):
             return _tensors(self.args[:1] or self.kwargs.get("tensor", self.kwargs.get("input")))
         return _tensors(self.kwargs.get("out"))
+
+    def may_write(self) -> bool:
+        """Only torch's built-in operations say so by name, and only of their first argument."""
+        is_built_in = isinstance(self.func, BuiltinFunctionType | MethodDescriptorType)
+        is_torchs = getattr(self.func, "__module__", None) in (None, "torch")
+        is_plain = (is_built_in and is_torchs and self.name not in _ESCAPES) or self.name in _READS
+        return bool(self.written()) or not is_plain
 
     def asks_for_cpu(self) -> bool:
         places = [
@@ -183,8 +193,9 @@ def _run_on_homes(call: _Call) -> Any:
     with ExitStack() as edits:
         for link in dict.fromkeys(link for t in call.written() if (link := links.get(t))):
             edits.enter_context(link.engine.edit(link.entry, link.array))
+        may_write = call.may_write()
         for link in links.values():
-            link.engine.read(link.entry, link.array)
+            link.engine.read(link.entry, link.array, may_write=may_write)
         result = _run_once(call, links, next(iter(links.values())).engine.device)
 
     if shared and call.name in _EXPORTS and not result.flags.owndata:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -221,7 +222,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         if not gradients.exists(entry):
             return None
         factor = gradients.factor(entry) * self._unscale
-        claim = self._engine.pipeline.claim  # Not read(), which would round the clipping in.
+        # Not read(), which would round the clipping in.
+        claim = partial(self._engine.pipeline.claim, only_to_read=True)
         return self._from_owner(
             entry, lambda: claim(entry, Array.GRAD).to("cpu", torch.float32, copy=True).mul_(factor)
         )
@@ -255,10 +257,11 @@ class OffloadOptimizer(torch.optim.Optimizer):
         """Takes its own or a stock Adam's. Load the model's weights first."""
         matched = optimizer_state.match(self.param_groups, state_dict)
         self._engine.require_state()
-        self.state.clear()
-        for entry, state in matched.items():
-            self._views.adopt(entry, state)
-            self.state[entry.param] = state
+        with self._engine.loading_state():
+            self.state.clear()
+            for entry, state in matched.items():
+                self._views.adopt(entry, state)
+                self.state[entry.param] = state
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
         if self._loss_scale:

@@ -187,7 +187,7 @@ class Pipeline:
     def traffic(self) -> tuple[int, int, int, int]:
         return _native.traffic(self._handle)
 
-    def span_source(self) -> Callable[[], tuple[bytes, int]]:
+    def span_source(self) -> Callable[[bool], tuple[bytes, int]]:
         return partial(_native.take_spans, self._handle)
 
     @contextmanager

@@ -50,23 +50,6 @@ def choose(
     return chosen
 
 
-def _at_end_of_backward(callback: Callable[[], None]) -> None:
-    """Of the outermost one: a reentrant checkpoint runs a backward pass of its own."""
-
-    def ended() -> None:
-        if (node := torch._C._current_autograd_node()) is None:
-            callback()
-            return
-
-        def node_ended(*_: object) -> None:
-            hook.remove()
-            _at_end_of_backward(callback)
-
-        hook = node.register_hook(node_ended)
-
-    torch.autograd.Variable._execution_engine.queue_callback(ended)
-
-
 @dataclass(slots=True)
 class _Exchange:
     items: list[Item]
@@ -106,7 +89,7 @@ class Reducer:
         task = torch._C._current_graph_task_id()
         if scope.in_backward() and self._watched_pass not in (task, _GROUP_PASS):
             self._watched_pass = task
-            _at_end_of_backward(self._backward_ended)
+            scope.at_end_of_backward(self._backward_ended)
         while self._held_nbytes >= self._bucket_nbytes:
             self._meet(Status.FULL)
 

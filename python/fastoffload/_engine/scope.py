@@ -6,7 +6,7 @@ must not keep those copies alive, so it saves a note of where each came from and
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -29,6 +29,23 @@ thread = _ThreadState()
 def in_backward() -> bool:
     """True for the recomputation of a checkpoint too, on whichever thread autograd runs it."""
     return torch._C._current_graph_task_id() != -1
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Of the outermost one: a reentrant checkpoint runs a backward pass of its own."""
+
+    def ended() -> None:
+        if (node := torch._C._current_autograd_node()) is None:
+            callback()
+            return
+
+        def node_ended(*_: object) -> None:
+            hook.remove()
+            at_end_of_backward(callback)
+
+        hook = node.register_hook(node_ended)
+
+    torch.autograd.Variable._execution_engine.queue_callback(ended)
 
 
 def computing() -> bool:

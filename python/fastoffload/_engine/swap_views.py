@@ -1,7 +1,7 @@
 """Swapped arrays as torch touches them: through a mapping, past the core and its checksums.
 
-An array is verified before it is first touched. Not every write to a tensor can be told from a
-read, so whatever was handed out for either is summed anew before the core next uses the file.
+An array is verified before it is first touched. One that may have been written is summed anew
+before the core next uses the file.
 """
 
 from __future__ import annotations

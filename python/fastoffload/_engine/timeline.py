@@ -42,14 +42,14 @@ class Timeline:
         self,
         path: Path,
         entries: Sequence[Entry],
-        take_spans: Callable[[], tuple[bytes, int]],
+        take_spans: Callable[[bool], tuple[bytes, int]],
         stalls: Stalls,
         rank: int,
     ) -> None:
         self._path = path.with_stem(f"{path.stem}-rank{rank}") if rank else path
         self._names = _block_names(entries)
         self._tensor_names = [self._names[entry.block] for entry in entries]
-        self._take_spans: Callable[[], tuple[bytes, int]] | None = take_spans
+        self._take_spans: Callable[[bool], tuple[bytes, int]] | None = take_spans
         self._stalls = stalls
         self._pid = os.getpid()
         self._spans: list[Span] = []
@@ -73,13 +73,13 @@ class Timeline:
         if self._take_spans:
             self._computing = None
             self._step_ends.append(time.monotonic_ns())
-            self._collect()
+            self._collect(stop=False)
             if len(self._step_ends) == STEP_COUNT:
                 self.finish()
 
-    def _collect(self) -> None:
+    def _collect(self, *, stop: bool) -> None:
         while self._take_spans:
-            data, lost_count = self._take_spans()
+            data, lost_count = self._take_spans(stop)
             self._lost_count += lost_count
             if not data:
                 return
@@ -91,7 +91,7 @@ class Timeline:
     def finish(self) -> None:
         if not self._take_spans or self._pid != os.getpid():
             return
-        self._collect()
+        self._collect(stop=True)
         self._take_spans = None
         spans, self._spans = self._spans, []
         spans += (Span(trace.WAITS, *wait) for wait in self._stalls.log or ())

@@ -3,9 +3,11 @@
 Each also has its own random numbers, since a checkpoint rewinds them for its recomputation.
 """
 
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -33,6 +35,24 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *on_gpu]
 
 
+class _Runner:
+    """Kept between steps, since torch keeps cuDNN's plans and cuBLAS's workspace by thread."""
+
+    def __init__(self) -> None:
+        self.turns: SimpleQueue[Turn | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="fo-turn", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        while turn := self.turns.get():
+            turn.live()
+            del turn
+
+
+_idle_runners: list[_Runner] = []
+os.register_at_fork(after_in_child=_idle_runners.clear)
+
+
 class Turn:
     def __init__(self, index: int, function: Callable[[], Any], device: torch.device) -> None:
         self.index = index
@@ -49,7 +69,8 @@ class Turn:
         self._states = [
             torch.Generator(each.device).manual_seed(seed).get_state() for each in self._generators
         ]
-        self._thread = threading.Thread(target=self._live, name="fo-turn", daemon=True)
+        self._runner: _Runner | None = None
+        self._has_failed = False
 
     def _hand_over(self, *, to_thread: bool) -> None:
         with self._changed:
@@ -60,7 +81,8 @@ class Turn:
         with self._changed:
             self._changed.wait_for(lambda: self.is_running == thread_runs or self.is_done)
 
-    def _live(self) -> None:
+    def live(self) -> None:
+        """On its thread."""
         _here.turn = self
         try:
             if self._stream:
@@ -70,7 +92,8 @@ class Turn:
             with torch.autograd.set_multithreading_enabled(False):
                 self.result = self._function()
         except BaseException as error:
-            self._error = error
+            self._error, self._has_failed = error, True
+        _here.turn = None
         self.is_done = True
         self._hand_over(to_thread=False)
 
@@ -87,8 +110,9 @@ class Turn:
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
         self._hand_over(to_thread=True)
-        if self._thread.ident is None:
-            self._thread.start()
+        if self._runner is None:
+            self._runner = _idle_runners.pop() if _idle_runners else _Runner()
+            self._runner.turns.put(self)
         self._await(thread_runs=False)
         self._states = [generator.get_state() for generator in self._generators]
         error, self._error = self._error, None
@@ -101,15 +125,21 @@ class Turn:
     def end(self) -> None:
         """Unwind it, if it has not ended."""
         self._is_cancelled = True
-        if self._thread.ident is not None:
-            while self._thread.is_alive():
+        runner, self._runner = self._runner, None
+        if runner and self.is_done and not self._has_failed:
+            _idle_runners.append(runner)
+        elif runner:  # Autograd would keep what is left of a failed pass queued on that thread.
+            runner.turns.put(None)
+            while runner.thread.is_alive():
                 self._hand_over(to_thread=True)
-                self._thread.join(0.05)
+                runner.thread.join(0.05)
         self._error = None
 
 
 @contextmanager
-def taking_turns(functions: list[Callable[[], Any]], device: torch.device) -> Iterator[list[Turn]]:
+def taking_turns(
+    functions: Sequence[Callable[[], Any]], device: torch.device
+) -> Iterator[list[Turn]]:
     """The caller's random numbers advance by one draw for each function."""
     turns = [Turn(index, function, device) for index, function in enumerate(functions)]
     with ExitStack() as endings:

@@ -184,6 +184,10 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         run_dir = self._get_output_dir(trial=trial)
         final = os.path.join(run_dir, f"checkpoint-{self.state.global_step}")
+        # Trainer finds it again in a run that was moved, but would look in the staging folder.
+        earlier = os.path.join(run_dir, f"checkpoint-{self.state.best_global_step}")
+        if self.state.best_global_step and os.path.isdir(earlier):
+            self.state.best_model_checkpoint = earlier
         best = self.state.best_model_checkpoint
         shared = not self.args.save_only_model
         try:
@@ -267,8 +271,9 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             restores: list[Any] = [state.Restore(self.optimizer, saved)] if saved else []
             if self._awaits_weights:
                 restores.insert(0, model_files.restore(self.model, self._awaits_weights, saved))
-        for each in restores:
-            each.run()
+        with homes.loading_state(self.optimizer if saved else None):
+            for each in restores:
+                each.run()
         self._awaits_weights = None
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

@@ -8,8 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_leaves
+
 from fastoffload._checkpoint import manifest
 from fastoffload._checkpoint.files import damaged, writing
+from fastoffload._engine import group
 from fastoffload._hf import hooks
 from fastoffload.config import Config, _given
 
@@ -72,9 +76,7 @@ class GroupedSteps:
             if inputs is not self._batches[0]:
                 hooks.refuse("transformers", "did not train on get_batch_samples' batches in order")
             if not self._losses:
-                group = list(self._batches)[: self._size]
-                steps = [partial(self._step, model, each, *args, **kwargs) for each in group]
-                self._losses += self._trainer.optimizer._engine.run_group(steps, model)
+                self._losses += self._run_group(model, args, kwargs)
         except BaseException:
             self.remove_from(self._trainer)
             raise
@@ -82,3 +84,14 @@ class GroupedSteps:
         if not self._batches:
             self.remove_from(self._trainer)
         return self._losses.popleft()
+
+    def _run_group(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        batches = list(self._batches)[: self._size]
+        steps = [partial(self._step, model, batch, *args, **kwargs) for batch in batches]
+        before = dict(vars(self._trainer))
+        losses: list[Any] = self._trainer.optimizer._engine.run_group(steps, model)
+        # Counters are harmless. Tensors come of a batch, as GRPO's buffered generations do.
+        for name, value in vars(self._trainer).items():
+            if value is not before.get(name) and any(map(torch.is_tensor, tree_leaves(value))):
+                raise group.refusal(name, type(self._trainer).__name__)
+        return losses
