@@ -10,19 +10,23 @@
 #include "memory/textfile.h"
 
 typedef struct memory_files {
-    const char *limits[2], *usage, *cache_keys[2];
+    const char *limits[2], *usage, *cache_keys[2], *inherited_key;
 } memory_files;
 
 static const memory_files v1_files = {{"memory.limit_in_bytes", NULL},
                                       "memory.usage_in_bytes",
-                                      {"total_active_file", "total_inactive_file"}};
+                                      {"total_active_file", "total_inactive_file"},
+                                      "hierarchical_memory_limit"};
 static const memory_files v2_files = {
-    {"memory.max", "memory.high"}, "memory.current", {"active_file", "inactive_file"}};
+    {"memory.max", "memory.high"}, "memory.current", {"active_file", "inactive_file"}, NULL};
 
 static void apply_memory(fo_limits *limits, const char *dir, const memory_files *files)
 {
     uint64_t limit = UINT64_MAX;
     uint64_t held = 0;
+    /* The only sign of an ancestor's limit where a container's mount hides that ancestor. */
+    if (files->inherited_key)
+        fo_text_number(dir, "memory.stat", files->inherited_key, &limit);
     fo_text_number(dir, files->usage, NULL, &held);
     for (size_t i = 0; i < 2; i++) {
         uint64_t value = 0;
@@ -78,7 +82,8 @@ static void apply_ancestors(fo_limits *limits, const char *root, const char *mou
                             const char *mount_point, const char *path)
 {
     size_t hidden = strcmp(mount_root, "/") == 0 ? 0 : strlen(mount_root);
-    path = strncmp(path, mount_root, hidden) == 0 ? path + hidden : "";
+    bool is_below = strncmp(path, mount_root, hidden) == 0 && path[hidden] == '/';
+    path = is_below ? path + hidden : "";
     char dir[PATH_MAX];
     if (snprintf(dir, sizeof dir, "%s%s%s", root, mount_point, path) >= (int)sizeof dir)
         return;
@@ -90,6 +95,22 @@ static void apply_ancestors(fo_limits *limits, const char *root, const char *mou
             return;
         *slash = '\0';
     }
+}
+
+/* mountinfo writes a space, and a backslash, as a backslash and three octal digits. */
+static const char *unescape(char *text)
+{
+    char *out = text;
+    for (const char *in = text; *in; in++) {
+        if (in[0] == '\\' && strspn(in + 1, "01234567") >= 3) {
+            *out++ = (char)((in[1] - '0') * 64 + (in[2] - '0') * 8 + (in[3] - '0'));
+            in += 3;
+        } else {
+            *out++ = *in;
+        }
+    }
+    *out = '\0';
+    return text;
 }
 
 /* `controller` is NULL for the v2 hierarchy. */
@@ -112,7 +133,7 @@ static void apply_hierarchy(fo_limits *limits, const char *root, const char *con
             continue;
         if (controller ? strcmp(type, "cgroup") == 0 && lists(options, controller)
                        : strcmp(type, "cgroup2") == 0)
-            apply_ancestors(limits, root, mount_root, mount_point, path);
+            apply_ancestors(limits, root, unescape(mount_root), unescape(mount_point), path);
     }
     free(line);
     (void)fclose(mounts);
