@@ -14,6 +14,7 @@ from fastoffload._checkpoint import (
     checks,
     homes,
     manifest,
+    paths,
     plain_data,
     sources,
     staging,
@@ -22,7 +23,7 @@ from fastoffload._checkpoint import (
     tensor_file,
     weights,
 )
-from fastoffload._checkpoint.files import writing
+from fastoffload._checkpoint.files import damaged, reading, writing
 from fastoffload._checkpoint.sources import Source
 from fastoffload._engine.masters import LOW_KEYS
 from fastoffload._engine.optimizer import OffloadOptimizer
@@ -56,7 +57,12 @@ def _check_arguments(directory: object, model: object, optimizer: object = None)
 
 
 def _check_replaceable(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and (manifest.exists(path) or not os.listdir(path))):
+    with writing(path):
+        if paths.is_directory(path):
+            is_free = manifest.exists(path) or not os.listdir(path)
+        else:
+            is_free = not path.exists()
+    if not is_free:
         raise ConfigError(
             f"{str(path)!r} exists and is not a checkpoint, and saving would replace it. Name a "
             "new or empty directory."
@@ -110,6 +116,13 @@ def save_checkpoint(
             state.save(written, optimizer, ranks)
 
 
+def _read_extra(path: Path) -> dict[str, Any]:
+    extra = plain_data.decode(manifest.read_object(path), path) if paths.exists(path) else {}
+    if not isinstance(extra, dict):
+        raise damaged(path, f"holds a {type(extra).__name__}, not a dict")
+    return extra
+
+
 def load_checkpoint(
     directory: _Path, model: nn.Module, optimizer: OffloadOptimizer | None = None
 ) -> dict[str, Any]:
@@ -122,7 +135,7 @@ def load_checkpoint(
     with ranks.together():
         path = _check_arguments(directory, model, optimizer)
     checks.verify(path, ranks, only_weights=optimizer is None)
-    with ranks.together():
+    with ranks.together(), reading(path):
         saved = None if optimizer is None else state_files.read(path)
         glue = _model_files(model)
         restores = [
@@ -132,11 +145,10 @@ def load_checkpoint(
             if saved is None:
                 raise ConfigError(f"{str(path)!r} has only the model. Leave out the optimizer.")
             restores.append(state.Restore(optimizer, saved))
-        extra = {}
-        if (path / _EXTRA).exists():
-            extra = plain_data.decode(manifest.read_object(path / _EXTRA), path / _EXTRA)
-    for each in restores:
-        each.run()
+        extra = _read_extra(path / _EXTRA)
+    with reading(path):
+        for each in restores:
+            each.run()
     return extra
 
 
@@ -201,12 +213,12 @@ def export_fp32(directory: _Path, model: nn.Module, *, checkpoint: _Path | None 
         if through_files:  # Only its owner has a low half, and only one rank writes the weights.
             with ranks.together(), writing(path):
                 tensor_path = state_files.write(written.parent, ranks, [], own, None)
-            paths = ranks.gather(tensor_path)
+            parts = ranks.gather(tensor_path)
         if ranks.rank == 0:
             if checkpoint is not None:
                 lows = _saved_low_halves(Path(checkpoint), model)
             elif through_files:
-                lows = state_files.read_files(paths)
+                lows = state_files.read_files(parts)
             else:
                 lows = state_files.Saved(path, [], own, None)
             _export(written, model, lows)

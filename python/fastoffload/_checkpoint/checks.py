@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastoffload._checkpoint import manifest, staging, state_files
-from fastoffload._checkpoint.files import damaged
+from fastoffload._checkpoint import manifest, paths, staging, state_files
+from fastoffload._checkpoint.files import damaged, reading
 from fastoffload._engine.ranks import Ranks
 from fastoffload._sizes import format_size
 from fastoffload.errors import BudgetError, ConfigError
@@ -17,15 +17,15 @@ _WEIGHT_FILE = re.compile(r"(.*/)?(pytorch_|adapter_)?model[^/]*\.(safetensors|b
 def missing_file(directory: Path) -> str | None:
     """One that shows that a copy or a deletion of the checkpoint stopped half-way."""
     if not manifest.exists(directory):
-        return manifest.NAME if (directory / state_files.FOLDER).is_dir() else None
-    return next((n for n in manifest.read(directory) if not (directory / n).exists()), None)
+        return manifest.NAME if paths.is_directory(directory / state_files.FOLDER) else None
+    return next((n for n in manifest.read(directory) if not paths.exists(directory / n)), None)
 
 
 def verify(directory: Path, ranks: Ranks, *, only_weights: bool) -> None:
     """Collective. Reads all that will be loaded, so that a bad file changes nothing."""
-    with ranks.together():
+    with ranks.together(), reading(directory):
         staging.recover(directory)
-        if not directory.is_dir():
+        if not paths.is_directory(directory):
             raise ConfigError(f"{str(directory)!r} is not a directory. Name a checkpoint's own.")
         if manifest.exists(directory):
             records = manifest.read(directory)

@@ -14,6 +14,7 @@ import torch
 
 from fastoffload._planning.layout import ALIGNMENT, round_up
 from fastoffload._sizes import MIB, format_size
+from fastoffload.errors import EngineError
 
 PIECE_NBYTES = 4 * MIB
 
@@ -68,7 +69,13 @@ def run(jobs: Iterable[Job], what: str, total_nbytes: int) -> None:
     pool = ThreadPoolExecutor(_THREAD_COUNT, "fo-checkpoint")
     try:
         for job in jobs:
-            pending.append((pool.submit(job.work), job.nbytes))
+            try:
+                pending.append((pool.submit(job.work), job.nbytes))
+            except RuntimeError as error:
+                raise EngineError(
+                    f"Cannot start a thread for {what} ({error}). Raise `ulimit -u`, or the "
+                    "container's limit on processes."
+                ) from error
             finish(2 * _THREAD_COUNT)
         finish(0)
     finally:

@@ -1,16 +1,16 @@
 """The list of a checkpoint's files, with their sizes and checksums, and the format's version."""
 
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fastoffload._checkpoint import jobs
+from fastoffload._checkpoint import jobs, paths
 from fastoffload._checkpoint.files import InputFile, damaged, inside, sync, writing
 from fastoffload._sizes import MIB
 from fastoffload.errors import ConfigError
@@ -60,7 +60,7 @@ def take_remembered(directory: Path) -> dict[str, Record]:
     return {
         path.relative_to(directory).as_posix(): record
         for path, (stamp, record) in taken.items()
-        if path.exists() and _stamp(path) == stamp
+        if paths.exists(path) and _stamp(path) == stamp
     }
 
 
@@ -83,8 +83,7 @@ def _measure(path: Path) -> Record:
 
 
 def files_in(directory: Path) -> list[str]:
-    paths = (path for path in directory.rglob("*") if path.is_file())
-    return sorted({path.relative_to(directory).as_posix() for path in paths} - {NAME})
+    return sorted(n for n in paths.leaves(directory) if n != NAME and paths.is_file(directory / n))
 
 
 def write(directory: Path, names: Sequence[str], known: Mapping[str, Record]) -> None:
@@ -116,7 +115,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def exists(directory: Path) -> bool:
-    return os.path.lexists(directory / NAME)
+    return paths.exists(directory / NAME)
 
 
 def read(directory: Path) -> dict[str, Record]:
@@ -128,7 +127,7 @@ def read(directory: Path) -> dict[str, Record]:
             f"{str(path)!r} has format version {version}, and this fastoffload reads up to "
             f"{VERSION}. Upgrade fastoffload."
         )
-    if version != VERSION or not isinstance(files, dict):
+    if type(version) is not int or version != VERSION or not isinstance(files, dict):
         raise damaged(path, "has no valid version and list of files")
     records = {}
     for name, each in files.items():
@@ -150,6 +149,15 @@ def _differs(path: Path, cause: str) -> ConfigError:
     )
 
 
+def _nbytes_before(block: int, records: Mapping[str, Record]) -> int:
+    """Blocks are counted through all the files."""
+    nbytes = 0
+    for record in records.values():
+        nbytes += min(record.nbytes, max(block, 0) * BLOCK_NBYTES)
+        block -= block_count(record.nbytes)
+    return nbytes
+
+
 def verify(directory: Path, records: Mapping[str, Record], part: int, part_count: int) -> None:
     """Check every size, and of the blocks this caller's `part`."""
 
@@ -159,14 +167,16 @@ def verify(directory: Path, records: Mapping[str, Record], part: int, part_count
             where = f"in the {BLOCK_NBYTES // MIB} MiB from byte {index * BLOCK_NBYTES:,}"
             raise _differs(directory / name, f"does not match its checksum {where}")
 
-    work: list[jobs.Job] = []
+    work: list[Iterator[jobs.Job]] = []
     for name, record in records.items():
-        if not (directory / name).exists():
+        if not paths.exists(directory / name):
             raise _differs(directory / name, "is missing")
         file = InputFile(directory / name)
         if file.nbytes != record.nbytes:
             cause = f"has {file.nbytes:,} bytes, and was saved with {record.nbytes:,}"
             raise _differs(file.path, cause)
-        work += _block_jobs(file, partial(compare, name))
-    work = work[len(work) * part // part_count : len(work) * (part + 1) // part_count]
-    jobs.run(work, f"checking {directory.name}", sum(job.nbytes for job in work))
+        work.append(_block_jobs(file, partial(compare, name)))
+    count = sum(block_count(record.nbytes) for record in records.values())
+    first, end = (count * each // part_count for each in (part, part + 1))
+    nbytes = _nbytes_before(end, records) - _nbytes_before(first, records)
+    jobs.run(islice(chain(*work), first, end), f"checking {directory.name}", nbytes)

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from fastoffload._checkpoint.files import damaged
 from fastoffload._checkpoint.sources import from_tensor
-from fastoffload._checkpoint.tensor_file import DTYPE_NAMES
+from fastoffload._checkpoint.tensor_file import DTYPE_NAMES, is_shape
 from fastoffload.errors import ConfigError
 
 
@@ -37,11 +38,11 @@ def encode(value: object, where: str) -> Any:
     )
 
 
-def _tensor(dtype_name: str, shape: list[int], text: str) -> torch.Tensor:
+def _tensor(dtype_name: str, shape: list[Any], text: str) -> torch.Tensor:
     dtype = {name: dtype for dtype, name in DTYPE_NAMES.items()}[dtype_name]
-    data = np.frombuffer(base64.b64decode(text), np.uint8)
-    if len(shape) > 64 or math.prod(map(int, shape)) * dtype.itemsize != len(data):
-        raise ValueError(f"{len(data)} bytes for the shape {shape}")
+    data = np.frombuffer(base64.b64decode(text, validate=True), np.uint8)
+    if not is_shape(shape) or math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError(f"{len(data)} bytes for the shape {reprlib.repr(shape)}")
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     tensor.view(-1).view(torch.uint8).numpy()[:] = data
     return tensor
@@ -52,11 +53,14 @@ def _decode(value: Any) -> Any:
         return [_decode(item) for item in value]
     if not isinstance(value, dict):
         return value
-    if "tuple" in value:
-        return tuple(_decode(item) for item in value["tuple"])
-    if "tensor" in value:
-        return _tensor(*value["tensor"])
-    return {_decode(key): _decode(item) for key, item in value["dict"]}
+    match list(value.items()):
+        case [("tuple", list(items))]:
+            return tuple(_decode(items))
+        case [("tensor", [str(dtype_name), list(shape), str(text)])]:
+            return _tensor(dtype_name, shape, text)
+        case [("dict", list(pairs))] if all(isinstance(pair, list) for pair in pairs):
+            return dict(_decode(pairs))
+    raise ValueError(f"{reprlib.repr(value)} is no dict, tuple or tensor")
 
 
 def decode(value: Any, path: Path) -> Any:

@@ -4,20 +4,21 @@ import ctypes
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fastoffload._checkpoint import manifest
+from fastoffload._checkpoint import manifest, paths
 from fastoffload._checkpoint.files import sync, writing
 from fastoffload._engine.ranks import Ranks
-from fastoffload.errors import ConfigError, UnsupportedError
+from fastoffload.errors import ConfigError, EngineError, UnsupportedError
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 # What an older checkpoint of any format has, and would contradict the new one.
 _STATE_FILE = re.compile(
-    r"optimizer/state-.*|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"optimizer/state-.*|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|extra\.json"
     r"|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _libc = ctypes.CDLL(None)
@@ -32,9 +33,15 @@ def _displaced(final: Path) -> Path:
     return final.with_name(f"_replaced-{final.name}")
 
 
+def _remove(folder: Path) -> None:
+    """As much as can be. The next save tries again."""
+    with suppress(OSError):  # ignore_errors does not cover all of its calls.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def recover(final: Path) -> None:
     """Undo a replacement that was killed between its two renames."""
-    if not final.exists():
+    if not paths.exists(final) and paths.exists(_displaced(final)):
         with suppress(FileNotFoundError):
             _displaced(final).rename(final)
 
@@ -43,7 +50,7 @@ def clear(final: Path) -> None:
     """Remove what a save that was killed left behind."""
     recover(final)
     for folder in (aside(final), _displaced(final)):
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -58,40 +65,52 @@ def _keep_additions(old: Path, new: Path) -> None:
         saved = manifest.read(old)
     except ConfigError:
         saved = {}
-    for name in manifest.files_in(old):
-        if not (name in saved or _STATE_FILE.fullmatch(name) or (new / name).exists()):
+    for name in paths.leaves(old):
+        if not (name in saved or _STATE_FILE.fullmatch(name) or paths.exists(new / name)):
             (new / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(old / name, new / name)
+            try:  # A link stays a link: what it leads to is no part of the checkpoint.
+                os.link(old / name, new / name, follow_symlinks=False)
             except OSError:
-                shutil.copy2(old / name, new / name)
+                _copy(old / name, new / name)
+
+
+def _copy(source: Path, target: Path) -> None:
+    if stat.S_ISLNK(source.lstat().st_mode):
+        target.symlink_to(source.readlink())
+    else:
+        shutil.copy2(source, target)
 
 
 def _publish(written: Path, final: Path) -> None:
-    shutil.rmtree(_displaced(final), ignore_errors=True)
-    if not final.exists():
+    _remove(_displaced(final))
+    if not paths.exists(final):
         written.rename(final)
     else:
         _keep_additions(final, written)
         if not _exchange(written, final):  # NFS cannot.
             final.rename(_displaced(final))
-            written.rename(final)
+            try:
+                written.rename(final)
+            except OSError:
+                recover(final)
+                raise
     sync(final.parent)
-    shutil.rmtree(_displaced(final), ignore_errors=True)
+    _remove(_displaced(final))
 
 
 def _ranks_that_see(folder: Path, ranks: Ranks) -> list[int]:
     """`folder` is left empty."""
     with ranks.together(), writing(folder):
         if ranks.local_rank == 0:
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
     token = folder / f"rank-{ranks.rank}"
     with ranks.together(), writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         token.touch()
-    seen = [rank for rank in range(ranks.size) if (folder / f"rank-{rank}").exists()]
-    ranks.barrier()
-    token.unlink()
+    with ranks.together(), writing(folder):
+        seen = [rank for rank in range(ranks.size) if paths.exists(folder / f"rank-{rank}")]
+    with suppress(OSError):
+        token.unlink()
     return seen
 
 
@@ -115,8 +134,10 @@ def check_shared(directory: Path, ranks: Ranks) -> None:
 
 def seal(directory: Path, ranks: Ranks, *, is_leader: bool, within: str = "") -> None:
     """Collective: list the files whose names start with `within`."""
-    known = ranks.gather(manifest.take_remembered(directory))
-    with ranks.together():
+    with ranks.together(), writing(directory):
+        own = manifest.take_remembered(directory)
+    known = ranks.gather(own)
+    with ranks.together(), writing(directory):
         if is_leader:
             names = [name for name in manifest.files_in(directory) if name.startswith(within)]
             # Its own come last: machines that share no disk may each have written one name.
@@ -127,25 +148,33 @@ def seal(directory: Path, ranks: Ranks, *, is_leader: bool, within: str = "") ->
 @contextmanager
 def staged(final: Path, ranks: Ranks, *, must_be_shared: bool) -> Iterator[Path]:
     """Collective. Gives the directory to fill, which has `final`'s name in another folder."""
-    final = final.resolve() if final.is_symlink() else Path(os.path.abspath(final))
+    with ranks.together(), writing(final):
+        final = final.resolve() if final.is_symlink() else Path(os.path.abspath(final))
     folder = aside(final)
     written = folder / final.name
-    seen = _ranks_that_see(folder, ranks)
-    is_leader = ranks.rank == seen[0]
+    is_leader = ranks.rank == 0
     try:
+        seen = _ranks_that_see(folder, ranks)
+        is_leader = ranks.rank == seen[0]
         if must_be_shared:
             _require_shared(final.parent, seen, ranks)
         with ranks.together(), writing(final):
             recover(final)
             written.mkdir(exist_ok=True)
+            if os.listdir(written):
+                raise EngineError(
+                    f"Cannot clear {str(folder)!r}, which an earlier save left. Delete it, or save "
+                    "elsewhere."
+                )
         with ranks.together(), writing(final):
             yield written
-        has_files = is_leader and bool(manifest.files_in(written))
+        with ranks.together(), writing(final):
+            has_files = is_leader and bool(manifest.files_in(written))
         seal(written, ranks, is_leader=has_files)
         with ranks.together(), writing(final):
             if has_files:
                 _publish(written, final)
     finally:
         if is_leader:
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
     ranks.barrier()

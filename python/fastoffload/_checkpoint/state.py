@@ -84,6 +84,9 @@ class Restore:
             for param, key in self._pair(group, saved_group["params"]):
                 if param.is_trained and param.is_mine:
                     self._matches[param] = self._match(param, saved.arrays.get(key, {}))
+        listed = {key for group in saved.groups for key in group["params"]}
+        if stray := [key for key, arrays in saved.arrays.items() if arrays and key not in listed]:
+            raise self._misfit(f"has state for {stray[0]}, which is in none of its groups")
 
     def _misfit(self, cause: str) -> ConfigError:
         return ConfigError(
@@ -126,8 +129,8 @@ class Restore:
             }
         else:
             both = {key: checked(key, shape, None) for key in moments.FP32_KEYS}
-        step = state_files.number(arrays.get("step"), f"the step of {param.name}", self._saved.path)
-        return _Match(int(step), both, low)
+        step = state_files.count(arrays.get("step"), f"the step of {param.name}", self._saved.path)
+        return _Match(step, both, low)
 
     def _jobs(self) -> Iterator[jobs.Job]:
         for param, match in self._matches.items():

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import reprlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from typing import Any
 
 import torch
 
-from fastoffload._checkpoint import manifest, plain_data, sources, tensor_file
-from fastoffload._checkpoint.files import damaged, writing
+from fastoffload._checkpoint import manifest, paths, plain_data, sources, tensor_file
+from fastoffload._checkpoint.files import InputFile, damaged, writing
 from fastoffload._checkpoint.sources import Source
-from fastoffload._engine import optimizer_state
+from fastoffload._engine import moments, optimizer_state
 from fastoffload._engine.loss_scale import LossScale
 from fastoffload._engine.masters import LOW_KEYS
 from fastoffload._engine.ranks import Ranks
@@ -25,7 +26,12 @@ PICKLE_NAMES = ("optimizer.pt", "optimizer.bin")
 _FILE_NAME = re.compile(rf"{FOLDER}/state-\d+-of-(\d+)\.safetensors")
 _SEPARATOR = "/"
 _LOSS_SCALE = "loss_scale"
+_CLEAN_STEPS = "loss_scale_clean_steps"
 _FORGIVEN = "loss_scale_forgiven"
+_SHARED_KEYS = {_LOSS_SCALE, _CLEAN_STEPS, _FORGIVEN}
+_PARAMETER_KEYS = {"step", *moments.FP32_KEYS, *moments.PACKED_KEYS, *LOW_KEYS.values()}
+_LARGEST_COUNT = 2**53
+_LARGEST_SCALE = 2.0**127  # Both it and its inverse must be finite in fp32.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +49,27 @@ def scalar(value: float, dtype: torch.dtype) -> Source:
     return sources.from_tensor(torch.tensor(value, dtype=dtype, device="cpu"))
 
 
-def number(source: Source | None, what: str, path: Path) -> float:
+def _number(source: Source | None, what: str, path: Path) -> float:
     if source is None or source.count != 1 or source.dtype.is_complex:
         raise damaged(path, f"has no single number for {what}")
-    value = float(source.whole().item())
-    if not 0 <= value < math.inf:
+    return float(source.whole().item())
+
+
+def count(source: Source | None, what: str, path: Path) -> int:
+    value = _number(source, what, path)
+    if not (0 <= value < _LARGEST_COUNT and value.is_integer()):
         raise damaged(path, f"gives {value} for {what}")
-    return value
+    return int(value)
+
+
+def _loss_scale(shared: Mapping[str, Source], path: Path) -> LossScale | None:
+    if not shared:
+        return None
+    value = _number(shared.get(_LOSS_SCALE), _LOSS_SCALE, path)
+    if not 1 / _LARGEST_SCALE <= value <= _LARGEST_SCALE:
+        raise damaged(path, f"has a loss scale of {value:g}")
+    forgiven = count(shared[_FORGIVEN], _FORGIVEN, path) if _FORGIVEN in shared else 0
+    return LossScale(value, count(shared.get(_CLEAN_STEPS), _CLEAN_STEPS, path), forgiven)
 
 
 def write(
@@ -70,7 +90,7 @@ def write(
         metadata["param_groups"] = json.dumps(plain_data.encode(groups, "param_groups"))
         if loss_scale:
             tensors[_LOSS_SCALE] = scalar(loss_scale.value, torch.float64)
-            tensors[f"{_LOSS_SCALE}_clean_steps"] = scalar(loss_scale.clean_steps, torch.int64)
+            tensors[_CLEAN_STEPS] = scalar(loss_scale.clean_steps, torch.int64)
             if loss_scale.forgiven:
                 tensors[_FORGIVEN] = scalar(loss_scale.forgiven, torch.int64)
     path = directory / FOLDER / f"state-{ranks.rank + 1:05}-of-{ranks.size:05}.safetensors"
@@ -86,13 +106,36 @@ def remove(directory: Path) -> None:
         path.unlink()
 
 
+def _is_number(value: object, least: float = -math.inf, below: float = math.inf) -> bool:
+    if isinstance(value, torch.Tensor) and is_dense(value) and value.numel() == 1:
+        value = value.item()
+    return isinstance(value, int | float) and abs(value) < 1e300 and least <= value < below
+
+
+def _is_valid_setting(key: object, value: object) -> bool:
+    """Those that a step or a scheduler computes with. Any other is the user's own."""
+    if key in ("lr", "initial_lr", "weight_decay"):
+        return _is_number(value)
+    if key == "eps":
+        return _is_number(value, 0)
+    if key == "betas":
+        betas = value if isinstance(value, list | tuple) else ()
+        return len(betas) == 2 and all(_is_number(beta, 0, 1) for beta in betas)
+    if key in ("amsgrad", "differentiable", "maximize", "decoupled_weight_decay"):
+        return isinstance(value, int | None)
+    return True
+
+
 def _checked_groups(groups: object, path: Path) -> list[dict[str, Any]]:
     def is_valid(group: object) -> bool:
         params = group.get("params") if isinstance(group, dict) else None
-        return isinstance(params, list) and all(isinstance(each, str | int) for each in params)
+        return isinstance(params, list) and {type(each) for each in params} in ({str}, {int}, set())
 
     if not isinstance(groups, list) or not all(map(is_valid, groups)):
         raise damaged(path, "has no valid parameter groups")
+    for key, value in (item for group in groups for item in group.items()):
+        if not _is_valid_setting(key, value):
+            raise damaged(path, f"has {key}={reprlib.repr(value)}, which Adam cannot use")
     return groups
 
 
@@ -104,29 +147,39 @@ def _listed(directory: Path) -> list[Path]:
     return [directory / match[0] for match in found]
 
 
-def read_files(paths: Sequence[Path]) -> Saved:
-    files = [tensor_file.read(path) for path in paths]
+def read_files(parts: Sequence[Path]) -> Saved:
+    files = [tensor_file.read(path) for path in parts]
     arrays: defaultdict[str | int, dict[str, Source]] = defaultdict(dict)
-    for tensors, _ in files:
+    for path, (tensors, _) in zip(parts, files, strict=True):
         for full_name, source in tensors.items():
             name, _, key = full_name.rpartition(_SEPARATOR)
+            if key not in (_PARAMETER_KEYS if name else _SHARED_KEYS) or key in arrays[name]:
+                raise damaged(path, f"has {full_name!r}, which is unknown or saved twice")
             arrays[name][key] = source
-    path, shared = paths[0], arrays.pop("", {})
+    path, shared = parts[0], arrays.pop("", {})
     text = f'{{"groups": {files[0][1].get("param_groups", "null")}}}'
     groups = plain_data.decode(manifest.parse_object(text, path)["groups"], path)
-    loss_scale = None
-    if _LOSS_SCALE in shared:
-        keys = _LOSS_SCALE, f"{_LOSS_SCALE}_clean_steps"
-        value, clean_steps = (number(shared.get(key), key, path) for key in keys)
-        if not value:
-            raise damaged(path, "has a loss scale of 0")
-        forgiven = number(shared[_FORGIVEN], _FORGIVEN, path) if _FORGIVEN in shared else 0
-        loss_scale = LossScale(value, int(clean_steps), int(forgiven))
+    loss_scale = _loss_scale(shared, path)
     return Saved(path.parent, _checked_groups(groups, path), dict(arrays), loss_scale)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """A pickle may also hold one that is sparse, quantised, nested, or has no data."""
+    is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_plain and tensor.is_cpu and tensor.dtype in tensor_file.DTYPE_NAMES
+
+
+def pickled_source(value: Any, what: object, path: Path) -> Source:
+    if isinstance(value, int | float) and _is_number(value):
+        return scalar(float(value), torch.float64)
+    if not (isinstance(value, torch.Tensor) and is_dense(value)):
+        raise damaged(path, f"has no ordinary tensor for {what}")
+    return sources.from_tensor(value)
 
 
 def load_pickle(path: Path) -> Mapping[Any, Any]:
     """Mapped, so that it takes no memory, and limited to tensors and plain data."""
+    InputFile(path).close()  # torch would wait for ever on a pipe.
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # The unpickler has no one kind.
@@ -139,25 +192,33 @@ def load_pickle(path: Path) -> Mapping[Any, Any]:
 
 def _read_pickle(path: Path) -> Saved:
     loaded = load_pickle(path)
-    optimizer_state.check_version(loaded)
     try:
+        optimizer_state.check_version(loaded)
         arrays = {
-            index: {key: sources.from_tensor(torch.as_tensor(each)) for key, each in state.items()}
+            index: {key: pickled_source(each, key, path) for key, each in state.items()}
             for index, state in loaded["state"].items()
         }
-        loss_scale = optimizer_state.saved_loss_scale(loaded)
+        shared = {}
+        if saved := optimizer_state.saved_loss_scale(loaded):
+            values = {
+                _LOSS_SCALE: saved.value,
+                _CLEAN_STEPS: saved.clean_steps,
+                _FORGIVEN: saved.forgiven,
+            }
+            shared = {key: pickled_source(value, key, path) for key, value in values.items()}
     except (LookupError, AttributeError, TypeError, RuntimeError) as error:
         raise damaged(path, f"is not the state of an Adam or AdamW ({error!r})") from error
-    return Saved(path, _checked_groups(loaded.get("param_groups"), path), arrays, loss_scale)
+    groups = _checked_groups(loaded.get("param_groups"), path)
+    return Saved(path, groups, arrays, _loss_scale(shared, path))
 
 
 def exist(directory: Path) -> bool:
-    return any((directory / name).exists() for name in (FOLDER, *PICKLE_NAMES))
+    return any(paths.exists(directory / name) for name in (FOLDER, *PICKLE_NAMES))
 
 
 def read(directory: Path) -> Saved | None:
     """Headers only. None if the checkpoint has just the model."""
-    if (directory / FOLDER).is_dir():
+    if paths.exists(directory / FOLDER):
         return read_files(_listed(directory))
-    paths = (directory / name for name in PICKLE_NAMES)
-    return next((_read_pickle(path) for path in paths if path.exists()), None)
+    pickles = (directory / name for name in PICKLE_NAMES)
+    return next((_read_pickle(path) for path in pickles if paths.exists(path)), None)

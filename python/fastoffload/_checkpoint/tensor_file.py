@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from fastoffload._planning.layout import ALIGNMENT
 _METADATA = "__metadata__"
 _LENGTH_NBYTES = 8
 _LARGEST_HEADER_NBYTES = 100_000_000  # As the library's.
+_MOST_DIMENSIONS = 64
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -117,20 +119,25 @@ def write(path: Path, sources: Mapping[str, Source], metadata: Mapping[str, str]
             finally:
                 file.close()
             os.replace(unfinished, path)
+            manifest.remember(path, sums)
     finally:
-        unfinished.unlink(missing_ok=True)
-    manifest.remember(path, sums)
+        with suppress(OSError):
+            unfinished.unlink()
 
 
 def _is_counts(value: object) -> bool:
     return isinstance(value, list) and all(type(n) is int and 0 <= n < 1 << 62 for n in value)
 
 
+def is_shape(value: Any) -> bool:
+    return _is_counts(value) and len(value) <= _MOST_DIMENSIONS
+
+
 def _source(file: InputFile, data_start: int, name: str, fields: Any) -> Source:
     if not (
         isinstance(fields, dict)
         and (dtype := _DTYPES.get(str(fields.get("dtype"))))
-        and _is_counts(shape := fields.get("shape"))
+        and is_shape(shape := fields.get("shape"))
         and _is_counts(offsets := fields.get("data_offsets"))
         and len(fields["data_offsets"]) == 2
     ):
@@ -139,13 +146,25 @@ def _source(file: InputFile, data_start: int, name: str, fields: Any) -> Source:
     start, end = (data_start + offset for offset in offsets)
     if end > file.nbytes:
         raise damaged(file.path, f"has {file.nbytes:,} bytes, and {name!r} ends at byte {end:,}")
-    if len(shape) > 64 or math.prod(shape) * dtype.itemsize != end - start:
+    if math.prod(shape) * dtype.itemsize != end - start:
         raise damaged(file.path, f"gives {name!r} a shape that {end - start:,} bytes do not fit")
 
     def read(first: int, out: torch.Tensor) -> None:
         copy(out, file.read(start + first * dtype.itemsize, out.nbytes))
 
     return Source(dtype, torch.Size(shape), lambda: read)
+
+
+def _check_tiling(file: InputFile, data_start: int, fields: Mapping[str, Any]) -> None:
+    """Each byte belongs to one tensor, or an offset that is wrong would give another's values."""
+    end = 0
+    for name in sorted(fields, key=lambda name: fields[name]["data_offsets"]):
+        start, stop = fields[name]["data_offsets"]
+        if start != end:
+            raise damaged(file.path, f"has a gap or an overlap before {name!r}")
+        end = stop
+    if data_start + end != file.nbytes:
+        raise damaged(file.path, f"has {file.nbytes - data_start - end:,} bytes beyond its tensors")
 
 
 def read(path: Path) -> tuple[dict[str, Source], dict[str, str]]:
@@ -158,4 +177,9 @@ def read(path: Path) -> tuple[dict[str, Source], dict[str, str]]:
     fields = manifest.parse_object(file.read_start(data_start)[_LENGTH_NBYTES:], path)
     metadata = fields.pop(_METADATA, None)
     sources = {name: _source(file, data_start, name, each) for name, each in fields.items()}
-    return sources, metadata if isinstance(metadata, dict) else {}
+    _check_tiling(file, data_start, fields)
+    if metadata is None:
+        return sources, {}
+    if not (isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values())):
+        raise damaged(path, "has metadata that is not text")
+    return sources, metadata

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fastoffload._checkpoint import filling, homes, jobs, manifest, sources, tensor_file
+from fastoffload._checkpoint import filling, homes, jobs, manifest, paths, sources, tensor_file
 from fastoffload._checkpoint.files import damaged, inside
 from fastoffload._checkpoint.homes import Param
 from fastoffload._checkpoint.layout import Convert, Layout
 from fastoffload._checkpoint.sources import Source
-from fastoffload._checkpoint.state_files import Saved, load_pickle
+from fastoffload._checkpoint.state_files import Saved, load_pickle, pickled_source
 from fastoffload._planning.layout import Array
 from fastoffload.errors import ConfigError
 
@@ -24,9 +24,9 @@ _NAMES_SHOWN = 3
 def files(directory: Path, names: Sequence[str] = _FILE_NAMES) -> list[Path]:
     """One, or the shards that an index lists. Empty if there is none."""
     for name in names:
-        if (directory / name).exists():
+        if paths.exists(directory / name):
             return [directory / name]
-        if (index := directory / f"{name}.index.json").exists():
+        if paths.exists(index := directory / f"{name}.index.json"):
             shards = manifest.read_object(index).get("weight_map")
             if not isinstance(shards, dict):
                 raise damaged(index, "has no weight_map")
@@ -34,14 +34,14 @@ def files(directory: Path, names: Sequence[str] = _FILE_NAMES) -> list[Path]:
     return []
 
 
-def read(paths: Sequence[Path]) -> dict[str, Source]:
+def read(shards: Sequence[Path]) -> dict[str, Source]:
     found: dict[str, Source] = {}
-    for path in paths:
+    for path in shards:
         if path.suffix == ".safetensors":
             found |= tensor_file.read(path)[0]
         else:
-            loaded = load_pickle(path).items()
-            found |= {name: sources.from_tensor(t) for name, t in loaded if isinstance(t, Tensor)}
+            loaded = ((str(n), t) for n, t in load_pickle(path).items() if isinstance(t, Tensor))
+            found |= {name: pickled_source(tensor, name, path) for name, tensor in loaded}
     return found
 
 
@@ -71,12 +71,12 @@ class Restore:
         self, model: nn.Module, directory: Path, converts: Sequence[Convert], state: Saved | None
     ) -> None:
         self._model = model
-        if not (paths := files(directory)):
+        if not (shards := files(directory)):
             raise ConfigError(
                 f"{str(directory)!r} has no {FILE_NAME}, or other weights. Name a checkpoint's "
                 "own directory, such as output_dir/checkpoint-500."
             )
-        saved = read(paths)
+        saved = read(shards)
         everything = model.state_dict(keep_vars=True)
         self._tensors = {name: t for name, t in everything.items() if isinstance(t, Tensor)}
         own = {name: homes.source_of(tensor) for name, tensor in self._tensors.items()}
@@ -87,12 +87,20 @@ class Restore:
         self._check(directory, layout, saved, [n for n in own if id(self._tensors[n]) not in found])
 
         self._on_engine: dict[Param, Source] = {}
-        self._others: dict[str, Source] = {}
+        self._plain: dict[str, Source] = {}
+        # Buffers, extra state, and whatever the model's own hooks take apart. They are read now,
+        # since the engine would not know that a load had failed over one of them.
+        self._small: dict[str, Tensor] = {}
         for name in found.values():
             source, tensor = layout.restored(name, saved), self._tensors[name]
             param = homes.param_of(tensor)
-            if param is None or param.shape != tensor.shape or not tensor.is_contiguous():
-                self._others[name] = source
+            is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            if is_weight and not source.dtype.is_floating_point:
+                raise damaged(directory, f"has {name} as {source.dtype}")
+            if type(tensor) is nn.Parameter and tensor.is_contiguous() and param is None:
+                self._plain[name] = source
+            elif param is None or param.shape != tensor.shape or not tensor.is_contiguous():
+                self._small[name] = source.whole()
             elif source.dtype != param.dtype:
                 self._on_engine[param] = with_low_half(source, param.name, state)
             else:
@@ -137,13 +145,9 @@ class Restore:
             nbytes = sum(self._on_engine[param].nbytes for param in mine)
             with homes.overwriting_weights(params):
                 jobs.run(self._jobs(mine), "loading the weights", nbytes)
-        small = {}
-        for name, source in self._others.items():
+        for name, source in self._plain.items():
             tensor = self._tensors[name]
-            if type(tensor) is nn.Parameter and tensor.is_contiguous():
-                work = filling.copy(source, tensor.dtype, sources.writer(tensor))
-                jobs.run(work, f"loading {name}", source.nbytes)
-            else:  # Buffers, extra state, and whatever the model's own hooks take apart.
-                small[name] = source.whole()
-        if small:
-            self._model.load_state_dict(small, strict=False)
+            work = filling.copy(source, tensor.dtype, sources.writer(tensor))
+            jobs.run(work, f"loading {name}", source.nbytes)
+        if self._small:
+            self._model.load_state_dict(self._small, strict=False)

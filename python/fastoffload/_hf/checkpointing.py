@@ -14,8 +14,8 @@ import transformers
 from torch import nn
 from transformers import trainer_utils
 
-from fastoffload._checkpoint import checks, homes, manifest, staging, state, state_files
-from fastoffload._checkpoint.files import writing
+from fastoffload._checkpoint import checks, homes, manifest, paths, staging, state, state_files
+from fastoffload._checkpoint.files import reading, writing
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of
 from fastoffload._engine.ranks import Ranks
@@ -31,24 +31,27 @@ _TRAINER_STATE = "trainer_state.json"
 _SCHEDULER = "scheduler.pt"
 
 
+def _children(run_dir: Path) -> list[Path]:
+    return list(run_dir.iterdir()) if paths.is_directory(run_dir) else []
+
+
 def _checkpoints(run_dir: Path) -> list[Path]:
     """Oldest first."""
-    paths = run_dir.iterdir() if run_dir.is_dir() else ()
-    steps = {p: int(m[1]) for p in paths if (m := _CHECKPOINT.fullmatch(p.name)) and p.is_dir()}
-    return sorted(steps, key=steps.__getitem__)
+    steps = {p: int(m[1]) for p in _children(run_dir) if (m := _CHECKPOINT.fullmatch(p.name))}
+    return sorted(filter(paths.is_directory, steps), key=steps.__getitem__)
 
 
 def _leftovers(run_dir: Path) -> list[Path]:
     """The checkpoints whose saving was killed."""
-    paths = run_dir.iterdir() if run_dir.is_dir() else ()
-    return [run_dir / match[2] for path in paths if (match := _LEFTOVER.fullmatch(path.name))]
+    return [run_dir / m[2] for p in _children(run_dir) if (m := _LEFTOVER.fullmatch(p.name))]
 
 
 def _last_whole(run_dir: Path) -> str:
     for final in _leftovers(run_dir):
         staging.recover(final)
     for path in reversed(_checkpoints(run_dir)):
-        missing = checks.missing_file(path) if (path / _TRAINER_STATE).exists() else _TRAINER_STATE
+        has_progress = paths.exists(path / _TRAINER_STATE)
+        missing = checks.missing_file(path) if has_progress else _TRAINER_STATE
         if missing is None:
             return str(path)
         warnings.warn(f"fastoffload: not resuming from {path}: it has no {missing}.", stacklevel=2)
@@ -110,9 +113,9 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
-            ranks = Ranks.current()
-            with ranks.together():
-                last = _last_whole(Path(self.args.output_dir)) if ranks.rank == 0 else None
+            ranks, run_dir = Ranks.current(), Path(self.args.output_dir)
+            with ranks.together(), reading(run_dir):
+                last = _last_whole(run_dir) if ranks.rank == 0 else None
             resume_from_checkpoint = ranks.gather(last)[0]
         # Twice, since the first step may decide how much swap there is.
         callback = _AroundFirstStep(self._before_first_step, self._check_output_dir)
@@ -141,7 +144,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         kept = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
         if kept == 1 and args.metric_for_best_model:
             kept = 2  # The best and the last.
-        with ranks.together():
+        with ranks.together(), writing(run_dir):
             if args.should_save:
                 for final in _leftovers(run_dir):
                     staging.clear(final)
@@ -169,7 +172,8 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """Outside a checkpoint, one rank may call it alone."""
         together = Ranks.current().together() if self._staged else nullcontext()
-        with together, model_files.streaming_saves():
+        directory = Path((args[0] if args else kwargs.get("output_dir")) or self.args.output_dir)
+        with together, writing(directory), model_files.streaming_saves():
             super().save_model(*args, **kwargs)
 
     def _get_output_dir(self, *args: Any, **kwargs: Any) -> Any:
@@ -237,38 +241,42 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             self._verify(directory)
         else:
             checks.verify(directory, Ranks.current(), only_weights=True)
+        with reading(directory):
+            has_manifest = manifest.exists(directory)
         is_loose = engines_of(self.model) == {None}
         if model not in (None, self.model) or (
-            is_loose and model_files.has_adapters(self.model) and not manifest.exists(directory)
+            is_loose and model_files.has_adapters(self.model) and not has_manifest
         ):
             # Stock adapters are small and in fp32, which the master weights then start from.
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif self.is_in_train and (
             type(self)._load_from_checkpoint is Checkpointing._load_from_checkpoint
         ):
-            with Ranks.current().together():
+            with Ranks.current().together(), reading(directory):
                 model_files.restore(self.model, directory, None)
             self._awaits_weights = directory
         else:  # The caller expects them now.
             if is_loose and not model_files.has_adapters(self.model):
-                is_ours = self.is_in_train and manifest.exists(directory)
+                is_ours = self.is_in_train and has_manifest
                 dtype = self.accelerator.offload_dtype if is_ours else None
                 self.accelerator.offload_for_inference(self.model, dtype)
             self._load_weights(directory)
 
     def _load_weights(self, directory: Path) -> None:
-        with Ranks.current().together():
+        with Ranks.current().together(), reading(directory):
             weights = model_files.restore(self.model, directory, None)
-        weights.run()
+        with reading(directory):
+            weights.run()
 
     def _load(self, directory: Path, *, with_optimizer: bool) -> None:
-        with Ranks.current().together():
+        with Ranks.current().together(), reading(directory):
             saved = state_files.read(directory) if with_optimizer else None
             restores: list[Any] = [state.Restore(self.optimizer, saved)] if saved else []
             if self._awaits_weights:
                 restores.insert(0, model_files.restore(self.model, self._awaits_weights, saved))
-        for each in restores:
-            each.run()
+        with reading(directory):
+            for each in restores:
+                each.run()
         self._awaits_weights = None
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -277,10 +285,12 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             return
         directory = Path(checkpoint)
         self._verify(directory)
-        has_state = state_files.exist(directory) and (directory / _SCHEDULER).exists()
+        with Ranks.current().together(), reading(directory):
+            has_state = state_files.exist(directory) and paths.exists(directory / _SCHEDULER)
+            schedule = state_files.load_pickle(directory / _SCHEDULER) if has_state else None
         self._load(directory, with_optimizer=has_state)
         if has_state:
-            self.lr_scheduler.load_state_dict(state_files.load_pickle(directory / _SCHEDULER))
+            self.lr_scheduler.load_state_dict(schedule)
         else:
             warnings.warn(
                 f"fastoffload: {directory} has only the model, so the optimizer and the schedule "

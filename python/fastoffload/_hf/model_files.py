@@ -147,8 +147,31 @@ def converts(model: nn.Module) -> list[Convert]:
     return ways
 
 
+def _misfit(model: Any, adapter: str, saved: Mapping[str, Source]) -> str | None:
+    """PEFT would pass over what is missing, and find the rest only after it had begun."""
+    from peft import get_peft_model_state_dict
+
+    if model.peft_config[adapter].is_prompt_learning:  # Its one tensor is computed, not held.
+        return None
+    wanted = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    if missing := [name for name in wanted if name not in saved]:
+        return f"has no {weights.some(missing)}"
+    places = model.state_dict() | wanted  # Resized embeddings are saved with it.
+    for name, source in saved.items():
+        if name not in places:
+            return f"has {name}, for which there is no place"
+        if source.shape != places[name].shape:
+            return f"has {name} of shape {list(source.shape)}, not {list(places[name].shape)}"
+        if places[name].is_floating_point() and not source.dtype.is_floating_point:
+            return f"has {name} as {source.dtype}"
+    return None
+
+
 class AdapterRestore:
-    """Unlike `load_adapter`, it changes no parameter's dtype and freezes none."""
+    """Unlike `load_adapter`, it changes no parameter's dtype and freezes none.
+
+    Making one checks that the files fit, reads them, and changes nothing.
+    """
 
     def __init__(self, model: Any, directory: Path) -> None:
         self._model = model
@@ -157,10 +180,16 @@ class AdapterRestore:
         for adapter in model.peft_config if is_wrapped else model.active_adapters()[:1]:
             folder = directory / adapter if is_wrapped and adapter != "default" else directory
             if paths := weights.files(folder, _ADAPTER_FILES):
-                self._saved[adapter] = {
+                saved = {
                     name if is_wrapped else name.removeprefix(_ADAPTER_PREFIX): source
                     for name, source in weights.read(paths).items()
                 }
+                if cause := _misfit(model, adapter, saved):
+                    raise ConfigError(
+                        f"{str(folder)!r} {cause}. Give the adapter {adapter!r} the model and the "
+                        "settings that it was saved with."
+                    )
+                self._saved[adapter] = {name: source.whole() for name, source in saved.items()}
         if not self._saved:
             raise ConfigError(
                 f"{str(directory)!r} has no {_ADAPTER_FILES[0]} for the adapters "
@@ -170,15 +199,8 @@ class AdapterRestore:
     def run(self) -> None:
         from peft import set_peft_model_state_dict
 
-        for adapter, saved in self._saved.items():
-            tensors = {name: source.whole() for name, source in saved.items()}
-            result: Any = set_peft_model_state_dict(self._model, tensors, adapter)
-            is_prompt = self._model.peft_config[adapter].is_prompt_learning
-            if result.unexpected_keys and not is_prompt:
-                raise ConfigError(
-                    f"The adapter {adapter!r} has no place for the saved "
-                    f"{weights.some(result.unexpected_keys)}. Use the one that was saved."
-                )
+        for adapter, tensors in self._saved.items():
+            set_peft_model_state_dict(self._model, tensors, adapter)
 
 
 def restore(
