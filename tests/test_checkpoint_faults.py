@@ -20,7 +20,6 @@ ERRNOS = (errno.EIO, errno.ENOSPC, errno.ENOMEM, errno.EINTR, errno.EAGAIN)
 LASTS = ("once", "call", "all")
 SWEEPS = [
     pytest.param(ERRNOS, "once", id="in-rotation-once"),
-    pytest.param(ERRNOS[::-1], "all", id="in-rotation-all"),
     pytest.param([SHORT], "all", id="short-all"),
     pytest.param([STUCK], "all", id="stuck-all"),
     pytest.param([STUCK], "once", id="stuck-once", marks=pytest.mark.slow),
@@ -91,7 +90,9 @@ def contents(directory):
     return {str(path.relative_to(directory)): path.read_bytes() for path in found}
 
 
-@pytest.mark.parametrize(("kinds", "lasts"), SWEEPS)
+@pytest.mark.parametrize(
+    ("kinds", "lasts"), [*SWEEPS, pytest.param(ERRNOS[::-1], "all", id="in-rotation-all")]
+)
 @pytest.mark.parametrize(
     "renames",
     ["exchange", *(pytest.param(each, marks=pytest.mark.slow) for each in ("two", "new"))],

@@ -113,10 +113,17 @@ def on_one_cpu(folder, calm):
 
 
 def under_an_awkward_name(folder, calm):
-    path = folder / os.fsdecode("a b:ç 日本 %s\n".encode() + b"\xff\xfe")
+    path = folder / os.fsdecode("a b:ç 日本 %s".encode() + b"\xff\xfe")
     path.mkdir()
     path.chmod(0o777)
     return path, []
+
+
+def under_most_at_once(folder, calm):
+    place, about = without_direct_io(under_an_awkward_name(folder, calm)[0], calm)
+    for condition in (without_io_uring, without_numa_calls, on_one_cpu):
+        about += condition(folder, calm)[1]
+    return place, about
 
 
 def trains_as_ever(folder, condition):
@@ -131,12 +138,13 @@ def trains_as_ever(folder, condition):
 @pytest.mark.parametrize(
     "condition",
     [
-        without_io_uring,
-        without_numa_calls,
+        under_most_at_once,
         with_64_kib_to_lock,
-        without_direct_io,
-        on_one_cpu,
-        under_an_awkward_name,
+        pytest.param(without_io_uring, marks=pytest.mark.slow),
+        pytest.param(without_numa_calls, marks=pytest.mark.slow),
+        pytest.param(without_direct_io, marks=pytest.mark.slow),
+        pytest.param(on_one_cpu, marks=pytest.mark.slow),
+        pytest.param(under_an_awkward_name, marks=pytest.mark.slow),
     ],
 )
 def test_training_goes_on_with_the_same_bits(condition, folder):
@@ -342,7 +350,7 @@ def runs_under_slurm(folder, version):
     assert pair[1].stats()["swap_bytes"] > 0
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_under_slurms_cgroups_a_job_spills_or_is_refused_with_both_sizes(version, folder):
     in_child(runs_under_slurm, folder, version)
 

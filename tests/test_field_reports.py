@@ -78,7 +78,7 @@ def python_on(cpu, *arguments):
 
 
 @needs_qemu
-@pytest.mark.parametrize("cpu", OLDER_CPUS)
+@pytest.mark.parametrize("cpu", ["Nehalem", pytest.param("Haswell", marks=pytest.mark.slow)])
 def test_the_same_build_chooses_kernels_that_an_older_cpu_can_run(cpu):
     bench = ["bench", "adam", "--json", "--threads", "1", "--size", "1MiB", "--seconds", "0.001"]
     results = json.loads(python_on(cpu, "-S", "-m", "fastoffload", *bench))["results"]

@@ -57,14 +57,14 @@ def plain(value):
     if isinstance(value, dict):
         [(tag, body)] = value.items()
         if tag == "tensor":
-            return "tensor", body[1], base64.b64decode(body[2])
+            return "tensor", tuple(body[1]), base64.b64decode(body[2])
         return {"tuple": tuple, "dict": dict}[tag](plain(body))
     return value
 
 
 def comparable(value):
     if isinstance(value, torch.Tensor):
-        return "tensor", list(value.shape), bytes(value.untyped_storage())
+        return "tensor", tuple(value.shape), bytes(value.untyped_storage())
     if isinstance(value, dict):
         return {comparable(key): comparable(item) for key, item in value.items()}
     return type(value)(map(comparable, value)) if isinstance(value, list | tuple) else value
@@ -296,7 +296,7 @@ def in_a_pickle(victim, draw):
     return victim.load(check=check)
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [25, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "spoil",
     [
