@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -259,6 +260,17 @@ def in_header(name, change):
     return spoil
 
 
+def without(name, tensor):
+    def spoil(saved):
+        with safe_open(saved / name, "pt") as file:
+            metadata = file.metadata()
+        kept = {key: each.clone() for key, each in load_file(saved / name).items() if key != tensor}
+        save_file(kept, saved / name, metadata)
+        manifest.write(saved, manifest.files_in(saved), {})
+
+    return spoil
+
+
 def replaced(name, data, also_remove=()):
     def spoil(saved):
         for each in also_remove:
@@ -305,10 +317,10 @@ MOMENT = "embed.weight/exp_avg"
         (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[48, 101])), r"\[48, 101\], not"),
         (in_header(STATE_FILE, lambda h: h[MOMENT].update(dtype="I32")), "as torch.int32"),
         (in_header(STATE_FILE, lambda h: h[MOMENT].update(data_offsets=[0, 1 << 50])), "ends at"),
-        (in_header(STATE_FILE, lambda h: h.pop(MOMENT)), "no exp_avg for embed.weight"),
-        (in_header(STATE_FILE, lambda h: h.pop("embed.weight/step")), "step of embed.weight"),
+        (without(STATE_FILE, MOMENT), "no exp_avg for embed.weight"),
+        (without(STATE_FILE, "embed.weight/step"), "step of embed.weight"),
         (in_header(STATE_FILE, lambda h: h.pop("__metadata__")), "parameter groups"),
-        (in_header("model.safetensors", lambda h: h.pop("embed.weight")), "no embed.weight"),
+        (without("model.safetensors", "embed.weight"), "no embed.weight"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_changes_nothing(spoil, named, tmp_path):

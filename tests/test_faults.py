@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fastoffload
-import faulty
+import faulty_core
 from checkpoint_support import whole_state
 from fastoffload import _native, errors
 from fastoffload._engine import homes
@@ -36,7 +36,7 @@ FAULTS = [
 @pytest.fixture
 def controls(monkeypatch):
     """The engine runs on the faulty extension, and copies through the mock driver."""
-    module, controls = faulty.load()
+    module, controls = faulty_core.load()
     gc.collect()
     for name in (name for name in vars(module) if not name.startswith("__")):
         monkeypatch.setattr(_native, name, getattr(module, name))

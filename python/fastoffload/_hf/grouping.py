@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fastoffload._checkpoint import manifest
+from fastoffload._checkpoint import manifest, paths
 from fastoffload._checkpoint.files import damaged, writing
 from fastoffload._engine import group
 from fastoffload._hf import hooks
@@ -34,7 +34,7 @@ def save_size(checkpoint: Path, size: int) -> None:
 
 def resumed_size(checkpoint: Path, config: Config) -> int:
     path, saved = checkpoint / _FILE_NAME, 1
-    if path.exists():
+    if paths.exists(path):
         saved = manifest.read_object(path).get(_SETTING, 1)
     if type(saved) is not int or saved < 1:
         raise damaged(path, f"has no valid {_SETTING}")

@@ -126,7 +126,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
-        self._group_size = self._offload.micro_batch_group
         hooks.check_classes()
         loads = trl.will_load_models(args, kwargs)
         with loading(self._offload) if loads and not enabled else nullcontext():
@@ -134,6 +133,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         check_taken_over(self)
 
     def create_accelerator_and_postprocess(self) -> None:
+        # Not in __init__, which a stock Trainer under enable() never runs.
+        self._group_size = self._offload.micro_batch_group
         reading = deepspeed.reading_of(self.args)
         with deepspeed.hidden(self.args, reading):
             self._create_accelerator()
