@@ -1,14 +1,17 @@
 """Running a function on several ranks of this machine, over loopback."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -46,11 +49,15 @@ def _environment(rank, ranks, machines, port):
     }
 
 
-def _run_rank(environment, backend, call, result):
+def _become_rank(environment):
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
     gc.freeze()  # Or each prepare() would walk all that the server has imported.
+
+
+def _run_rank(environment, backend, call, result):
+    _become_rank(environment)
     try:
         if backend == "nccl":
             os.environ["LOCAL_RANK"] = "0"
@@ -92,3 +99,82 @@ def launch(function, ranks, *args, machines=1, device=None):
         errors = [f"{p.stem}: {p.read_text()}" for p in sorted(Path(directory).glob("*.error"))]
         assert not any(codes), "\n".join([f"exit codes {codes}", *errors])
         return [pickle.loads(result.read_bytes()) for result in results]
+
+
+def _run_script(environment, call, errors):
+    os.setsid()
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    _become_rank(environment)
+    multiprocessing.set_start_method("fork", force=True)  # For data loaders, as in a script.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    code = 0
+    try:
+        if int(environment["WORLD_SIZE"]) > 1:
+            dist.init_process_group("gloo")
+        function, args = pickle.loads(call)
+        sys.modules["__main__"].kept = function(*args)
+    except BaseException as error:
+        traceback.print_exc()
+        sys.modules["__main__"].kept, code = error, 1
+    ctypes.pythonapi.Py_Exit(code)  # multiprocessing would skip exit handlers and destructors.
+
+
+def sessions(leaders):
+    """The live processes that `leaders` are, or have started."""
+    found = []
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            state, _, _, session = Path(f"/proc/{pid}/stat").read_text().split(")")[-1].split()[:4]
+            if state != "Z" and int(session) in leaders:
+                found.append(int(pid))
+    return found
+
+
+def until(condition, what, seconds=HANG_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.01)
+
+
+class Job:
+    """Ranks that nobody looks after: each has its own session, and ends as a script does.
+
+    What `function` returns lives until the interpreter exits, like a script's globals.
+    """
+
+    def __init__(self, function, ranks, *args, machines=1):
+        port, call = free_port(), pickle.dumps((function, args))
+        self._directory = tempfile.TemporaryDirectory()
+        self._errors = [Path(self._directory.name, f"{rank}.txt") for rank in range(ranks)]
+        self._processes = []
+        for rank, errors in enumerate(self._errors):
+            errors.touch()
+            environment = os.environ | _environment(rank, ranks, machines, port)
+            process = _context.Process(target=_run_script, args=(environment, call, errors))
+            process.start()
+            self._processes.append(process)
+        self.pids = [process.pid for process in self._processes]
+
+    def is_running(self, rank):
+        return self._processes[rank].is_alive()
+
+    def end_of(self, rank, seconds=HANG_SECONDS):
+        """Its exit code, and all that it wrote to stderr."""
+        self._processes[rank].join(seconds)
+        errors = self._errors[rank].read_text()
+        assert not self.is_running(rank), f"rank {rank} still runs after {seconds} s\n{errors}"
+        return self._processes[rank].exitcode, errors
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        for pid in sessions(self.pids):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._directory.cleanup()

@@ -8,18 +8,18 @@ import pickle
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from fastoffload._engine.line import Line
 from fastoffload._planning.layout import Seat
 from fastoffload.errors import EngineError, FastOffloadError, UnsupportedError
 
 _T = TypeVar("_T")
-_VALUE_COUNT = 4
+_VALUE_COUNT = 5
 _PIECE_NBYTES = 64 << 20
 
 
@@ -31,16 +31,6 @@ def _machine_key() -> tuple[object, ...]:
     except OSError:
         boot, pids = os.uname().nodename, 0
     return os.environ.get("GROUP_RANK"), boot, pids
-
-
-def job_timeout() -> timedelta | None:
-    """What the default group was given, as by Trainer's ddp_timeout. torch has no public way."""
-    try:
-        group: Any = dist.group.WORLD
-        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
-    except (AttributeError, RuntimeError):
-        return None
-    return timeout
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -60,8 +50,10 @@ class Ranks:
         self.rank = rank
         self.size = size
         self.serials = itertools.count(1)  # For what all ranks make together.
-        self._group = dist.new_group(backend="gloo", timeout=job_timeout()) if size > 1 else None
-        keys, cpus = zip(*self.gather((_machine_key(), os.sched_getaffinity(0))), strict=True)
+        if size > 1:
+            self.line = Line()
+        about = _machine_key(), os.sched_getaffinity(0), os.getpid()
+        keys, cpus, pids = zip(*self.gather(about), strict=True)
         self.machines = [
             [other for other in range(size) if keys[other] == key] for key in dict.fromkeys(keys)
         ]
@@ -70,6 +62,8 @@ class Ranks:
         self.local_size = len(self.neighbours)
         self.machine_count = len(self.machines)
         self.cpu_sharers = sum(bool(cpus[other] & cpus[rank]) for other in self.neighbours)
+        if size > 1:
+            self.line.watch({other: pids[other] for other in self.neighbours if other != rank})
 
     @classmethod
     def current(cls) -> Ranks:
@@ -89,17 +83,25 @@ class Ranks:
         """Returns each rank's `values`. Ranks that came for different purposes all raise."""
         if self.size == 1:
             return [list(values)]
+        with self._meeting(purpose, *values) as rows:
+            return rows
+
+    @contextmanager
+    def _meeting(self, purpose: str, *values: int) -> Iterator[list[list[int]]]:
+        """As `meet`. The block has the messages that the others then count on."""
         row = [zlib.crc32(purpose.encode()), *values, *[0] * (_VALUE_COUNT - len(values))]
-        rows = [t.tolist() for t in self._all_gather(torch.tensor(row, device="cpu"), purpose)]
-        if any(each[0] != row[0] for each in rows):
-            purposes = self.gather(purpose)
-            other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
-            raise UnsupportedError(
-                f"The ranks have parted ways: rank 0 is {purposes[0]} while rank {other} is "
-                f"{purposes[other]}. Every rank must make the same steps, saves and edits of "
-                "weights, in the same order."
-            )
-        return [each[1 : 1 + len(values)] for each in rows]
+        with self.line.talking(purpose):
+            rows = [each.tolist() for each in self._all_gather(torch.tensor(row, device="cpu"))]
+            if all(each[0] == row[0] for each in rows):
+                yield [each[1 : 1 + len(values)] for each in rows]
+                return
+        purposes = self.gather(purpose)
+        other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
+        raise UnsupportedError(
+            f"The ranks have parted ways: rank 0 is {purposes[0]} while rank {other} is "
+            f"{purposes[other]}. Every rank must make the same steps, saves and edits of "
+            "weights, in the same order."
+        )
 
     def barrier(self) -> None:
         self.meet("waiting for the others")
@@ -108,10 +110,10 @@ class Ranks:
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
-        purpose = "comparing notes"
-        sizes = [size for (size,) in self.meet(purpose, len(data))]
-        padded = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
-        return [pickle.loads(each.numpy().tobytes()) for each in self._all_gather(padded, purpose)]
+        with self._meeting("comparing notes", len(data)) as sizes:
+            padded = bytearray(data.ljust(max(size for (size,) in sizes)))
+            gathered = self._all_gather(torch.frombuffer(padded, dtype=torch.uint8))
+        return [pickle.loads(each.numpy().tobytes()) for each in gathered]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -122,6 +124,10 @@ class Ranks:
             ours = isinstance(error, FastOffloadError)
             self.gather((type(error), str(error)) if ours else (EngineError, repr(error)))
             raise
+        except BaseException as interrupt:  # It must not wait for the others to be told.
+            if self.size > 1:
+                self.line.hang_up(interrupt)
+            raise
         failures: list[tuple[type[Exception], str] | None] = self.gather(None)
         for rank, failure in enumerate(failures):
             if failure:
@@ -131,31 +137,29 @@ class Ranks:
         """`tensor` is contiguous, and on any device. So are those of the next two."""
         if self.size == 1:
             return
-        self.meet(f"taking {tensor.nbytes:,} bytes from rank {source}")
-        for piece in _pieces(tensor):
-            on_cpu = piece.cpu()
-            dist.broadcast(on_cpu, source, self._group)
-            piece.copy_(on_cpu)
+        with self._meeting(f"taking {tensor.nbytes:,} bytes from rank {source}"):
+            for piece in _pieces(tensor):
+                on_cpu = piece.cpu()
+                work = dist.broadcast(on_cpu, source, self.line.group, async_op=True)
+                self.line.finish_collective(work)
+                piece.copy_(on_cpu)
 
     def send(self, tensor: torch.Tensor, target: int) -> None:
-        for piece in _pieces(tensor):
-            dist.send(piece.cpu(), target, self._group)
+        with self.line.talking(f"sending to rank {target}"):
+            for piece in _pieces(tensor):
+                self.line.finish_messages([dist.isend(piece.cpu(), target, self.line.group)])
 
     def receive(self, tensor: torch.Tensor, source: int) -> None:
-        for piece in _pieces(tensor):
-            on_cpu = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
-            dist.recv(on_cpu, source, self._group)
-            piece.copy_(on_cpu)
+        with self.line.talking(f"receiving from rank {source}"):
+            for piece in _pieces(tensor):
+                on_cpu = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
+                self.line.finish_messages([dist.irecv(on_cpu, source, self.line.group)])
+                piece.copy_(on_cpu)
 
-    def _all_gather(self, tensor: torch.Tensor, purpose: str) -> list[torch.Tensor]:
+    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         # gloo's own thread writes the result, and would not share this one's inference mode.
         with torch.inference_mode(False):
             gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-            try:
-                dist.all_gather(gathered, tensor.clone(), self._group)
-            except RuntimeError as error:
-                raise EngineError(
-                    f"Rank {self.rank} has lost the other ranks while {purpose}, which all must do "
-                    f"({error}). See the error of the one that ended first, if it has one."
-                ) from error
+            work = dist.all_gather(gathered, tensor.clone(), self.line.group, async_op=True)
+            self.line.finish_collective(work)
         return gathered

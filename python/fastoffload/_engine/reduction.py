@@ -7,6 +7,7 @@ what to exchange. A rank that has no gradient for a tensor sends nothing, which 
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -20,6 +21,8 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
 from fastoffload._engine.wire import Transfer, Wire
 from fastoffload.errors import EngineError
+
+_FAILED_PASS = -2  # As a pass's id: an exchange raised, perhaps after backward had ended.
 
 
 class Status(IntEnum):
@@ -133,22 +136,35 @@ class Reducer:
 
     def _meet(self, status: Status) -> Status | None:
         """One round. If there was nothing left to exchange, returns the least of the statuses."""
+        try:
+            rows, held = self._compare(status)
+            try:
+                return self._exchange(rows, held)
+            except Exception:
+                self._watched_pass = _FAILED_PASS
+                raise
+        except (KeyboardInterrupt, SystemExit) as interrupt:  # Between any two messages, perhaps.
+            self._ranks.line.hang_up(interrupt)
+            raise
+
+    def _compare(self, status: Status) -> tuple[list[list[int]], list[frozenset[int]]]:
         mine = frozenset(self._held)
         with self._stalls.on("reduction"):
             digest = hash(tuple(sorted(mine)))
-            values = status, digest, self._held_nbytes, self._abandoned_count
-            rows = self._ranks.meet(self._purpose, *values)
+            counts = self._abandoned_count, self._wire.started_count
+            rows = self._ranks.meet(self._purpose, status, digest, self._held_nbytes, *counts)
+            self._check_started([row[4] for row in rows])
             self._check_abandoned([row[3] for row in rows])
             alike = all(row[1] == digest for row in rows)
-            held = [mine] * len(rows) if alike else self._ranks.gather(mine)
+            return rows, [mine] * len(rows) if alike else self._ranks.gather(mine)
+
+    def _exchange(self, rows: list[list[int]], held: list[frozenset[int]]) -> Status | None:
         if not any(held):
-            while self._exchanges:
-                self._finish_transfers()
-                self._advance()
+            self._finish_exchanges()
             return Status(min(row[0] for row in rows))
         excess = {
             rank: nbytes - self._bucket_nbytes
-            for rank, (theirs, _, nbytes, _) in enumerate(rows)
+            for rank, (theirs, _, nbytes, *_) in enumerate(rows)
             if theirs == Status.FULL
         }
         chosen = choose(held, excess, lambda index: self._entries[index].weight.nbytes)
@@ -158,9 +174,27 @@ class Reducer:
         self._finish_transfers()
         exchange = _Exchange(items, self._averager.stages(items))
         exchange.transfer = next(exchange.stages)
-        self._advance()
-        self._exchanges.append(exchange)
+        earlier = list(self._exchanges)
+        self._exchanges.append(exchange)  # Now, so that it is waited for whatever raises next.
+        self._advance(earlier)
         return None
+
+    def _finish_exchanges(self) -> None:
+        # Beyond two ranks the others wait for this one's sums.
+        with self._ranks.line.committed() if self._ranks.size > 2 else nullcontext():
+            while self._exchanges:
+                self._finish_transfers()
+                self._advance(list(self._exchanges))
+
+    def _check_started(self, counts: Sequence[int]) -> None:
+        if len(set(counts)) > 1:
+            error = EngineError(
+                f"Rank {counts.index(min(counts))} raised in the middle of an exchange of "
+                "gradients, which the others cannot take back. See its error, then start the job "
+                "again and resume from the last checkpoint."
+            )
+            self._ranks.line.hang_up(error)
+            raise error
 
     def _check_abandoned(self, counts: Sequence[int]) -> None:
         if len(set(counts)) > 1:
@@ -188,8 +222,8 @@ class Reducer:
                     self._wire.finish(exchange.transfer)
             exchange.transfer = None
 
-    def _advance(self) -> None:
-        for exchange in list(self._exchanges):
+    def _advance(self, exchanges: Sequence[_Exchange]) -> None:
+        for exchange in exchanges:
             exchange.transfer = next(exchange.stages, None)
             if exchange.transfer is None:
                 self._exchanges = deque(each for each in self._exchanges if each is not exchange)

@@ -70,7 +70,7 @@ class Sharing:
             if self._ranks.machine_count == 1:
                 self._announce(entries)
             else:  # Ranks that skipped different layers have learnt different orders.
-                with self._pipeline.stalls.on("sharing"):
+                with self._pipeline.stalls.on("sharing"), self._ranks.line.committed():
                     for batch in self._batches(sorted(entries, key=lambda entry: entry.index)):
                         self._carry(batch)
 

@@ -1,13 +1,13 @@
 """Bulk transfers between the ranks' devices, through torch.distributed."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fastoffload._engine.ranks import job_timeout
+from fastoffload._engine.line import WIRE_TAG, job_timeout
+from fastoffload._engine.ranks import Ranks
 from fastoffload._planning.layout import SLOT_ALIGNMENT, round_up
 
 Parcel = tuple[torch.Tensor, int]  # A contiguous tensor, and the rank at the other end.
@@ -25,17 +25,22 @@ class Wire:
     def __init__(self, device: torch.device, serial: int) -> None:
         self.model = f"prepared model {serial}"  # What ranks that meet must agree on.
         self.sent_nbytes = 0
+        self.started_count = 0  # Of transfers. The same on all ranks, whenever they meet.
         self.has_reduce_scatter = device.type == "cuda"  # gloo makes it of an all-reduce.
         self._device = device
-        on_gpu = device.type == "cuda"
-        backend = "nccl" if on_gpu else "gloo"
-        # A second NCCL communicator would cost memory on the GPU and in RAM.
-        self._group = None
-        if f"{device.type}:{backend}" not in dist.get_backend_config():
-            self._group = dist.new_group(backend=backend, timeout=job_timeout())
-        self._waiting_stream = torch.cuda.Stream(device) if on_gpu else None
-        # NCCL connects on first use, which must involve every rank.
-        dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+        self._line = Ranks.current().line
+        self._purpose = f"exchanging tensors of {self.model}"
+        self._group = self._line.group
+        self._waiting_stream = None
+        if device.type == "cuda":
+            self._waiting_stream = torch.cuda.Stream(device)
+            with self._line.talking(self._purpose):
+                # A second NCCL communicator would cost memory on the GPU and in RAM.
+                self._group = None
+                if "cuda:nccl" not in dist.get_backend_config():
+                    self._group = dist.new_group(backend="nccl", timeout=job_timeout())
+                # NCCL connects on first use, which must involve every rank.
+                dist.all_reduce(torch.zeros(1, device=device), group=self._group)
 
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device=self._device)
@@ -43,19 +48,24 @@ class Wire:
     def start(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> Transfer:
         """After all that is now queued on the current stream."""
         operations = [
-            dist.P2POp(operation, tensor.view(-1).view(torch.uint8), peer, self._group)
+            dist.P2POp(operation, tensor.view(-1).view(torch.uint8), peer, self._group, WIRE_TAG)
             for operation, parcels in ((dist.irecv, receives), (dist.isend, sends))
             for tensor, peer in parcels
             if tensor.numel()
         ]
         self.sent_nbytes += sum(tensor.nbytes for tensor, _ in sends)
-        works = dist.batch_isend_irecv(operations) if operations else []
+        with self._line.talking(self._purpose):
+            works = dist.batch_isend_irecv(operations) if operations else []
+            self.started_count += 1
         return Transfer(works, [tensor for tensor, _ in (*sends, *receives)])
 
     def start_reduce_scatter(self, rows: torch.Tensor, total: torch.Tensor) -> Transfer:
         """On every rank. `total` gets the sum over the ranks of this one's row."""
         self.sent_nbytes += rows.nbytes - total.nbytes
-        work = dist.reduce_scatter_tensor(total, rows.view(-1), group=self._group, async_op=True)
+        with self._line.talking(self._purpose):
+            flat = rows.view(-1)
+            work = dist.reduce_scatter_tensor(total, flat, group=self._group, async_op=True)
+            self.started_count += 1
         return Transfer([work], [rows, total])
 
     def start_packed(
@@ -90,9 +100,11 @@ class Wire:
 
     def finish(self, transfer: Transfer) -> None:
         """The host waits, which bounds the memory in flight. Queued compute runs on meanwhile."""
-        stream = self._waiting_stream
-        with torch.cuda.stream(stream) if stream else nullcontext():
-            for work in transfer.works:
-                work.wait()
-        if stream:
-            stream.synchronize()
+        with self._line.talking(self._purpose):
+            if self._waiting_stream is None:
+                self._line.finish_messages(transfer.works)
+                return
+            with torch.cuda.stream(self._waiting_stream):
+                for work in transfer.works:
+                    work.wait()
+            self._line.poll(self._waiting_stream.query)
