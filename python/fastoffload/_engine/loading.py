@@ -23,6 +23,7 @@ from fastoffload._engine.paging import (
     MappedFiles,
     Trimmer,
     drop_file_pages,
+    map_file,
     return_freed_memory,
 )
 from fastoffload._engine.siblings import Siblings
@@ -41,8 +42,7 @@ def _file_memory(directory: Path, nbytes: int) -> torch.Tensor:
         with tempfile.TemporaryFile(dir=directory) as file:
             # Reserved now: a full disk under a mapping is a SIGBUS, not an error.
             os.posix_fallocate(file.fileno(), 0, nbytes)
-            path = f"/proc/self/fd/{file.fileno()}"
-            return torch.from_file(path, True, nbytes, dtype=torch.uint8, device="cpu")
+            return map_file(f"/proc/self/fd/{file.fileno()}", nbytes, shared=True)
     except OSError as error:
         raise BudgetError(
             f"swap_dir={str(directory)!r} cannot take {format_size(nbytes)} more of the model "
@@ -59,7 +59,7 @@ def _local_rank_count() -> int:
 class _Loader:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._files = MappedFiles()
+        self._files = MappedFiles(for_later_tensors=True)
         self._pages = CheckpointPages()
         self._rank_count = _local_rank_count()
         self._in_ram: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -87,6 +88,19 @@ def _unmap_file_pages(addresses: range) -> None:
 _mapping_of: weakref.WeakKeyDictionary[torch.UntypedStorage, range] = weakref.WeakKeyDictionary()
 
 
+def _containing(address: int, mappings: Sequence[range]) -> range:
+    """`mappings` are in order. Empty if none has it."""
+    index = bisect_right(mappings, address, key=lambda each: each.start) - 1
+    return mappings[index] if index >= 0 and address in mappings[index] else range(0)
+
+
+def map_file(path: str, nbytes: int, *, shared: bool) -> torch.Tensor:
+    """Its place is noted, which spares a search through a list that grows with each of these."""
+    mapped = torch.from_file(path, shared, nbytes, dtype=torch.uint8, device="cpu")
+    _mapping_of[mapped.untyped_storage()] = range(mapped.data_ptr(), mapped.data_ptr() + nbytes)
+    return mapped
+
+
 def drop_file_pages(tensor: torch.Tensor) -> None:
     """If `tensor` maps a file, stop holding its pages. No other thread may be writing near it."""
     if not tensor.is_cpu or not tensor.numel() or tensor.untyped_storage().resizable():
@@ -132,9 +146,13 @@ made_here: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class MappedFiles:
-    """Remembers what it has found, since one checkpoint mapping backs hundreds of tensors."""
+    """Reads the list of mappings as seldom as it can: that takes longer the more tensors there are.
 
-    def __init__(self) -> None:
+    Unless `for_later_tensors`, it answers only for tensors that are older than its first answer.
+    """
+
+    def __init__(self, *, for_later_tensors: bool = False) -> None:
+        self._for_later_tensors = for_later_tensors
         self._ranges: list[range] = []
 
     def back(self, tensor: torch.Tensor) -> bool:
@@ -143,10 +161,15 @@ class MappedFiles:
             return False
         if storage in made_here:
             return False
-        address = storage.data_ptr()
-        if not any(address in known for known in self._ranges):
+        if storage in _mapping_of:
+            return bool(_mapping_of[storage])
+        mapping = _containing(storage.data_ptr(), self._ranges)
+        if not mapping and (self._for_later_tensors or not self._ranges):
             self._ranges = [addresses for addresses, _ in _file_mappings()]
-        return any(address in known for known in self._ranges)
+            mapping = _containing(storage.data_ptr(), self._ranges)
+        if not self._for_later_tensors:  # Or the list may be out of date.
+            _mapping_of[storage] = mapping
+        return bool(mapping)
 
 
 class Trimmer:

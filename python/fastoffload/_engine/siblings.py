@@ -1,8 +1,9 @@
 """One copy, between a machine's ranks, of each tensor that loading had to cast or fuse.
 
 Every rank computes the tensor. The first to get there puts it in a nameless file, and the others
-find that among its open files. All map it copy-on-write, so each still has a tensor of its own.
-This needs no process group, which often does not exist yet, and no rank waits for another to come.
+find that among its open files, near a descriptor that the tensor's checksum names. All map it copy-
+on-write, so each still has a tensor of its own. This needs no process group, which often does not
+exist yet, and no rank waits for another to come.
 """
 
 import fcntl
@@ -18,11 +19,13 @@ from typing import IO
 
 import torch
 
-from fastoffload._engine.paging import drop_file_pages, made_here
+from fastoffload._engine.paging import drop_file_pages, made_here, map_file
 from fastoffload._sizes import MIB
 
 _PREFIX = "fastoffload-loaded"
 _PIECE_NBYTES = 4 * MIB
+_MOST_FILES = 1 << 16  # Each is a mapping too, and a process may have about this many.
+_MOST_GAPS = 16  # In a row. Files that were closed leave them.
 
 
 def _launched_together() -> list[int]:
@@ -41,8 +44,7 @@ def _map_if_equal(path: str, data: torch.Tensor) -> torch.Tensor | None:
     with open(path, "rb") as file:  # Held, in case its maker lets go meanwhile.
         if os.fstat(file.fileno()).st_size != len(data):
             return None
-        held = f"/proc/self/fd/{file.fileno()}"
-        mapped = torch.from_file(held, False, len(data), dtype=torch.uint8, device="cpu")
+        mapped = map_file(f"/proc/self/fd/{file.fileno()}", len(data), shared=False)
     for theirs, ours in zip(mapped.split(_PIECE_NBYTES), data.split(_PIECE_NBYTES), strict=True):
         if not (theirs.numpy() == ours.numpy()).all():
             return None
@@ -58,18 +60,31 @@ def _create(name: str, directory: Path | None) -> IO[bytes]:
     return open(descriptor, "wb")
 
 
+def _first_descriptor(checksum: int) -> int:
+    """A file takes the first free one from there on, so that a search need not read them all.
+
+    The lower half is left to the rest of the process, and the top to those that collide.
+    """
+    half = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _MOST_FILES)
+    return half + checksum % (half * 3 // 4)
+
+
 class Siblings:
     def __init__(self, rank_count: int) -> None:
         self._rank_count = rank_count
         self._pids: list[int] = []
 
-    def _candidates(self, name: str) -> Iterator[str]:
+    def _candidates(self, name: str, first: int) -> Iterator[str]:
         for pid in self._pids:
-            with suppress(OSError):
-                for number in os.listdir(f"/proc/{pid}/fd"):
-                    with suppress(OSError):
-                        if name in os.readlink(path := f"/proc/{pid}/fd/{number}"):
-                            yield path
+            number, gaps = first, 0
+            while gaps < _MOST_GAPS:
+                path, number = f"/proc/{pid}/fd/{number}", number + 1
+                try:
+                    target, gaps = os.readlink(path), 0
+                except OSError:
+                    target, gaps = "", gaps + 1
+                if name in target:
+                    yield path
 
     def can_share(self) -> bool:
         if len(self._pids) < self._rank_count - 1:
@@ -80,29 +95,30 @@ class Siblings:
         """An equal of `tensor`, in RAM or in a file in `directory`. None if that cannot be."""
         data = tensor.detach().view(-1).view(torch.uint8)
         place = "ram" if directory is None else "disk"
-        name = f"{_PREFIX}-{place}-{zlib.crc32(data.numpy().data):08x}"
+        checksum = zlib.crc32(data.numpy().data)
+        name, first = f"{_PREFIX}-{place}-{checksum:08x}", _first_descriptor(checksum)
         try:
             with ExitStack() as stack:
                 lock = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
                 stack.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX)  # The one thing that all have in common.
-                found = (_map_if_equal(path, data) for path in self._candidates(name))
+                found = (_map_if_equal(path, data) for path in self._candidates(name, first))
                 mapped = next((each for each in found if each is not None), None)
                 if mapped is None:
-                    mapped = self._offer(name, data, directory)
+                    mapped = self._offer(name, first, data, directory)
         except (OSError, RuntimeError):  # The caller keeps its own copy, within its own share.
             return None
-        return None if mapped is None else mapped.view(tensor.dtype).view(tensor.shape)
+        return mapped.view(tensor.dtype).view(tensor.shape)
 
-    def _offer(self, name: str, data: torch.Tensor, directory: Path | None) -> torch.Tensor | None:
-        with ExitStack() as stack:
-            file = stack.enter_context(_create(name, directory))
-            if file.fileno() > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
-                return None
+    def _offer(
+        self, name: str, first: int, data: torch.Tensor, directory: Path | None
+    ) -> torch.Tensor:
+        with ExitStack() as stack, _create(name, directory) as file:
+            descriptor = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, first)
+            stack.callback(os.close, descriptor)
             file.write(data.numpy().data)
             file.flush()
-            path = f"/proc/self/fd/{file.fileno()}"
-            mapped = torch.from_file(path, False, len(data), dtype=torch.uint8, device="cpu")
+            mapped = map_file(f"/proc/self/fd/{descriptor}", len(data), shared=False)
             if directory is None:
                 mapped[:: resource.getpagesize()].max()  # So that it shows as this rank's memory.
                 made_here.add(mapped.untyped_storage())
