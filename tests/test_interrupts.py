@@ -1,7 +1,9 @@
 """Ctrl-C ends every wait, an error in a pass leaves the engine usable, and exit is clean."""
 
+import contextlib
 import fcntl
 import gc
+import inspect
 import itertools
 import os
 import signal
@@ -28,7 +30,7 @@ from launch import Job, launch, until
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, budget, offload, train
 
 CPU = torch.device("cpu")
-PACKAGE = str(Path(fastoffload.__file__).parent)
+ENGINE_CODE = (str(Path(fastoffload.__file__).parent), contextlib.__file__)
 HANG_SECONDS = 30  # What is waited for never comes, so this is a limit on a hang and not a speed.
 
 
@@ -225,9 +227,9 @@ class InterruptAt:
         self.left = nth
 
     def _event(self, frame, event, _):
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(ENGINE_CODE):
             # Not on resuming a generator: raised from here, it would skip that one's handlers.
-            if event == "call" and frame.f_code.co_flags & 0x20:
+            if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
                 return
             self.left -= 1
             if self.left == -1:
