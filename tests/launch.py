@@ -23,7 +23,13 @@ GRACE_SECONDS = 1  # For the other ranks to tell their side, once one has failed
 
 # Forked from a server that has imported everything, a rank starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "transformers.trainer", "fastoffload"])
+_context.set_forkserver_preload(
+    [
+        *("pytest", "torch", "torch._dynamo", "torch.testing._comparison"),
+        *("transformers.trainer", "transformers.models.gpt2.modeling_gpt2"),
+        *("fastoffload._hf.trainer", "fastoffload._saving"),
+    ]
+)
 
 
 def free_port():

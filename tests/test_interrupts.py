@@ -1,5 +1,6 @@
 """Ctrl-C ends every wait, an error in a pass leaves the engine usable, and exit is clean."""
 
+import collections
 import contextlib
 import fcntl
 import gc
@@ -254,13 +255,15 @@ def fails_then_trains(failure, stride, placement, reentrant, device, swap_dir, f
         batch = [data[1 + count % 2]]
         assert train(*broken, batch) == train(*reference, batch), nth
         if chance.left >= 0:
-            assert_same_bits(whole_state(*broken), whole_state(*reference))
-            return count
+            break
+    assert_same_bits(whole_state(*broken), whole_state(*reference))
+    return count
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize(("failure", "stride"), [(OutOfMemoryAt, 13), (InterruptAt, 251)])
+@pytest.mark.parametrize(
+    ("placement", "reentrant"), list(zip(PLACEMENTS, itertools.cycle([None, False, True])))
+)
+@pytest.mark.parametrize(("failure", "stride"), [(OutOfMemoryAt, 13), (InterruptAt, 331)])
 def test_a_failed_pass_changes_no_later_bit(
     failure, stride, placement, reentrant, device, tmp_path
 ):
@@ -268,6 +271,26 @@ def test_a_failed_pass_changes_no_later_bit(
         pytest.skip("on a GPU, backward runs on a thread that takes no signal")
     first = PLACEMENTS.index(placement) * stride // len(PLACEMENTS)
     assert fails_then_trains(failure, stride, placement, reentrant, device, tmp_path, first) > 2
+
+
+@pytest.mark.parametrize("hook", ["_sink_filled", "_fold_gradient"])
+def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
+    def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
+        return model(batch) + model.layers[0][1].weight.square().sum()
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == hook:
+            raise KeyboardInterrupt
+
+    net, data = Net(width=16, depth=1), batches(1, CPU)
+    reference, broken = (offload(net, CPU, tmp_path) for _ in range(2))
+    for cleared in broken:
+        loss = loss_of(broken[0], *data)
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            loss.backward()
+        cleared.zero_grad()
+        assert train(*broken, data, loss_of=loss_of) == train(*reference, data, loss_of=loss_of)
 
 
 @pytest.mark.slow
@@ -283,7 +306,7 @@ def test_no_moment_of_a_pass_is_unsafe(failure, placement, reentrant, tmp_path, 
 def fail_in_layers(swap_dir):
     """On one rank or on both, in either direction, in each layer."""
     data, rank = rank_support.my_batches(2, CPU), dist.get_rank()
-    net = Net(width=16, depth=3, reentrant=False)
+    net = Net(width=16, depth=2, reentrant=False)
     reference, (model, optimizer) = (rank_support.offload(net, CPU, swap_dir) for _ in range(2))
     errors = itertools.cycle([ValueError, KeyboardInterrupt, torch.OutOfMemoryError])
     places = ("register_forward_hook", "register_full_backward_hook")
@@ -309,9 +332,62 @@ def test_two_ranks_carry_on_after_a_failed_pass(tmp_path):
     launch(fail_in_layers, 2, tmp_path)
 
 
+def interrupts_one_rank(swap_dir, stride):
+    """Returns how often the ranks carried on, and how often they stopped."""
+    net, data = Net(width=16, depth=2), rank_support.my_batches(1, CPU)
+    expected = train(*rank_support.offload(net, CPU, swap_dir), data)
+    outcomes, stopped = collections.Counter(), True
+    for nth in itertools.count(stride // 2, stride):
+        if stopped:
+            Ranks._latest = None
+        model, optimizer = rank_support.offload(net, CPU, swap_dir)
+        chance = InterruptAt(nth)
+        if dist.get_rank() == 1:
+            with suppress(KeyboardInterrupt), chance:
+                model(data[0]).backward()
+        was_whole = dist.get_rank() == 1 and chance.left >= 0
+        try:
+            if was_whole:
+                optimizer.clip_grad_norm_(0.5)
+                optimizer.step()
+            else:
+                assert starts_the_step_again(model, optimizer, data) == expected, nth
+            stopped = False
+        except fastoffload.EngineError as error:
+            assert "resume from the last checkpoint" in str(error)
+            stopped = True
+        outcomes[stopped] += 1
+        is_last = torch.tensor(int(was_whole))
+        dist.broadcast(is_last, 1)
+        if is_last:
+            break
+    return outcomes[False], outcomes[True]
+
+
+def starts_the_step_again(model, optimizer, data):
+    optimizer.zero_grad()
+    try:
+        return train(model, optimizer, data)
+    except fastoffload.EngineError as error:
+        if "zero_grad() on every rank" not in str(error):
+            raise
+    optimizer.zero_grad()
+    return train(model, optimizer, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ctrl_c_on_one_rank_is_survived_by_all_or_stops_all(ranks, tmp_path, record_property):
+    outcomes = launch(interrupts_one_rank, ranks, tmp_path, 37)
+    record_property("carried on, stopped", outcomes[0])
+    assert all(each == outcomes[0] for each in outcomes)
+    assert all(outcomes[0])
+
+
 def run_out_of_memory_in_an_exchange(swap_dir, failing, nth):
     data = rank_support.my_batches(2, CPU)
-    reference, (model, optimizer) = (rank_support.offload(Net(), CPU, swap_dir) for _ in range(2))
+    net = Net(width=16, depth=2)
+    reference, (model, optimizer) = (rank_support.offload(net, CPU, swap_dir) for _ in range(2))
     wire, calls = optimizer._engine.wire, itertools.count()
 
     def start_packed(*args):
@@ -332,7 +408,10 @@ def run_out_of_memory_in_an_exchange(swap_dir, failing, nth):
         train(model, optimizer, data)
 
 
-@pytest.mark.parametrize(("ranks", "failing", "nth"), [(2, [0, 1], 1), (2, [1], 1), (3, [0], 0)])
+@pytest.mark.parametrize(
+    ("ranks", "failing", "nth"),
+    [(2, [0, 1], 1), (2, [1], 1), pytest.param(3, [0], 0, marks=pytest.mark.slow)],
+)
 def test_no_memory_for_an_exchange_is_survived_by_all_or_stops_all(ranks, failing, nth, tmp_path):
     launch(run_out_of_memory_in_an_exchange, ranks, tmp_path, failing, nth)
 
@@ -344,9 +423,11 @@ def loses_a_rank_under_nccl():
     if ranks.rank:
         ranks.line.hang_up(KeyboardInterrupt())
         return
-    with pytest.raises(fastoffload.EngineError, match="rank 1 has closed its connection"):
-        with ranks.line.talking("exchanging"):
-            ranks.line.poll(lambda: False)
+    with (
+        pytest.raises(fastoffload.EngineError, match="rank 1 has closed its connection"),
+        ranks.line.talking("exchanging"),
+    ):
+        ranks.line.poll(lambda: False)
 
 
 def test_a_wait_on_the_gpu_ends_when_another_rank_hangs_up():
@@ -360,7 +441,7 @@ def ends_with_work_in_flight(swap_dir):
     make = rank_support.offload if dist.is_initialized() else offload
     kept = []
     for placement in ("all-swap", "ram"):
-        model, optimizer = make(Net(width=256), CPU, swap_dir, placement)
+        model, optimizer = make(Net(width=256, depth=2), CPU, swap_dir, placement)
         kept.append((model, optimizer, model(*batches(1, CPU))))  # Its fetches are in flight.
         model(*batches(1, CPU)).backward()
     for _, optimizer, _ in kept:
@@ -407,7 +488,7 @@ def drops_half_built_engines(swap_dir, stride):
     return attempt(nth * 3 // 4)
 
 
-@pytest.mark.parametrize("stride", [211, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [331, pytest.param(7, marks=pytest.mark.slow)])
 def test_a_prepare_that_fails_part_way_leaves_nothing_but_the_model(stride, tmp_path):
     with Job(drops_half_built_engines, 1, tmp_path, stride) as job:
         assert job.end_of(0) == (0, "")

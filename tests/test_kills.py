@@ -65,7 +65,8 @@ def job(folder):
     diary.note("start")
     model = tiny_gpt2(n_layer=2)
     config = shared_budget("all-swap", model, CPU, folder / "swap")
-    data = token_dataset(rows=16)  # The second epoch has new workers.
+    # Two epochs, and whole ones: resumed from the last step within one, Trainer takes one more.
+    data = token_dataset(rows=2 * STEPS)
     trainer = fastoffload.Trainer(model, args, train_dataset=data, offload=config)
     trainer.add_callback(diary)
     trainer.train(resume_from_checkpoint=any(out.glob("checkpoint-*")))

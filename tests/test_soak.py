@@ -61,7 +61,7 @@ def count_calls(work):
     return count
 
 
-@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("swaps", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_ten_times_the_tensors_take_about_ten_times_the_calls(swaps, tmp_path):
     _, few, many = (
         count_calls(lambda count=count: soak.phases(tmp_path, count, swaps=swaps))

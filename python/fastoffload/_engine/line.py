@@ -78,10 +78,10 @@ def _listen(group: Any, rank: int, tag: int = _UNANSWERED_TAG) -> Any:
 
 def _disconnected(group: Any) -> str | None:
     for rank in _others():
-        try:
+        with suppress(RuntimeError):
             _listen(group, rank)
-        except RuntimeError:
-            return f"rank {rank} has closed its connection"
+            continue
+        return f"rank {rank} has closed its connection"
     return None
 
 

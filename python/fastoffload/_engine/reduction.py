@@ -125,14 +125,16 @@ class Reducer:
             self._watched_pass = -1
             self._abandoned_count += 1
         self._held_nbytes -= sum(grad.nbytes for grad in self._held.pop(entry.index, ()))
+        if not self._held:
+            self._held_nbytes = 0  # An interrupt may have come between a gradient and its count.
         for item in (item for exchange in self._exchanges for item in exchange.items):
             item.dropped |= item.entry is entry
 
     def _backward_ended(self) -> None:
         if self._watched_pass != -1:
-            self._watched_pass = -1
             while self._meet(Status.DONE) is None:
                 pass
+            self._watched_pass = -1
 
     def _meet(self, status: Status) -> Status | None:
         """One round. If there was nothing left to exchange, returns the least of the statuses."""
