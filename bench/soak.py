@@ -122,7 +122,8 @@ def soak(folder: Path, steps: int, every: int = 50) -> list[Sample]:
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    if not trainer.optimizer.stats()["swap_write_bytes"]:
+    optimizer: Any = trainer.optimizer
+    if not optimizer.stats()["swap_write_bytes"]:
         raise RuntimeError("The budget left nothing in swap. Lower host_memory in bench/soak.py.")
     return sampler.samples
 
