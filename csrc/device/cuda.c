@@ -140,7 +140,7 @@ static int cuda_open(fo_backend **out, fo_device_facts *facts, int ordinal, fo_r
 {
     fo_backend *cuda = fo_os_calloc(1, sizeof *cuda);
     if (!cuda)
-        return fo_fail(report, -ENOMEM, "out of memory for CUDA device %d", ordinal);
+        return fo_fail_no_memory(report, "CUDA device %d", ordinal);
     int rc = load_driver(cuda, report);
     if (rc == 0)
         rc = attach(cuda, ordinal, report);
@@ -217,7 +217,10 @@ static int cuda_hold_stream(fo_backend *cuda, void *stream, void *event, fo_repo
 
 static int cuda_await(fo_backend *cuda, void *event, fo_report *report)
 {
-    return CALL(cuda, report, cuEventSynchronize, event);
+    int rc = CALL(cuda, report, cuEventSynchronize, event);
+    for (size_t i = 0; rc < 0 && i < 2; i++) /* For the same reason as in cuda_record(). */
+        (void)CALL(cuda, NULL, cuStreamSynchronize, cuda->streams[i]);
+    return rc;
 }
 
 static void cuda_forget(fo_backend *cuda, void *event)

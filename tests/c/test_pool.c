@@ -7,6 +7,7 @@
 #include "support/check.h"
 #include "support/fake_os.h"
 #include "support/machine.h"
+#include "support/numbers.h"
 
 static size_t page_nbytes(void)
 {
@@ -22,8 +23,10 @@ static bool is_mapped(void *page)
 static void test_a_pool_is_resident_zeros_rounded_up_to_a_page_and_no_further(void)
 {
     const size_t page = page_nbytes();
-    const size_t sizes[] = {1, page, page + 1, 2 * FO_MIB, 17 * FO_MIB + 5};
+    size_t sizes[40] = {1, page, page + 1, 2 * FO_MIB, 17 * FO_MIB + 5};
     for (size_t i = 0; i < FO_COUNT_OF(sizes); i++) {
+        if (!sizes[i])
+            sizes[i] = 1 + random_bits() % (1U << random_bits() % 24);
         fo_pool *pool = make_pool(sizes[i]);
         char *base = fo_pool_base(pool);
         size_t nbytes = fo_pool_nbytes(pool);
@@ -117,10 +120,24 @@ static void test_nothing_leaks_whichever_call_fails(void)
     fo_workers_destroy(workers);
 }
 
+/* qemu-user answers any advice with success, even one that does not exist, and takes none. */
+static bool advice_is_taken(void)
+{
+    void *page = mmap(NULL, page_nbytes(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(page != MAP_FAILED);
+    bool taken = madvise(page, page_nbytes(), -1) < 0;
+    munmap(page, page_nbytes());
+    return taken;
+}
+
 int main(void)
 {
-    RUN(test_a_pool_is_resident_zeros_rounded_up_to_a_page_and_no_further);
-    RUN(test_a_forked_child_does_not_inherit_the_memory);
+    if (advice_is_taken()) {
+        RUN(test_a_pool_is_resident_zeros_rounded_up_to_a_page_and_no_further);
+        RUN(test_a_forked_child_does_not_inherit_the_memory);
+    } else {
+        REPORT_SKIP("madvise() has no effect");
+    }
     RUN(test_policies_that_are_refused_are_reported_once_and_do_not_fail);
     RUN(test_impossible_sizes_are_refused);
     RUN(test_nothing_leaks_whichever_call_fails);

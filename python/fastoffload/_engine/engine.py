@@ -2,15 +2,18 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import device_update
+from fastoffload._engine import device_update, sinks, turns
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
+from fastoffload._engine.group import Group
 from fastoffload._engine.headroom import Headroom
 from fastoffload._engine.homes import Homes
 from fastoffload._engine.pipeline import AdamStep, Pipeline
@@ -18,16 +21,13 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
 from fastoffload._engine.stand_in import stand_in
+from fastoffload._engine.timeline import Timeline
+from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._engine.weights import Weights
 from fastoffload._engine.wire import Wire
 from fastoffload._planning.layout import Array, Plan
 from fastoffload._planning.planner import block_sizes
-
-
-def _sink_filled(engine: "weakref.ref[Engine]", index: int, sink: torch.Tensor) -> None:
-    grad, sink.grad = sink.grad, None
-    if grad is not None and (alive := engine()):
-        alive._take_from_sink(alive.entries[index], grad)
+from fastoffload.errors import EngineError
 
 
 class Engine:
@@ -47,30 +47,38 @@ class Engine:
         largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.on_release: list[Callable[[], object]] = []
-        self._sinks: dict[Entry, torch.Tensor] = {}
+        self.sinks = sinks.Sinks(self.device, self._take_from_sink)
         self._reading_ahead = False
+        self._half_loaded: set[tuple[Entry, Array]] = set()
 
     @property
     def is_training(self) -> bool:
         return any(entry.is_trained for entry in self.entries)
 
     def sink(self, entry: Entry) -> torch.Tensor:
-        """The leaf that takes the parameter's gradient: its shape, in one element of memory.
+        return self.sinks.of(entry)
 
-        Autograd sums all uses of a weight into it, in the order it would for the parameter itself.
-        """
-        if entry not in self._sinks:
-            with torch.inference_mode(False):
-                element = torch.zeros((), dtype=entry.dtype, device=self.device)
-                sink = element.expand(entry.shape).detach().requires_grad_()
-            sink.register_post_accumulate_grad_hook(
-                partial(_sink_filled, weakref.ref(self), entry.index)
-            )
-            self._sinks[entry] = sink
-        return self._sinks[entry]
+    def record_timeline(self, path: Path) -> None:
+        source, stalls = self.pipeline.span_source(), self.pipeline.stalls
+        self.weights.timeline = Timeline(path, self.entries, source, stalls, self.ranks.rank)
+        self.on_release.append(weakref.finalize(self, self.weights.timeline.finish))
+
+    def run_group(self, steps: Sequence[Callable[[], Any]], model: torch.nn.Module) -> list[Any]:
+        """Call each of `steps`, a micro-batch's forward and backward, block by block."""
+        if len(steps) == 1:
+            return [steps[0]()]
+        self.weights.group = Group(len(steps), self.entries, self._deliver)
+        try:
+            with self.gradients.as_one_pass():
+                return self.weights.group.run(steps, model, self.device)
+        finally:
+            self.weights.group = None
 
     def for_compute(self, entry: Entry) -> torch.Tensor:
         """What stands for the parameter in forward and backward."""
+        if self._half_loaded:
+            self.check_whole(entry, Array.WEIGHT)
+        self.weights.reach(entry.block)
         if self.headroom and self.headroom.watching:
             self.headroom.visit(entry)
         weight = self.weights.on_device(entry)
@@ -85,17 +93,18 @@ class Engine:
             self.pipeline.read_ahead(self.weights.forward_order())
         self.gradients.add(entry, grad, assigned=assigned)
 
-    def _take_from_sink(self, entry: Entry, grad: torch.Tensor) -> None:
-        """The parameter's own hooks are run here, since autograd never reaches it."""
-        with DisableTorchFunctionSubclass():
-            before = list((entry.param._backward_hooks or {}).values())
-            after = list((entry.param._post_accumulate_grad_hooks or {}).values())
-        for hook in before:
-            replaced = hook(grad)
-            grad = grad if replaced is None else replaced
+    def _take_from_sink(self, index: int, grad: torch.Tensor) -> None:
+        entry = self.entries[index]
+        self.weights.reach(entry.block)
+        grad = sinks.run_hooks_before(entry, grad)
+        if self.weights.group and turns.current():
+            self.weights.group.add(entry, grad)
+        else:
+            self._deliver(entry, grad)
+
+    def _deliver(self, entry: Entry, grad: torch.Tensor) -> None:
         self.take_gradient(entry, grad)
-        for hook in after:
-            hook(entry.param)
+        sinks.run_hooks_after(entry)
 
     def require_state(self) -> None:
         """Give the moments their homes now, if those were waiting for the first step."""
@@ -124,11 +133,15 @@ class Engine:
     def _changing(self, purpose: str, entries: Sequence[Entry]) -> AbstractContextManager[None]:
         return self._sharing.change(purpose, entries) if self._sharing else nullcontext()
 
-    def update(self, steps: Mapping[Entry, AdamStep | None]) -> None:
+    def update(
+        self, steps: Mapping[Entry, AdamStep | None], counters: Iterable[torch.Tensor]
+    ) -> None:
         """Start the update and return. Whatever needs a weight waits for that weight.
 
-        None stands for the step of a tensor that another rank owns.
+        None stands for the step of a tensor that another rank owns. `counters` each gain 1.
         """
+        for half_loaded in self._half_loaded:
+            self.check_whole(*half_loaded)
         self.gradients.flush()
         self.weights.forget_all()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
@@ -137,22 +150,52 @@ class Engine:
         on_cpu = [entry for entry in mine if entry not in on_device]
         plan = self.plan
         scratch = plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
-        with self._changing("taking a step", order):
-            self.pipeline.update(on_cpu, [mine[entry] for entry in on_cpu])
-            device_update.update(
-                self.pipeline, on_device, plan.slot_nbytes + plan.exchange_nbytes, scratch
-            )
-        self._reading_ahead = False
-        with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before it.
-            torch.autograd.graph.increment_version([t for e in order for t in (e.param, e.weight)])
-        self.weights.follow_update()
+        room = plan.slot_nbytes + plan.exchange_nbytes
+        indivisible = partial(self.pipeline.indivisible, "an optimizer step")
+        with uninterrupted(), ExitStack() as begun:
+            # Until the ranks have met, a failure harms nothing. After it, the pipeline must fail
+            # before they are told that the weights are written.
+            with self._changing("taking a step", order), indivisible():
+                begun.enter_context(indivisible())
+                self.pipeline.update(on_cpu, [mine[entry] for entry in on_cpu])
+                device_update.update(self.pipeline, on_device, room, scratch)
+            for counter in counters:
+                counter.add_(1)
+            self._reading_ahead = False
+            self.weights.follow_update()
+            with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
+                changed = [tensor for entry in order for tensor in (entry.param, entry.weight)]
+                torch.autograd.graph.increment_version(changed)
+        self.weights.fetch_ahead()
 
-    def read(self, entry: Entry, array: Array) -> torch.Tensor:
-        """The home's tensor, up to date."""
+    @contextmanager
+    def loading(self, entries: Sequence[Entry], *arrays: Array) -> Iterator[None]:
+        """If this block raises, these arrays are refused until another one has filled them."""
+        loaded = {(entry, array) for entry in entries for array in arrays}
+        self._half_loaded |= loaded
+        yield
+        self._half_loaded -= loaded
+
+    def check_whole(self, entry: Entry, array: Array) -> None:
+        if (entry, array) in self._half_loaded:
+            what = "weight" if array is Array.WEIGHT else "optimizer state"
+            raise EngineError(
+                f"A checkpoint failed to load part way, and the {what} of {entry.name} may be half "
+                "old and half new. Load a checkpoint again."
+            )
+
+    def settle(self, entry: Entry, array: Array) -> None:
+        """Bring home what is elsewhere of an array, and wait for that."""
         if array is Array.WEIGHT:
             self.weights.flush(entry)
         elif array is Array.GRAD:
             self.gradients.apply_factor(entry)
+        self.pipeline.wait([entry.index])
+
+    def read(self, entry: Entry, array: Array) -> torch.Tensor:
+        """The home's tensor, up to date."""
+        self.check_whole(entry, array)
+        self.settle(entry, array)
         return self.pipeline.claim(entry, array)
 
     @contextmanager
@@ -177,7 +220,7 @@ class Engine:
         """On every rank. In this block each writes the weights it owns, and their low halves."""
         for entry in entries:
             self.weights.forget(entry)
-        with self._changing(purpose, entries):
+        with self._changing(purpose, entries), self.pipeline.changing(entries):
             yield
 
     def writes(self, entry: Entry) -> bool:
@@ -190,9 +233,14 @@ class Engine:
         """
         self.weights.forget_all()
         self.pipeline.wait()
+        for entry in self.entries:  # What goes on is checked for the last time.
+            for array in entry.homes.keys() & {Array.WEIGHT, Array.LOW}:
+                self.check_whole(entry, array)
+                self.pipeline.claim(entry, array, only_to_read=True)
         copies: Iterable[tuple[Entry, torch.Tensor]] = ()
         if self._sharing and unshare:
             copies = private_copies(self.entries, self.plan, self.homes)
+        self.pipeline.close()
         for undo in self.on_release:
             undo()
         for entry in self.entries:
@@ -204,4 +252,4 @@ class Engine:
         self.headroom = self._sharing = None
         del self.homes, self.pipeline, self.weights, self.gradients
         self.on_release.clear()
-        self._sinks.clear()
+        self.sinks.clear()

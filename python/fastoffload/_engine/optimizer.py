@@ -106,6 +106,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._engine.gradients.settle()
+        if self._engine.weights.timeline:
+            self._engine.weights.timeline.end_step()
         if self._engine.headroom:
             self._engine.headroom.before_step()
         due = {entry: group for group in self.param_groups for entry in self._due(group)}
@@ -123,9 +125,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
             self._views.adopt(entry, state)
             grad_scale = self._engine.gradients.factor(entry) * unscale
             steps[entry] = adam_step(group, int(state["step"]) + 1, grad_scale, decoupled)
-        self._engine.update(steps)
-        for entry in mine:
-            self.state[entry.param]["step"] += 1
+        self._engine.update(steps, [self.state[entry.param]["step"] for entry in mine])
         return loss
 
     def _overflows(self, entries: Collection[Entry]) -> bool:

@@ -14,8 +14,10 @@ import torch
 
 from fastoffload._engine import scope
 from fastoffload._engine.entry import Entry
+from fastoffload._engine.group import Group
 from fastoffload._engine.itinerary import Itinerary
 from fastoffload._engine.pipeline import Pipeline
+from fastoffload._engine.timeline import Timeline
 from fastoffload._planning.layout import SLOT_ALIGNMENT, Array, Plan, Tier, round_up
 from fastoffload._planning.planner import blocks_that_fit
 from fastoffload.errors import UnsupportedError
@@ -57,6 +59,8 @@ def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
 class Weights:
     def __init__(self, entries: Sequence[Entry], pipeline: Pipeline, plan: Plan) -> None:
         self.generation = 0
+        self.group: Group | None = None  # While one runs.
+        self.timeline: Timeline | None = None
         self._pipeline = pipeline
         self._blocks: dict[int, _Block] = {}
         self._offsets: dict[Entry, int] = {}
@@ -68,7 +72,6 @@ class Weights:
         self._slots: dict[int, _Slot] = {}  # Least recently used first.
         self._in_flight: set[int] = set()  # Blocks being fetched, or updated in place.
         self._first_use: dict[int, None] = {}
-        pipeline.borrow(self._slots)
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
@@ -94,6 +97,13 @@ class Weights:
 
     def slot_nbytes(self) -> int:
         return sum(self._blocks[block].nbytes for block in self._slots)
+
+    def reach(self, block: int) -> None:
+        """A pass is about to work on `block`. Others of its group may run before this returns."""
+        if self.group:
+            self.group.reach(block)
+        if self.timeline:
+            self.timeline.visit(block)
 
     def on_device(self, entry: Entry) -> torch.Tensor:
         """The current weight, outside autograd."""
@@ -137,6 +147,8 @@ class Weights:
         """After an update was submitted: the next pass waits for it block by block."""
         self.generation += 1
         self._in_flight.update(i for i, block in self._blocks.items() if block.resident)
+
+    def fetch_ahead(self) -> None:
         self._fetch_window()
 
     def _view(self, memory: torch.Tensor, entry: Entry) -> torch.Tensor:
@@ -179,15 +191,9 @@ class Weights:
         block = self._blocks[index]
         memory = allocate_slot(block.nbytes, self._pipeline.device)
         scope.mark_slot(memory, self, index)
-        start = memory.data_ptr()
-        # Recorded first: after an interrupt, the core may be writing to it all the same.
-        self._slots[index] = _Slot(memory, memory._version)
         self._in_flight.add(index)
-        try:
-            self._pipeline.fetch(block.entries, [start + self._offsets[e] for e in block.entries])
-        except BaseException:
-            self._evict(index)
-            raise
+        self._pipeline.fetch(block.entries, [(memory, self._offsets[e]) for e in block.entries])
+        self._slots[index] = _Slot(memory, memory._version)  # Last, in case of an interrupt.
 
     def _evict(self, block: int) -> None:
         self._await(block)
