@@ -34,6 +34,10 @@ CPU = torch.device("cpu")
 ENGINE_CODE = (str(Path(fastoffload.__file__).parent), contextlib.__file__)
 HANG_SECONDS = 30  # What is waited for never comes, so this is a limit on a hang and not a speed.
 
+# An interrupt inside contextlib leaves a generator to the collector, which closes it after autograd
+# has already dropped the hooks that it set.
+pytestmark = pytest.mark.filterwarnings("ignore:Exception ignored.*generator object forward")
+
 
 @contextmanager
 def ctrl_c(seconds=0.3):
@@ -138,7 +142,7 @@ def waits_alone(ready, is_connected):
     ready.touch()
 
 
-@pytest.mark.parametrize("is_connected", [False, True])
+@pytest.mark.parametrize("is_connected", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_an_interrupted_rank_exits_without_the_one_it_waited_for(is_connected, tmp_path):
     with Job(waits_alone, 2, tmp_path / "ready", is_connected) as job:
         ends_quietly(job, 0)
@@ -273,7 +277,7 @@ def test_a_failed_pass_changes_no_later_bit(
     assert fails_then_trains(failure, stride, placement, reentrant, device, tmp_path, first) > 2
 
 
-@pytest.mark.parametrize("hook", ["_sink_filled", "_fold_gradient"])
+@pytest.mark.parametrize("hook", ["_filled", "_fold_gradient"])
 def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
     def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
         return model(batch) + model.layers[0][1].weight.square().sum()
@@ -449,7 +453,7 @@ def ends_with_work_in_flight(swap_dir):
     return kept
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_exit_is_clean_with_an_update_in_flight(ranks, tmp_path):
     with Job(ends_with_work_in_flight, ranks, tmp_path) as job:
         ends_quietly(job, *range(ranks))

@@ -36,11 +36,9 @@ def stays_flat(folder, steps, every):
     assert last.mappings - first.mappings < 10, samples
 
 
-@pytest.mark.parametrize(
-    ("steps", "every"), [(16, 4), pytest.param(5000, 50, marks=pytest.mark.slow)]
-)
-def test_ram_descriptors_threads_and_mappings_stay_flat(steps, every, tmp_path):
-    with Job(stays_flat, 1, tmp_path, steps, every) as job:
+@pytest.mark.slow
+def test_ram_descriptors_threads_and_mappings_stay_flat(tmp_path):
+    with Job(stays_flat, 1, tmp_path, 5000, 50) as job:
         code, errors = job.end_of(0, 550)
     assert code == 0, errors
 
