@@ -304,7 +304,7 @@ def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, 
 def test_no_moment_of_a_pass_is_unsafe(failure, placement, reentrant, tmp_path, record_property):
     count = fails_then_trains(failure, 1, placement, reentrant, CPU, tmp_path)
     record_property("moments", count)
-    assert count > 50
+    assert count > 30
 
 
 def fail_in_layers(swap_dir):

@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from bench import soak
 
 LOG_KIB = 4  # Trainer keeps two rows of log_history for each log and evaluation.
+LOG_OBJECTS = 12  # And accelerate keeps the DataLoader of each evaluation.
 HEAP_SLACK_KIB = 1024
 
 
@@ -32,7 +33,7 @@ def stays_flat(folder, steps, every):
     assert {(each.descriptors, each.threads) for each in samples[1:]} == {first[3:5]}, samples
     logs = (last.step - first.step) // every
     assert last.ram_kib - first.ram_kib < HEAP_SLACK_KIB + logs * LOG_KIB, samples
-    assert last.objects - first.objects < 200 + 2 * logs, samples
+    assert last.objects - first.objects < 200 + logs * LOG_OBJECTS, samples
     assert last.mappings - first.mappings < 10, samples
 
 
