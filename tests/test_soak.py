@@ -23,14 +23,16 @@ from bench import soak
 
 LOG_KIB = 4  # Trainer keeps two rows of log_history for each log and evaluation.
 LOG_OBJECTS = 12  # And accelerate keeps the DataLoader of each evaluation.
-HEAP_SLACK_KIB = 1024
+HEAP_SLACK_KIB = 3072  # The heap grows in jumps. A leak of 1 KiB a step would exceed this.
 
 
 def stays_flat(folder, steps, every):
     samples = soak.soak(folder, steps, every)
     first, last = samples[1], samples[-1]  # The first save imports and allocates.
     assert last.step == steps > first.step
-    assert {(each.descriptors, each.threads) for each in samples[1:]} == {first[3:5]}, samples
+    # The least of three, since a data loader may still be closing its queues.
+    early, late = (min(each[3:5] for each in part) for part in (samples[1:4], samples[-3:]))
+    assert late == early, samples
     logs = (last.step - first.step) // every
     assert last.ram_kib - first.ram_kib < HEAP_SLACK_KIB + logs * LOG_KIB, samples
     assert last.objects - first.objects < 200 + logs * LOG_OBJECTS, samples
