@@ -23,7 +23,7 @@ import fastoffload
 import rank_support
 from checkpoint_support import whole_state
 from fastoffload._checkpoint import files
-from fastoffload._engine import line
+from fastoffload._engine import line, siblings
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.siblings import Siblings
 from fastoffload._engine.wire import Wire
@@ -161,12 +161,15 @@ def waits_for_a_sibling():
         before = os.listdir("/proc/self/fd")
         with ctrl_c():
             Siblings(2).share(torch.ones(1 << 16), None)
+        siblings.PATIENCE_SECONDS = 0.05
+        with pytest.warns(fastoffload.FallbackWarning, match="has held the lock"):
+            assert Siblings(2).share(torch.ones(1 << 16), None) is None
         code = int(os.listdir("/proc/self/fd") != before)
     finally:
         os._exit(code)
 
 
-def test_ctrl_c_ends_the_wait_for_a_sibling_that_loads():
+def test_ctrl_c_or_time_ends_the_wait_for_a_sibling_that_loads():
     launch(waits_for_a_sibling, 1)
 
 

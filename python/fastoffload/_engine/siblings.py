@@ -10,6 +10,7 @@ import fcntl
 import os
 import resource
 import tempfile
+import time
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -21,7 +22,10 @@ import torch
 
 from fastoffload._engine.paging import drop_file_pages, made_here, map_file
 from fastoffload._sizes import MIB
+from fastoffload.errors import _warn_fallbacks
 
+PATIENCE_SECONDS = 120
+_POLL_SECONDS = 0.002
 _PREFIX = "fastoffload-loaded"
 _PIECE_NBYTES = 4 * MIB
 _MOST_FILES = 1 << 16  # Each is a mapping too, and a process may have about this many.
@@ -54,9 +58,13 @@ def _map_if_equal(path: str, data: torch.Tensor) -> torch.Tensor | None:
 
 def _create(name: str, directory: Path | None) -> IO[bytes]:
     if directory is None:
-        return open(os.memfd_create(name), "wb")
-    descriptor, path = tempfile.mkstemp(prefix=name, dir=directory)
-    os.unlink(path)
+        if not hasattr(os, "memfd_create"):
+            raise OSError("this Python was built against a C library without memfd_create")
+        descriptor = os.memfd_create(name)
+        os.fchmod(descriptor, 0o600)  # A memfd starts open to all.
+    else:
+        descriptor, path = tempfile.mkstemp(prefix=name, dir=directory)
+        os.unlink(path)
     return open(descriptor, "wb")
 
 
@@ -101,7 +109,7 @@ class Siblings:
             with ExitStack() as stack:
                 lock = os.open(f"/proc/{os.getppid()}", os.O_RDONLY)
                 stack.callback(os.close, lock)
-                fcntl.flock(lock, fcntl.LOCK_EX)  # The one thing that all have in common.
+                self._lock(lock)  # The one thing that all have in common.
                 found = (_map_if_equal(path, data) for path in self._candidates(name, first))
                 mapped = next((each for each in found if each is not None), None)
                 if mapped is None:
@@ -109,6 +117,21 @@ class Siblings:
         except (OSError, RuntimeError):  # The caller keeps its own copy, within its own share.
             return None
         return mapped.view(tensor.dtype).view(tensor.shape)
+
+    def _lock(self, descriptor: int) -> None:
+        """Any process may lock that directory, so it is not waited for without end."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(_POLL_SECONDS)
+        self._rank_count = 1
+        _warn_fallbacks(
+            f"each rank loads its own copy of cast tensors: another process has held the lock on "
+            f"/proc/{os.getppid()} for {PATIENCE_SECONDS} s"
+        )
+        raise TimeoutError
 
     def _offer(
         self, name: str, first: int, data: torch.Tensor, directory: Path | None

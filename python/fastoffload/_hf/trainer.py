@@ -15,6 +15,7 @@ from torch import nn
 from transformers.training_args import OptimizerNames
 
 from fastoffload._engine import scope
+from fastoffload._engine.line import explaining_lost_ranks
 from fastoffload._engine.loading import loading
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._hf import deepspeed, grouping, hooks, trl
@@ -181,6 +182,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """It would not fit. The plan decides what goes there."""
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with explaining_lost_ranks():
+            return super().train(*args, **kwargs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The engine makes the cast for a full 16-bit evaluation, where Trainer would move all."""
         settings = self.args
@@ -189,7 +194,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.accelerator.offload_for_inference(self.model, dtype)
         settings.fp16_full_eval = settings.bf16_full_eval = False
         try:
-            return super().evaluation_loop(*args, **kwargs)
+            with explaining_lost_ranks():
+                return super().evaluation_loop(*args, **kwargs)
         finally:
             settings.fp16_full_eval, settings.bf16_full_eval = flags
 
