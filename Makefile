@@ -138,7 +138,8 @@ demo: $(EXTENSION)
 test: $(EXTENSION) $(VENV)/test.installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-CAMPAIGNS := faults conditions checkpoint_faults extension hostile_checkpoints interrupts kills soak huge
+CAMPAIGNS := faults conditions checkpoint_faults extension hostile_checkpoints failed_passes exit \
+             interrupts kills soak huge
 campaigns: $(EXTENSION) $(VENV)/test.installed
 	$(BIN)/python -m pytest -m slow $(CAMPAIGNS:%=tests/test_%.py) $(ARGS)
 

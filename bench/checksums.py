@@ -21,7 +21,7 @@ _WARM_UP_STEPS = 2
 
 
 class Job:
-    """Layers with random weights, with everything but the buffers in swap."""
+    """Layers with random weights, whose optimizer state is in swap."""
 
     def __init__(self, args: argparse.Namespace, *, checked: bool) -> None:
         torch.manual_seed(0)

@@ -283,9 +283,8 @@ typedef struct fo_pipeline_options {
     fo_pool *commons;              /* A shared pool of zeros; see fo_commons_nbytes(). */
     unsigned member, member_count; /* This process, counting from 0, and how many there are. */
 
-    const char *const
-        *names;           /* Optional, and borrowed: one for each tensor, to start its errors. */
-    size_t span_capacity; /* How many spans of the timeline to hold. Default: record none. */
+    const char *const *names; /* Optional, and borrowed: each tensor's, to start its errors. */
+    size_t span_capacity;     /* How many spans of the timeline to hold. Default: record none. */
 } fo_pipeline_options;
 
 FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options,

@@ -1,8 +1,6 @@
 """Micro-batches that go through each block together."""
 
 import dataclasses
-import os
-import signal
 import tempfile
 import threading
 from functools import partial
@@ -18,6 +16,7 @@ import rank_support
 from checkpoint_support import state_of, tiny_mixtral
 from fastoffload._engine import turns
 from launch import launch
+from mishaps import press_ctrl_c, run_out_of_memory
 from support import (
     PLACEMENTS,
     Net,
@@ -233,19 +232,11 @@ def test_a_budget_that_splits_a_layer_of_experts_changes_no_bit(tmp_path):
     assert_same_bits(*results)
 
 
-def raise_out_of_memory(*_):
-    raise torch.OutOfMemoryError("CUDA out of memory")
-
-
-def press_ctrl_c(*_):
-    os.kill(os.getpid(), signal.SIGINT)
-
-
 @pytest.mark.usefixtures("heeding_ctrl_c")
 @pytest.mark.parametrize("phase", ["forward_hook", "full_backward_hook"])
 @pytest.mark.parametrize(
     ("mishap", "error"),
-    [(raise_out_of_memory, torch.OutOfMemoryError), (press_ctrl_c, KeyboardInterrupt)],
+    [(run_out_of_memory, torch.OutOfMemoryError), (press_ctrl_c, KeyboardInterrupt)],
 )
 def test_an_error_in_one_micro_batch_ends_all_and_harms_nothing(mishap, error, phase, tmp_path):
     model, optimizer = offload(Net(), CPU, tmp_path, "all-swap")

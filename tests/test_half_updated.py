@@ -1,7 +1,6 @@
 """A step or a load that breaks off leaves nothing half done to be trained on or saved."""
 
 import copy
-import os
 import signal
 import time
 
@@ -14,8 +13,10 @@ import rank_support
 from checkpoint_support import whole_state
 from fastoffload import EngineError
 from fastoffload._checkpoint import filling
+from fastoffload._checkpoint.homes import State
 from fastoffload._engine import device_adam, device_update, uninterrupted
 from launch import launch
+from mishaps import press_ctrl_c, run_out_of_memory
 from support import Net, assert_same_bits, batches, offload, train
 
 CPU = torch.device("cpu")
@@ -31,14 +32,6 @@ def before_call(monkeypatch, owner, name, nth, action):
         return original(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, interposed)
-
-
-def run_out_of_memory():
-    raise torch.OutOfMemoryError("CUDA out of memory")
-
-
-def press_ctrl_c():
-    os.kill(os.getpid(), signal.SIGINT)
 
 
 @pytest.fixture
@@ -136,7 +129,20 @@ def test_new_weights_beside_the_old_state_are_refused(tmp_path, monkeypatch):
         fastoffload.save_checkpoint(tmp_path / "second", model, optimizer)
 
 
-def test_so_is_a_state_dict_that_was_loaded_in_part(tmp_path, monkeypatch):
+def test_a_checkpoint_without_moments_clears_those_of_a_load_that_broke_off(tmp_path, monkeypatch):
+    calm, broken = (offload(Net(), CPU, tmp_path, "ram") for _ in range(2))
+    fastoffload.save_checkpoint(tmp_path / "start", *calm)
+    train(*calm, batches(1, CPU))
+    fastoffload.save_checkpoint(tmp_path / "later", *calm)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_call(patch, State, "set_steps", 1, press_ctrl_c)
+        fastoffload.load_checkpoint(tmp_path / "later", *broken)
+    fastoffload.load_checkpoint(tmp_path / "start", *broken)
+    train(*broken, batches(1, CPU))
+    assert_same_bits(whole_state(*broken), whole_state(*calm))
+
+
+def test_a_state_dict_that_was_loaded_in_part_is_refused(tmp_path, monkeypatch):
     model, optimizer = offload(Net(), CPU, tmp_path, "ram")
     train(model, optimizer, batches(1, CPU))
     saved, before = copy.deepcopy(optimizer.state_dict()), whole_state(model, optimizer)

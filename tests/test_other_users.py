@@ -30,7 +30,7 @@ def make_one_of_each(swap):
     return [
         offload(Net(depth=1), CPU, swap, "all-swap"),
         shared_homes._create([4096], [swap]),
-        [siblings.Siblings(2)._offer("fastoffload-loaded", data, each) for each in (None, swap)],
+        [siblings.Siblings(2)._offer("fastoffload-loaded", 0, data, at) for at in (None, swap)],
         loading._file_memory(swap, 4096),
     ]
 

@@ -1,20 +1,17 @@
 """Nothing grows with the steps of a run, and no work grows faster than the number of tensors."""
 
 import gc
-import resource
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastoffload
 from fastoffload._engine import paging
-from fastoffload._engine.siblings import Siblings
-from launch import Job, launch
+from launch import Job
 from support import assert_same_bits
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -85,33 +82,3 @@ def test_the_list_of_mappings_is_not_read_for_each_tensor(tmp_path, monkeypatch)
             fastoffload.prepare(model, None, each, device="cpu")
         assert_same_bits({name: param.detach() for name, param in model.items()}, values)
     assert len(reads) < len(values) // 2
-
-
-def inode_under(tensor):
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        if int(line.partition("-")[0], 16) == tensor.data_ptr():
-            return line.split()[4]
-    raise AssertionError("it maps no file")
-
-
-def shares_with_few_descriptors():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    siblings, values = Siblings(2), [torch.full((1024,), float(index)) for index in range(80)]
-    assert siblings.can_share()
-    if dist.get_rank():
-        dist.barrier()
-    shared = [siblings.share(each, None) for each in values]
-    if not dist.get_rank():
-        del shared[:10]  # Which leaves gaps before the files that collided with them.
-        dist.barrier()
-    dist.barrier()
-    pairs = list(zip(shared[-70:], values[-70:], strict=True))
-    assert all(mapped is None or torch.equal(mapped, value) for mapped, value in pairs)
-    return [mapped is not None and inode_under(mapped) for mapped, _ in pairs]
-
-
-def test_ranks_find_each_others_tensors_until_the_descriptors_run_out():
-    first, second = launch(shares_with_few_descriptors, 2)
-    assert all(first[:30])
-    assert not all(first)
-    assert all(ours == theirs for ours, theirs in zip(first, second, strict=True) if ours)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -196,6 +196,11 @@ class State:
             return None
         self._optimizer._views.adopt(param.entry, state)
         return int(state["step"])
+
+    def note_written(self, params: Iterable[Param]) -> None:
+        """Their moments can no longer be taken for the zeros of a new home."""
+        for param in params:
+            self._optimizer._views.as_is(param.entry, 0)
 
     def set_steps(self, steps: dict[Param, int]) -> None:
         """After their moments were written. All others start again from zeros."""

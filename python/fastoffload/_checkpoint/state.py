@@ -144,6 +144,7 @@ class Restore:
         matches = self._matches.values()
         nbytes = sum(s.nbytes for each in matches for s in (each.low, *each.moments.values()) if s)
         with self._state.overwriting():
+            self._state.note_written(param for param, each in self._matches.items() if each.moments)
             jobs.run(self._jobs(), "loading the optimizer's state", nbytes)
         steps = {p: match.step for p, match in self._matches.items() if match.step is not None}
         self._state.set_steps(steps)

@@ -36,19 +36,23 @@ def touched_part(held: int) -> int:
     return min(held, resident_nbytes("RssAnon") + resident_nbytes("RssShmem"))
 
 
+def spared_nbytes(total: int, *, is_asked_for: bool) -> int:
+    """RAM for the rest of the job: libraries loaded later, the data set and its workers."""
+    return min(GIB, total // 16) if is_asked_for else max(min(2 * GIB, total // 8), total // 20)
+
+
 def host_budget(config: Config, held: int, held_by_neighbours: int = 0) -> HostBudget:
     """For the machine. `held` is RAM that is in use now and will become the engine's."""
     total, available, _ = _native.read_limits()
     free = available + touched_part(held) + held_by_neighbours
     asked = resolve_size("host_memory", config.host_memory, total)
+    margin = spared_nbytes(total, is_asked_for=asked is not None)
     if asked is None:
-        # For the rest of the job: libraries loaded later, the data set and its workers.
-        margin = max(min(2 * GIB, total // 8), total // 20)
         source = (
             f"host_memory='auto': {format_size(free)} free, less {format_size(margin)} to spare"
         )
         return HostBudget(max(free - margin, 0), source, is_all_there_is=True)
-    usable = max(free - min(GIB, total // 16), 0)
+    usable = max(free - margin, 0)
     if asked > usable:
         source = f"host_memory={format_size(asked)}, but only {format_size(free)} is free"
         return HostBudget(usable, source, is_all_there_is=True)

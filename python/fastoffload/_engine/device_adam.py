@@ -15,7 +15,6 @@ from torch import Tensor
 
 from fastoffload._engine.pipeline import AdamStep
 from fastoffload._planning.layout import SCALE_COUNT, Array, scale_count
-from fastoffload.errors import EngineError
 
 SCRATCH_PER_ELEMENT = 40  # The bytes of temporaries, at most.
 
@@ -51,10 +50,6 @@ class _Coefficients(NamedTuple):
 
     @classmethod
     def of(cls, adam: AdamStep) -> "_Coefficients":
-        if not (0 <= adam.beta1 < 1 and 0 <= adam.beta2 < 1):
-            raise EngineError(
-                f"betas=({adam.beta1:g}, {adam.beta2:g}): each must be at least 0 and below 1"
-            )
         exact = (
             adam.grad_scale,
             0 if adam.decoupled else adam.weight_decay,

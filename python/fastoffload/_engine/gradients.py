@@ -44,9 +44,7 @@ class Gradients:
             entries, ranks, wire, pipeline.stalls, outbox_nbytes, self._arrive
         )
         self._of = {entry: _Gradient() for entry in entries}
-        self._outbox: deque[tuple[int, int]] = (
-            deque()
-        )  # Index and size of those that the core reads.
+        self._outbox: deque[tuple[int, int]] = deque()  # Index and size, while the core reads it.
         self._outbox_room = outbox_nbytes
         self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
 

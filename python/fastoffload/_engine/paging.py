@@ -30,7 +30,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def resident_nbytes(kind: str) -> int:
-    """`kind` is RssAnon or RssFile."""
+    """`kind` is RssAnon, RssFile or RssShmem."""
     for line in Path("/proc/self/status").read_text(errors="replace").splitlines():
         if line.startswith(f"{kind}:"):
             return int(line.split()[1]) << 10

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._engine.budgets import DeviceBudget, HostBudget
+from fastoffload._engine.budgets import DeviceBudget, HostBudget, spared_nbytes
 from fastoffload._engine.device_update import LEAST_COUNT
 from fastoffload._engine.fitting import Fitting
 from fastoffload._engine.headroom import first_plan, with_margin
@@ -17,7 +17,7 @@ from fastoffload._planning import hardware
 from fastoffload._planning.layout import Array, Plan, Tier
 from fastoffload._planning.planner import Budget, DoesNotFit, block_sizes
 from fastoffload._planning.scenario import Forecast, Scenario, Shortage, Workload, total_nbytes
-from fastoffload._sizes import GIB, resolve_size
+from fastoffload._sizes import resolve_size
 
 
 class _Absent(Ranks):
@@ -43,9 +43,8 @@ def host_nbytes(scenario: Scenario) -> int:
         assert asked is not None
         return asked
     free = total - scenario.ram_in_use - scenario.gpus * scenario.process_nbytes
-    if asked is None:
-        return max(free - max(min(2 * GIB, total // 8), total // 20), 0)
-    return min(asked, max(free - min(GIB, total // 16), 0))
+    usable = max(free - spared_nbytes(total, is_asked_for=asked is not None), 0)
+    return usable if asked is None else min(asked, usable)
 
 
 def _device_budget(scenario: Scenario) -> DeviceBudget:

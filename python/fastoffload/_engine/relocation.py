@@ -12,6 +12,7 @@ from fastoffload._engine.entry import Entry, Home
 from fastoffload._engine.homes import Homes, Wanted, sizes_in
 from fastoffload._engine.paging import Trimmer, drop_file_pages, punch_hole
 from fastoffload._engine.pipeline import Pipeline
+from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._planning.layout import Array, Plan, Tier
 from fastoffload._sizes import format_size
 from fastoffload.errors import BudgetError
@@ -29,10 +30,16 @@ def _rebind(entry: Entry, array: Array, home: Home) -> None:
             Tensor.data.__set__(view, moved)  # type: ignore[attr-defined]
 
 
-def _vacate(home: Home) -> None:
-    """Memory goes with its last reference, but a swap file has other arrays."""
-    if home.tier is Tier.SWAP:
-        punch_hole(home.tensor)
+def _switch(entry: Entry, array: Array, home: Home, pipeline: Pipeline, *, is_filled: bool) -> None:
+    old = entry.homes[array]
+    with uninterrupted():
+        entry.homes[array] = home
+        _rebind(entry, array, home)
+        if is_filled:
+            pipeline.note_filled(entry, array)
+    pipeline.rehome([entry])  # It keeps the old home alive until then.
+    if old.tier is Tier.SWAP:  # Memory goes with its last reference, but a file has other arrays.
+        punch_hole(old.tensor)
 
 
 def _in_order(moves: Sequence[Wanted], plan: Plan) -> list[list[Wanted]]:
@@ -70,12 +77,7 @@ def relocate(
                 matters = array is not Array.GRAD or has_gradient(entry) or entry.aliases[array]
                 if matters:
                     _copy(pipeline.claim(entry, array, only_to_read=True), home.tensor)
-                _vacate(entry.homes[array])
-                entry.homes[array] = home
-                _rebind(entry, array, home)
-                if matters:
-                    pipeline.note_filled(entry, array)
-                pipeline.rehome([entry])  # It keeps the old home alive until then.
+                _switch(entry, array, home, pipeline, is_filled=bool(matters))
         # All or none, since a tensor cannot have half of its moments.
         fresh = list(homes.supply(new, plan, homes.reserve_swap(new, plan)))
         for (entry, array), home in zip(new, fresh, strict=True):

@@ -114,7 +114,9 @@ class Siblings:
                 mapped = next((each for each in found if each is not None), None)
                 if mapped is None:
                     mapped = self._offer(name, first, data, directory)
-        except (OSError, RuntimeError):  # The caller keeps its own copy, within its own share.
+        except (OSError, RuntimeError) as error:  # The caller's copy must fit its own share.
+            cause = getattr(error, "strerror", None) or error
+            _warn_fallbacks(f"each rank loads its own copy of some cast tensors ({cause})")
             return None
         return mapped.view(tensor.dtype).view(tensor.shape)
 
@@ -127,11 +129,9 @@ class Siblings:
                 return
             time.sleep(_POLL_SECONDS)
         self._rank_count = 1
-        _warn_fallbacks(
-            f"each rank loads its own copy of cast tensors: another process has held the lock on "
-            f"/proc/{os.getppid()} for {PATIENCE_SECONDS} s"
+        raise TimeoutError(
+            f"another process has held the lock on /proc/{os.getppid()} for too long"
         )
-        raise TimeoutError
 
     def _offer(
         self, name: str, first: int, data: torch.Tensor, directory: Path | None

@@ -156,7 +156,9 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
                 why = f"{most} checkpoint{'s' * (most > 1)} of {format_size(nbytes)}"
                 why += f" ({kept} kept and one being written)" if kept and most > kept else ""
                 swap = sum(swap_to_come[rank] for rank in ranks.neighbours)
-                checks.check_room(run_dir, needed, why, _swap_dirs(self._offload), swap)
+                checks.check_room(
+                    run_dir, needed, why, _swap_dirs(self.accelerator.offload_config), swap
+                )
 
     def _to_be_replaced(self, existing: dict[Path, int]) -> int:
         """The bytes of an earlier run's checkpoints that have the names of those to come."""

@@ -12,8 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fastoffload._checkpoint import manifest, paths
-from fastoffload._checkpoint.files import damaged, writing
+from fastoffload._checkpoint.files import damaged, reading, writing
 from fastoffload._engine import group
+from fastoffload._engine.ranks import Ranks
 from fastoffload._hf import hooks
 from fastoffload.config import Config, _given
 
@@ -34,10 +35,11 @@ def save_size(checkpoint: Path, size: int) -> None:
 
 def resumed_size(checkpoint: Path, config: Config) -> int:
     path, saved = checkpoint / _FILE_NAME, 1
-    if paths.exists(path):
-        saved = manifest.read_object(path).get(_SETTING, 1)
-    if type(saved) is not int or saved < 1:
-        raise damaged(path, f"has no valid {_SETTING}")
+    with Ranks.current().together(), reading(path):
+        if paths.exists(path):
+            saved = manifest.read_object(path).get(_SETTING, 1)
+        if type(saved) is not int or saved < 1:
+            raise damaged(path, f"has no valid {_SETTING}")
     if _SETTING not in _given(config):
         return saved
     if config.micro_batch_group != saved:

@@ -40,9 +40,7 @@ def _read_config(name: str) -> Any:
     try:
         source = str(path) if path.exists() else name
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (
-        Exception
-    ) as error:  # Its fields are checked by many libraries, each with its own errors.
+    except Exception as error:  # Many libraries check its fields, each with its own errors.
         raise ConfigError(
             f"cannot read the configuration of {name!r}: {_first_line(error)}. Give a hub name, a "
             "directory or a config.json, of a model that transformers has the code for."
@@ -112,9 +110,7 @@ class Skeleton:
             model = self.model(s.dtype)
             try:
                 with warnings.catch_warnings():
-                    warnings.simplefilter(
-                        "ignore"
-                    )  # They are about a run that the user never made.
+                    warnings.simplefilter("ignore")  # They are about a run that nobody made.
                     self._workloads[key] = self._trace(model, s)
             except Exception as error:  # Any model's code, on tensors that it did not expect.
                 self._workloads[key] = self._reckon(model, s, _first_line(error))

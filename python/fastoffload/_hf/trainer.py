@@ -228,9 +228,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             grouping.save_size(Path(output_dir), self._group_size)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             self._group_size = grouping.resumed_size(Path(checkpoint), self._offload)
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Each step ends here, on every rank. log() itself may be called by one alone."""

@@ -103,7 +103,9 @@ def summarise(spans: Sequence[Span], step_ends: Sequence[int]) -> list[str]:
     culprit = max(blame, key=blame.__getitem__)
 
     def shares(parts: dict[str, int]) -> str:
-        listed = (f"{name} {part / whole:.0%}" for name, part in parts.items() if part)
+        listed = (
+            f"{name} {part / whole:.0%}" for name, part in parts.items() if 200 * part > whole
+        )
         return ", ".join(listed) or "nothing"
 
     verdict = f"The step waits mostly for {culprit}. {_ADVICE[culprit]}"

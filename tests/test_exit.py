@@ -1,0 +1,78 @@
+"""Exit with work in flight, and objects that were left half built."""
+
+import gc
+import itertools
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastoffload
+import rank_support
+from launch import Job, until
+from mishaps import InterruptAt, ends_quietly, ignores_late_scopes
+from support import Net, adamw, assert_same_bits, batches, budget, offload, train
+
+CPU = torch.device("cpu")
+pytestmark = ignores_late_scopes
+
+
+def ends_with_work_in_flight(swap_dir):
+    make = rank_support.offload if dist.is_initialized() else offload
+    kept = []
+    for placement in ("all-swap", "ram"):
+        model, optimizer = make(Net(width=256, depth=2), CPU, swap_dir, placement)
+        kept.append((model, optimizer, model(*batches(1, CPU))))  # Its fetches are in flight.
+        model(*batches(1, CPU)).backward()
+    for _, optimizer, _ in kept:
+        optimizer.step()
+    return kept
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_exit_is_clean_with_an_update_in_flight(ranks, tmp_path):
+    with Job(ends_with_work_in_flight, ranks, tmp_path) as job:
+        ends_quietly(job, *range(ranks))
+    assert os.listdir(tmp_path) == []
+
+
+def resources():
+    gc.collect()
+    until(lambda: all(each.name != "fo-trim" for each in threading.enumerate()), "the trimmer")
+    held = Path("/proc/self/maps").read_text().count("(deleted)")
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), held
+
+
+def drops_half_built_engines(swap_dir, stride):
+    def attempt(nth):
+        model = Net(width=16, depth=1)
+        config, chance = budget("part-swap", model, CPU, swap_dir), InterruptAt(nth)
+        with suppress(KeyboardInterrupt), chance:
+            fastoffload.prepare(model, adamw(model), config, device=CPU)
+        return model, chance.left < 0
+
+    attempt(10**9)
+    expected, before = dict(Net(width=16, depth=1).named_parameters()), resources()
+    for nth in itertools.count(0, stride):
+        model, failed = attempt(nth)
+        # It is still the user's model, and can be prepared again.
+        config = budget("ram", model, CPU, swap_dir)
+        model, optimizer = fastoffload.prepare(model, adamw(model), config, device=CPU)
+        assert_same_bits(dict(model.named_parameters()), expected)
+        train(model, optimizer, batches(1, CPU))
+        assert all(not torch.equal(p, expected[name]) for name, p in model.named_parameters()), nth
+        if not failed:
+            break
+    del model, optimizer
+    until(lambda: resources() == before, f"{before} descriptors, threads and mappings", 10)
+    return attempt(nth * 3 // 4)
+
+
+@pytest.mark.parametrize("stride", [331, pytest.param(7, marks=pytest.mark.slow)])
+def test_a_prepare_that_fails_part_way_leaves_nothing_but_the_model(stride, tmp_path):
+    with Job(drops_half_built_engines, 1, tmp_path, stride) as job:
+        assert job.end_of(0) == (0, "")

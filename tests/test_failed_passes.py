@@ -1,0 +1,232 @@
+"""An error or an interrupt in forward or backward leaves the engine usable."""
+
+import collections
+import itertools
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastoffload
+import rank_support
+from checkpoint_support import whole_state
+from fastoffload._engine import line
+from fastoffload._engine.ranks import Ranks
+from fastoffload._engine.wire import Wire
+from launch import launch
+from mishaps import InterruptAt, ignores_late_scopes
+from support import PLACEMENTS, Net, assert_same_bits, batches, offload, train
+
+CPU = torch.device("cpu")
+pytestmark = ignores_late_scopes
+
+
+class OutOfMemoryAt(TorchDispatchMode):
+    """Any operation of torch's, the engine's own allocations included."""
+
+    error = torch.OutOfMemoryError
+
+    def __init__(self, nth):
+        super().__init__()
+        self.left = nth
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            self.left -= 1
+            if self.left == -1:
+                raise self.error("out of memory")
+        return func(*args, **(kwargs or {}))
+
+
+def fails_then_trains(failure, stride, placement, reentrant, device, swap_dir, first=0):
+    """Returns how many of the chances to fail were taken."""
+    net, data = Net(width=16, depth=2, reentrant=reentrant), batches(3, device, shape=(2, 6))
+    reference, broken = (offload(net, device, swap_dir, placement) for _ in range(2))
+    for count, nth in enumerate(itertools.count(first, stride)):
+        chance = failure(nth)
+        with suppress(failure.error), chance:
+            broken[0](data[0]).backward()
+        (broken[0] if count % 2 else broken[1]).zero_grad()  # Trainer calls the model's.
+        batch = [data[1 + count % 2]]
+        assert train(*broken, batch) == train(*reference, batch), nth
+        if chance.left >= 0:
+            break
+    assert_same_bits(whole_state(*broken), whole_state(*reference))
+    return count
+
+
+@pytest.mark.parametrize(
+    ("placement", "reentrant"), list(zip(PLACEMENTS, itertools.cycle([None, False, True])))
+)
+@pytest.mark.parametrize(("failure", "stride"), [(OutOfMemoryAt, 13), (InterruptAt, 331)])
+def test_a_failed_pass_changes_no_later_bit(
+    failure, stride, placement, reentrant, device, tmp_path
+):
+    if failure is InterruptAt and device.type == "cuda":
+        pytest.skip("on a GPU, backward runs on a thread that takes no signal")
+    first = PLACEMENTS.index(placement) * stride // len(PLACEMENTS)
+    assert fails_then_trains(failure, stride, placement, reentrant, device, tmp_path, first) > 2
+
+
+@pytest.mark.parametrize("hook", ["_filled", "_fold_gradient"])
+def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
+    def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
+        return model(batch) + model.layers[0][1].weight.square().sum()
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == hook:
+            raise KeyboardInterrupt
+
+    net, data = Net(width=16, depth=1), batches(1, CPU)
+    reference, broken = (offload(net, CPU, tmp_path) for _ in range(2))
+    for cleared in broken:
+        loss = loss_of(broken[0], *data)
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            loss.backward()
+        cleared.zero_grad()
+        assert train(*broken, data, loss_of=loss_of) == train(*reference, data, loss_of=loss_of)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("failure", [OutOfMemoryAt, InterruptAt])
+def test_no_moment_of_a_pass_is_unsafe(failure, placement, reentrant, tmp_path, record_property):
+    count = fails_then_trains(failure, 1, placement, reentrant, CPU, tmp_path)
+    record_property("moments", count)
+    assert count > 30
+
+
+def fail_in_layers(swap_dir):
+    """On one rank or on both, in either direction, in each layer."""
+    data, rank = rank_support.my_batches(2, CPU), dist.get_rank()
+    net = Net(width=16, depth=2, reentrant=False)
+    reference, (model, optimizer) = (rank_support.offload(net, CPU, swap_dir) for _ in range(2))
+    errors = itertools.cycle([ValueError, KeyboardInterrupt, torch.OutOfMemoryError])
+    places = ("register_forward_hook", "register_full_backward_hook")
+    for layer, place, failing in itertools.product(model.layers, places, ([0, 1], [1])):
+        error = next(errors)
+
+        def fail(*_, error=error):
+            raise error
+
+        if rank in failing:
+            with getattr(layer[1], place)(fail), pytest.raises(error):
+                model(data[0]).backward()
+            optimizer.zero_grad()
+        if len(failing) == 1 and "backward" in place:
+            with pytest.raises(fastoffload.EngineError, match=r"zero_grad\(\) on every rank"):
+                model(data[0]).backward()
+            optimizer.zero_grad()
+        assert train(model, optimizer, data[1:]) == train(*reference, data[1:])
+    assert_same_bits(whole_state(model, optimizer), whole_state(*reference))
+
+
+def test_two_ranks_carry_on_after_a_failed_pass(tmp_path):
+    launch(fail_in_layers, 2, tmp_path)
+
+
+def interrupts_one_rank(swap_dir, stride):
+    """Returns how often the ranks carried on, and how often they stopped."""
+    net, data = Net(width=16, depth=2), rank_support.my_batches(1, CPU)
+    expected = train(*rank_support.offload(net, CPU, swap_dir), data)
+    outcomes, stopped = collections.Counter(), True
+    for nth in itertools.count(stride // 2, stride):
+        if stopped:
+            Ranks._latest = None
+        model, optimizer = rank_support.offload(net, CPU, swap_dir)
+        chance = InterruptAt(nth)
+        if dist.get_rank() == 1:
+            with suppress(KeyboardInterrupt), chance:
+                model(data[0]).backward()
+        was_whole = dist.get_rank() == 1 and chance.left >= 0
+        try:
+            if was_whole:
+                optimizer.clip_grad_norm_(0.5)
+                optimizer.step()
+            else:
+                assert starts_the_step_again(model, optimizer, data) == expected, nth
+            stopped = False
+        except fastoffload.EngineError as error:
+            assert "resume from the last checkpoint" in str(error)
+            stopped = True
+        outcomes[stopped] += 1
+        is_last = torch.tensor(int(was_whole))
+        dist.broadcast(is_last, 1)
+        if is_last:
+            break
+    return outcomes[False], outcomes[True]
+
+
+def starts_the_step_again(model, optimizer, data):
+    optimizer.zero_grad()
+    try:
+        return train(model, optimizer, data)
+    except fastoffload.EngineError as error:
+        if "zero_grad() on every rank" not in str(error):
+            raise
+    optimizer.zero_grad()
+    return train(model, optimizer, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ctrl_c_on_one_rank_is_survived_by_all_or_stops_all(ranks, tmp_path, record_property):
+    outcomes = launch(interrupts_one_rank, ranks, tmp_path, 37)
+    record_property("carried on, stopped", outcomes[0])
+    assert all(each == outcomes[0] for each in outcomes)
+    assert all(outcomes[0])
+
+
+def run_out_of_memory_in_an_exchange(swap_dir, failing, nth):
+    data = rank_support.my_batches(2, CPU)
+    net = Net(width=16, depth=2)
+    reference, (model, optimizer) = (rank_support.offload(net, CPU, swap_dir) for _ in range(2))
+    wire, calls = optimizer._engine.wire, itertools.count()
+
+    def start_packed(*args):
+        if next(calls) == nth and dist.get_rank() in failing:
+            raise torch.OutOfMemoryError
+        return Wire.start_packed(wire, *args)
+
+    wire.start_packed = start_packed
+    if dist.get_rank() in failing:
+        with pytest.raises(torch.OutOfMemoryError):
+            model(data[0]).backward()
+        optimizer.zero_grad()
+    if len(failing) == dist.get_world_size():
+        assert train(model, optimizer, data) == train(*reference, data)
+        assert_same_bits(whole_state(model, optimizer), whole_state(*reference))
+        return
+    with pytest.raises(fastoffload.EngineError, match="resume from the last checkpoint"):
+        train(model, optimizer, data)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "failing", "nth"),
+    [(2, [0, 1], 1), (2, [1], 1), pytest.param(3, [0], 0, marks=pytest.mark.slow)],
+)
+def test_no_memory_for_an_exchange_is_survived_by_all_or_stops_all(ranks, failing, nth, tmp_path):
+    launch(run_out_of_memory_in_an_exchange, ranks, tmp_path, failing, nth)
+
+
+def loses_a_rank_under_nccl():
+    """A transfer that never ends stands in for NCCL's."""
+    line._GRACE_SECONDS = 0
+    ranks = Ranks.current()
+    if ranks.rank:
+        ranks.line.hang_up(KeyboardInterrupt())
+        return
+    with (
+        pytest.raises(fastoffload.EngineError, match="rank 1 has closed its connection"),
+        ranks.line.talking("exchanging"),
+    ):
+        ranks.line.poll(lambda: False)
+
+
+def test_a_wait_on_the_gpu_ends_when_another_rank_hangs_up():
+    launch(loses_a_rank_under_nccl, 2, machines=2)
