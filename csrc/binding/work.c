@@ -124,7 +124,7 @@ static PyObject *submit(PyObject *args, form how)
         c.values = fo_py_to_array(values, how.value_size, how.to_value, &value_count);
     if (!PyErr_Occurred() && value_count != c.count)
         PyErr_Format(PyExc_ValueError, "%zu values for %zu tensors", value_count, c.count);
-    if (c.values && !PyErr_Occurred() && how.to_value == fo_py_to_memory)
+    if (c.tensors && c.values && !PyErr_Occurred() && how.to_value == fo_py_to_memory)
         check_memory(&c);
     if (c.tensors && !PyErr_Occurred())
         enqueue(&c, how, values);
