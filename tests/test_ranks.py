@@ -375,8 +375,8 @@ def outlives_the_other(swap_dir, report):
     model(batch).backward()
     if dist.get_rank():
         optimizer._engine.pipeline.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-    optimizer.step()
     with pytest.raises(fastoffload.EngineError, match="another rank on this machine") as error:
+        optimizer.step()  # It may know already.
         model(batch)
     report.write_text(str(error.value))
 
