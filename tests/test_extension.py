@@ -1,6 +1,7 @@
 """No argument to the extension, and no use of what has been closed, crashes the interpreter."""
 
 import gc
+import os
 import random
 import re
 import warnings
@@ -37,7 +38,7 @@ def valid_calls(folder):
     creation = ([tensor], (b"name",), workers, device, staging, 0, 8)
     pipeline = _native.create_pipeline(*creation, commons, 0, 1)
     return {
-        **dict.fromkeys(("detect_topology", "create_memfd", "supported_isas"), ()),
+        **dict.fromkeys(("detect_topology", "supported_isas"), ()),
         **dict.fromkeys(("pin_pool", "pool_base"), (page,)),
         **dict.fromkeys(("swap_view", "swap_backend", "sync_swap_view"), (swap,)),
         **dict.fromkeys(("swap_read", "swap_write"), (swap, page, 8 << 12)),
@@ -48,6 +49,7 @@ def valid_calls(folder):
         **dict.fromkeys(("publish", "read_ahead", "wait"), (pipeline, [0])),
         **dict.fromkeys(("is_busy", "grad_sum_squares"), (pipeline, 0)),
         "rehome": (pipeline, 0, tensor),
+        "create_memfd": ("a label",),
         "read_limits": (None,),
         "cpu_count": (topology,),
         "place": (topology, 0, 4096),
@@ -119,6 +121,8 @@ def _fuzz(folder, seeds):
             arguments = mutated(calls[name], dice, calls) if dice.random() < 0.8 else calls[name]
             try:
                 made = getattr(_native, name)(*arguments)
+                if name == "create_memfd":
+                    os.close(made)
                 if name == "create_pipeline":  # Whatever it accepted, it must be able to work on.
                     del arguments
                     _native.update(made, [0], [ADAM], None)
@@ -140,7 +144,7 @@ def test_the_fuzzer_starts_from_a_call_that_works_for_every_function(tmp_path):
     for name, arguments in calls.items():
         made = getattr(_native, name)(*arguments)
         if name == "create_memfd":
-            open(made).close()
+            os.close(made)
 
 
 def test_memory_lives_as_long_as_the_core_may_touch_it(tmp_path):

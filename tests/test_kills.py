@@ -23,6 +23,8 @@ from launch import Job, sessions, until
 from rank_support import shared_budget
 from support import Net, arguments, assert_same_bits, tiny_gpt2, token_dataset
 
+# In /dev/shm: LLVM's OpenMP leaves one, as may a DataLoader that is killed while making one.
+OF_LIBRARIES = ("__KMP_", "torch_", "sem.mp-")
 STOP_SECONDS = 30
 STEPS = 6
 
@@ -116,6 +118,7 @@ def assert_nothing_is_left(pids, folder, shared_before):
     def orphans():  # Other tests have theirs open.
         with suppress(FileNotFoundError):
             new = [each for each in os.scandir("/dev/shm") if each.name not in shared_before]
+            new = [each for each in new if not each.name.startswith(OF_LIBRARIES)]
             held = {inode for _, inode in held_files()} if new else ()
             return [each.name for each in new if each.inode() not in held]
 

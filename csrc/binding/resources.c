@@ -3,6 +3,7 @@
 
 #include <linux/memfd.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -169,10 +170,16 @@ static PyObject *create_pool(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 /* Pythons built against an old C library, as conda's are, lack os.memfd_create. */
-static PyObject *create_memfd(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+static PyObject *create_memfd(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    long fd = syscall(SYS_memfd_create, "fastoffload", MFD_CLOEXEC);
-    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+    const char *label = NULL;
+    if (!PyArg_ParseTuple(args, "s", &label))
+        return NULL;
+    int fd = (int)syscall(SYS_memfd_create, label, MFD_CLOEXEC);
+    if (fd < 0)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    fchmod(fd, 0600); /* It starts open to all, guarded only by /proc's own permissions. */
+    return PyLong_FromLong(fd);
 }
 
 static PyObject *pin_pool(PyObject *Py_UNUSED(module), PyObject *capsule)
@@ -203,7 +210,7 @@ PyMethodDef fo_py_resource_methods[] = {
     {"open_device", open_device, METH_VARARGS, NULL},
     {"device_node", device_node, METH_O, NULL},
     {"create_pool", create_pool, METH_VARARGS, NULL},
-    {"create_memfd", create_memfd, METH_NOARGS, NULL},
+    {"create_memfd", create_memfd, METH_VARARGS, NULL},
     {"pin_pool", pin_pool, METH_O, NULL},
     {"pool_base", pool_base, METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -24,8 +24,7 @@ _POOLS_WANTED = 16  # Each takes a descriptor for a while.
 
 
 def _memory_file(nbytes: int) -> IO[bytes]:
-    file = os.fdopen(_native.create_memfd(), "r+b", buffering=0)
-    os.fchmod(file.fileno(), 0o600)  # A memfd starts open to all.
+    file = os.fdopen(_native.create_memfd("fastoffload"), "r+b", buffering=0)
     file.truncate(nbytes)
     return file
 

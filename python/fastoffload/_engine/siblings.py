@@ -20,6 +20,7 @@ from typing import IO
 
 import torch
 
+from fastoffload import _native
 from fastoffload._engine.paging import drop_file_pages, made_here, map_file
 from fastoffload._sizes import MIB
 from fastoffload.errors import _warn_fallbacks
@@ -58,10 +59,7 @@ def _map_if_equal(path: str, data: torch.Tensor) -> torch.Tensor | None:
 
 def _create(name: str, directory: Path | None) -> IO[bytes]:
     if directory is None:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this Python was built against a C library without memfd_create")
-        descriptor = os.memfd_create(name)
-        os.fchmod(descriptor, 0o600)  # A memfd starts open to all.
+        descriptor = _native.create_memfd(name)
     else:
         descriptor, path = tempfile.mkstemp(prefix=name, dir=directory)
         os.unlink(path)
