@@ -64,6 +64,7 @@ class Param:
     def _settled(self, array: Array) -> Home:
         """Waits for the array. If it is in swap, readies that for direct transfers."""
         self.engine.settle(self.entry, array)
+        self.engine.pipeline.wait([self.entry.index])
         home = self.entry.homes[array]
         if home.swap is not None:
             self.engine.pipeline.leave_views()

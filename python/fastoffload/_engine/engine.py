@@ -190,12 +190,11 @@ class Engine:
             )
 
     def settle(self, entry: Entry, array: Array) -> None:
-        """Bring home what is elsewhere of an array, and wait for that."""
+        """Bring home what is elsewhere of an array. The caller then waits for it."""
         if array is Array.WEIGHT:
             self.weights.flush(entry)
         elif array is Array.GRAD:
             self.gradients.apply_factor(entry)
-        self.pipeline.wait([entry.index])
 
     def read(self, entry: Entry, array: Array, *, may_write: bool = False) -> torch.Tensor:
         """The home's tensor, up to date."""

@@ -95,12 +95,12 @@ class _Call(NamedTuple):
             return _tensors(self.args[:1] or self.kwargs.get("tensor", self.kwargs.get("input")))
         return _tensors(self.kwargs.get("out"))
 
-    def may_write(self) -> bool:
-        """Only torch's built-in operations say so by name, and only of their first argument."""
+    def may_write_unseen(self) -> bool:
+        """Only torch's built-in operations say by their names that they write."""
         is_built_in = isinstance(self.func, BuiltinFunctionType | MethodDescriptorType)
         is_torchs = getattr(self.func, "__module__", None) in (None, "torch")
         is_plain = (is_built_in and is_torchs and self.name not in _ESCAPES) or self.name in _READS
-        return bool(self.written()) or not is_plain
+        return not is_plain
 
     def asks_for_cpu(self) -> bool:
         places = [
@@ -190,10 +190,11 @@ def _run_on_homes(call: _Call) -> Any:
             f"{call.name}() cannot be applied to {shared[0].entry.name}: the ranks share one copy "
             "of it, so it is the same on all. Leave the call out, or apply it to a clone."
         )
+    written = call.written()
+    may_write = bool(written) or call.may_write_unseen()  # A name tells only of the first argument.
     with ExitStack() as edits:
-        for link in dict.fromkeys(link for t in call.written() if (link := links.get(t))):
+        for link in dict.fromkeys(link for t in written if (link := links.get(t))):
             edits.enter_context(link.engine.edit(link.entry, link.array))
-        may_write = call.may_write()
         for link in links.values():
             link.engine.read(link.entry, link.array, may_write=may_write)
         result = _run_once(call, links, next(iter(links.values())).engine.device)

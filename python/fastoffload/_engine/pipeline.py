@@ -107,6 +107,10 @@ class Pipeline:
         _native.close_pipeline(self._handle)
         self._views = SwapViews()
 
+    def _abandon(self, reason: str) -> None:
+        """The core takes UTF-8, and a path in `reason` may be none."""
+        _native.abandon(self._handle, reason.encode(errors="replace").decode())
+
     @contextmanager
     def indivisible(self, what: str) -> Iterator[None]:
         """If the block raises, every later use of the pipeline does, and so do the other ranks'."""
@@ -114,11 +118,9 @@ class Pipeline:
             yield
         except BaseException as error:
             cause = "".join(traceback.format_exception_only(error)).splitlines()[0][:200]
-            _native.abandon(
-                self._handle,
-                f"{what} broke off part way ({cause.encode(errors='replace').decode()!r}), so the "
-                "model can be neither trained nor saved; load it again, and resume from the last "
-                "checkpoint",
+            self._abandon(
+                f"{what} broke off part way ({cause!r}), so the model can be neither trained nor "
+                "saved; load it again, and resume from the last checkpoint"
             )
             raise
 
@@ -128,7 +130,7 @@ class Pipeline:
         try:
             yield
         except EngineError as error:
-            _native.abandon(self._handle, str(error).encode(errors="replace").decode())
+            self._abandon(str(error))
             raise
 
     def rehome(self, entries: Sequence[Entry]) -> None:
