@@ -73,7 +73,7 @@ int fo_topology_place(fo_topology *topology, int near_node, uint64_t nbytes);
 typedef struct fo_workers fo_workers;
 
 /* Start `count` threads (0: fo_topology_cpu_count), shared among the nodes in proportion to their
- * CPUs and confined to them. `topology` is copied. */
+ * CPUs and confined to them. With CPUs to spare, they avoid the caller's. `topology` is copied. */
 FO_MUST_CHECK int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned count,
                                     fo_report *report);
 void fo_workers_destroy(fo_workers *workers);
@@ -260,6 +260,14 @@ typedef struct fo_tensor {
  * through one staging buffer. */
 #define FO_CHUNK_COUNT ((size_t)1 << 19)
 
+/* `count` elements of a tensor, from a multiple of FO_CHUNK_COUNT on. Where it takes an array that
+ * lives in swap, it also ends at such a multiple, or at the tensor's end. */
+typedef struct fo_piece {
+    uint64_t first, count;
+    /* Each array's place on the device. 0 leaves that array out. */
+    uint64_t weight, low, exp_avg, exp_avg_sq, grad, scales;
+} fo_piece;
+
 /* The size of one staging buffer, when the largest tensor has `count` elements. */
 size_t fo_staging_nbytes(uint64_t count);
 
@@ -291,7 +299,7 @@ FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_option
                                      fo_report *report);
 void fo_pipeline_destroy(fo_pipeline *pipeline); /* Finishes what was submitted. */
 
-/* The next eight calls submit work and return at once.
+/* The next ten calls submit work and return at once.
  * Order:     work on one tensor runs in the order submitted, and no other order holds. Device
  *            memory is touched only after all that is now queued on `stream`, a CUstream.
  * Ownership: device memory named in a call is borrowed until fo_pipeline_wait() covers its tensor.
@@ -308,6 +316,13 @@ FO_MUST_CHECK int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors
 FO_MUST_CHECK int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors,
                                          const uint64_t *addresses, size_t count, void *stream,
                                          fo_report *report);
+
+/* Copy a piece of `tensor` from its homes to the device, or back. Between the two, a caller with
+ * kernels of its own can update it there. Errors: -EINVAL for a piece that breaks its rules. */
+FO_MUST_CHECK int fo_pipeline_check_out(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece,
+                                        void *stream, fo_report *report);
+FO_MUST_CHECK int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece,
+                                       void *stream, fo_report *report);
 
 /* Send the gradient at a device address to its home, replacing or adding to what is there, and
  * take the result's sum of squares on the way. */

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._engine import device_adam, device_update
+from fastoffload._engine import device_adam, device_update, split
+from fastoffload._planning.layout import CHUNK_COUNT
 from support import Net, adamw, batches, offload, train
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -16,9 +17,9 @@ def device_updates(monkeypatch):
     """Sends tensors of any size to torch, and lists the sizes that went."""
     sizes, update = [], device_adam.update
 
-    def recorded(adam, arrays, _):
+    def recorded(adam, arrays, _, first):
         sizes.append(next(iter(arrays.values())).numel())
-        update(adam, arrays, 5000)
+        update(adam, arrays, 5000, first)
 
     monkeypatch.setattr(device_update, "LEAST_COUNT", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(device_adam, "update", recorded)
@@ -94,6 +95,49 @@ def test_training_gives_the_same_bits_and_spares_the_link(
         torch.testing.assert_close(runs[placement], runs["ram"], rtol=0, atol=0)
     assert device_updates
     assert optimizer.stats()["h2d_bytes"] == 0
+
+
+def updated_in_chunks(device, tmp_path, placement, dtype, moments):
+    """Three steps of tensors that span several pieces."""
+    generator = torch.Generator().manual_seed(3)
+    counts = [70_000, CHUNK_COUNT, 2 * CHUNK_COUNT + 77, 333, CHUNK_COUNT + 64, 5000, 9000]
+    source = nn.ParameterList(torch.randn(count, generator=generator) for count in counts)
+    model, optimizer = offload(source, device, tmp_path, placement, dtype=dtype, moments=moments)
+    for _ in range(3):
+        for param in model:
+            param.grad = torch.randn(len(param), generator=generator).to(device, dtype)
+        optimizer.step()
+    return all_bits(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("placement", "dtype", "moments"),
+    [
+        ("ram", torch.float16, "8bit"),
+        ("ram", torch.float32, "fp32"),
+        ("device", torch.bfloat16, "fp32"),
+        ("device", torch.bfloat16, "8bit"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:fastoffload. small fp16 gradients")
+def test_a_share_of_the_state_in_ram_goes_through_the_device_and_changes_no_bit(
+    device, tmp_path, monkeypatch, placement, dtype, moments
+):
+    expected = updated_in_chunks(device, tmp_path, "all-swap", dtype, moments)
+    pieces, update = [], device_adam.update
+
+    def recorded(adam, arrays, at_once, first):
+        pieces.append((first, len(next(iter(arrays.values())))))
+        update(adam, arrays, at_once, first)
+
+    monkeypatch.setattr(device_adam, "update", recorded)
+    monkeypatch.setattr(device_update, "LEAST_COUNT", {device.type: 1000})
+    monkeypatch.setattr(device_update, "_LEAST_ROOM_TO_SHARE", 0)
+    monkeypatch.setattr(device_update, "_PIECE_NBYTES", 1)
+    monkeypatch.setattr(split.Split, "_is_cpus_turn", lambda s: len(s._open[0].param) == 9000)
+    actual = updated_in_chunks(device, tmp_path, placement, dtype, moments)
+    assert {(CHUNK_COUNT, CHUNK_COUNT), (2 * CHUNK_COUNT, 77), (CHUNK_COUNT, 64)} <= set(pieces)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_bad_betas_are_refused(device, tmp_path, device_updates):

@@ -63,6 +63,15 @@ def valid_calls(folder):
         "commons_nbytes": (1, 1),
         "create_pipeline": (*creation, None, 0, 1),
         "measure_grad": (pipeline, (0,), None),
+        **dict.fromkeys(
+            ("check_out", "check_in"),
+            (
+                pipeline,
+                (0,),
+                ((0, COUNT, weight.clone(), None, moment.clone(), *[None] * 3),),
+                None,
+            ),
+        ),
         "follow": (pipeline, [], []),
         "update": (pipeline, [0], [ADAM], None),
         "take_spans": (pipeline, False),

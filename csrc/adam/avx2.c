@@ -24,17 +24,21 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
 }
 
-INLINE vi vec_max(vi a, vi b)
+INLINE vu vec_pair_max(vu a, vu b)
 {
-    return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b);
+    return (vu)_mm256_max_epu16((__m256i)a, (__m256i)b);
 }
 
-INLINE int32_t vec_largest(vi x)
+INLINE vu vec_pair_excess(vu a, vu b)
 {
-    __m128i half =
-        _mm_max_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(1, 0, 3, 2)));
-    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, _MM_SHUFFLE(2, 3, 0, 1))));
+    return (vu)_mm256_subs_epu16((__m256i)a, (__m256i)b);
+}
+
+INLINE vu vec_pair_largest(vu x)
+{
+    x = vec_pair_max(x, (vu)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1));
+    x = vec_pair_max(x, (vu)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(1, 0, 3, 2)));
+    return vec_pair_max(x, (vu)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(2, 3, 0, 1)));
 }
 
 INLINE vu vec_load_u8(const void *at)

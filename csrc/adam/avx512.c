@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define LANES 16
-#define TARGET __attribute__((target("avx512f,avx512dq")))
+#define TARGET __attribute__((target("avx512f,avx512dq,avx512bw")))
 #define KERNELS fo_kernels_avx512
 #include "adam/vector.h"
 
@@ -24,14 +24,22 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
 }
 
-INLINE vi vec_max(vi a, vi b)
+INLINE vu vec_pair_max(vu a, vu b)
 {
-    return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b);
+    return (vu)_mm512_max_epu16((__m512i)a, (__m512i)b);
 }
 
-INLINE int32_t vec_largest(vi x)
+INLINE vu vec_pair_excess(vu a, vu b)
 {
-    return _mm512_reduce_max_epi32((__m512i)x);
+    return (vu)_mm512_subs_epu16((__m512i)a, (__m512i)b);
+}
+
+INLINE vu vec_pair_largest(vu x)
+{
+    x = vec_pair_max(x, (vu)_mm512_shuffle_i32x4((__m512i)x, (__m512i)x, _MM_PERM_BADC));
+    x = vec_pair_max(x, (vu)_mm512_shuffle_i32x4((__m512i)x, (__m512i)x, _MM_PERM_CDAB));
+    x = vec_pair_max(x, (vu)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_BADC));
+    return vec_pair_max(x, (vu)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_CDAB));
 }
 
 INLINE vu vec_load_u8(const void *at)

@@ -47,9 +47,13 @@ INLINE void adam_unit(fo_dtype dtype, bool in_8_bits, const fo_adam_coef *c, con
     if (in_8_bits) {
         moments block;
         load_moments(&block, s, start);
-        for (size_t k = 0; k < vectors; k++)
-            adam_lanes(c, load(dtype, s->grad, start + k * LANES), &p[k], &block.m[k], &block.v[k]);
-        store_moments(&block, s, start, c->step);
+        for (size_t k = 0, i = start; k < vectors; k++, i += LANES) {
+            adam_lanes(c, load(dtype, s->grad, i), &p[k], &block.m[k], &block.v[k]);
+            /* Here, so that the integer units have work while the divider has its own. */
+            block.levels[k] =
+                levels_of(block.m[k], block.v[k], noise((uint32_t)(s->first_index + i), c->step));
+        }
+        store_moments(&block, s, start);
     } else {
         for (size_t k = 0, i = start; k < vectors; k++, i += LANES) {
             vf m = load(FO_FP32, s->exp_avg, i);

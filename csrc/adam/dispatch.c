@@ -24,7 +24,7 @@ static const fo_kernels *kernels_of(fo_isa isa)
 {
 #ifdef __x86_64__
     if (isa == FO_ISA_AVX512 && __builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512dq"))
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
         return &fo_kernels_avx512;
     if (isa == FO_ISA_AVX2 && __builtin_cpu_supports("avx2") && has_f16c)
         return &fo_kernels_avx2;

@@ -12,6 +12,7 @@
 
 typedef struct moments {
     vf m[BLOCK_VECTORS], v[BLOCK_VECTORS];
+    vu levels[BLOCK_VECTORS]; /* Of both, once they are updated. */
 } moments;
 
 INLINE void load_moments(moments *out, const fo_adam_span *s, size_t start)
@@ -42,36 +43,31 @@ INLINE vu noise(uint32_t index, uint32_t step)
     return bits ^ (bits >> 16);
 }
 
-/* `fraction` has 16 bits. A NaN's payload differs between instruction sets, and is dropped. */
-INLINE vi level_of(vf value, vu fraction)
+/* The levels of both moments, the second's in the high half, as in a scale. Each half of `random`
+ * is a fraction of a level. A NaN's payload differs between instruction sets, and is dropped. */
+INLINE vu levels_of(vf m, vf v, vu random)
 {
-    vu magnitude = bits_with_quiet_nan(value) & MAGNITUDE;
-    return (vi)((magnitude + (fraction << (LEVEL_SHIFT - 16))) >> LEVEL_SHIFT);
+    const uint32_t fraction = 0xFFFFU << (LEVEL_SHIFT - 16);
+    vu first = ((vu)m & MAGNITUDE) + ((random << (LEVEL_SHIFT - 16)) & fraction);
+    vu second = ((vu)v & MAGNITUDE) + ((random >> (32 - LEVEL_SHIFT)) & fraction);
+    vu levels = first >> LEVEL_SHIFT | ((second >> (LEVEL_SHIFT - 16)) & 0xFFFF0000U);
+    return levels - vec_pair_excess(levels, (vu){0} + (QUIET_NAN >> LEVEL_SHIFT) * 0x10001U);
 }
 
-INLINE void store_moments(const moments *in, const fo_adam_span *s, size_t start, uint32_t step)
+INLINE void store_moments(const moments *in, const fo_adam_span *s, size_t start)
 {
-    enum { TOP_M = 127, TOP_V = 255 };
-    vi m[BLOCK_VECTORS];
-    vi v[BLOCK_VECTORS];
-    vi largest_m = (vi){0} + TOP_M;
-    vi largest_v = (vi){0} + TOP_V;
+    const vu top_codes = (vu){0} + (127U | 255U << 16);
+    vu largest = in->levels[0];
+    for (size_t k = 1; k < BLOCK_VECTORS; k++)
+        largest = vec_pair_max(largest, in->levels[k]);
+    vu offsets = vec_pair_excess(vec_pair_largest(largest), top_codes);
     for (size_t k = 0; k < BLOCK_VECTORS; k++) {
-        vu random = noise((uint32_t)(s->first_index + start + k * LANES), step);
-        m[k] = level_of(in->m[k], random & 0xFFFFU);
-        v[k] = level_of(in->v[k], random >> 16);
-        largest_m = vec_max(largest_m, m[k]);
-        largest_v = vec_max(largest_v, v[k]);
+        vu codes = vec_pair_excess(in->levels[k], offsets);
+        vu is_negative = (vu)((vi)in->m[k] <= (int32_t)(EXPONENT | ~MAGNITUDE)); /* And no NaN. */
+        vec_store_8(s->exp_avg_8bit + start + k * LANES, (codes & 0xFFU) | (is_negative & 0x80U));
+        vec_store_8(s->exp_avg_sq_8bit + start + k * LANES, codes >> 16);
     }
-    int32_t m_offset = vec_largest(largest_m) - TOP_M;
-    int32_t v_offset = vec_largest(largest_v) - TOP_V;
-    for (size_t k = 0; k < BLOCK_VECTORS; k++) {
-        vu sign = (bits_with_quiet_nan(in->m[k]) >> 24) & 0x80U;
-        vec_store_8(s->exp_avg_8bit + start + k * LANES,
-                    (vu)vec_max(m[k] - m_offset, (vi){0}) | sign);
-        vec_store_8(s->exp_avg_sq_8bit + start + k * LANES, (vu)vec_max(v[k] - v_offset, (vi){0}));
-    }
-    uint32_t scale = (uint32_t)m_offset | (uint32_t)v_offset << 16;
+    uint32_t scale = offsets[0];
     memcpy(element(s->scales, start / FO_SCALE_COUNT, sizeof scale), &scale, sizeof scale);
 }
 

@@ -32,15 +32,21 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = (vd){x[2], x[3]};
 }
 
-INLINE vi vec_max(vi a, vi b)
+INLINE vu vec_pair_max(vu a, vu b)
 {
-    return (vi)choose(a > b, (vu)a, (vu)b);
+    typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
+    return choose((vi)((halves)a > (halves)b), a, b);
 }
 
-INLINE int32_t vec_largest(vi x)
+INLINE vu vec_pair_excess(vu a, vu b)
 {
-    x = vec_max(x, (vi){x[2], x[3], x[0], x[1]});
-    return x[0] > x[1] ? x[0] : x[1];
+    return vec_pair_max(a, b) - b;
+}
+
+INLINE vu vec_pair_largest(vu x)
+{
+    x = vec_pair_max(x, (vu){x[2], x[3], x[0], x[1]});
+    return vec_pair_max(x, (vu){x[1], x[0], x[3], x[2]});
 }
 
 INLINE vu vec_load_u8(const void *at)

@@ -1,9 +1,11 @@
 /* Vector types of LANES elements. Operators on them are a gcc and clang extension.
  *
  * A file per instruction set defines LANES, TARGET and KERNELS, includes this, defines
- *   vec_sqrt, vec_round (to nearest even), vec_widen, vec_max, vec_largest (of the lanes),
- *   vec_load_u8, vec_store_8, vec_load_u16, vec_load_i16, vec_store_16, vec_load_half and
- * vec_store_half (which returns what it stored), and then includes body.h. */
+ *   vec_sqrt, vec_round (to nearest even), vec_widen, vec_load_u8, vec_store_8, vec_load_u16,
+ *   vec_load_i16, vec_store_16, vec_load_half, vec_store_half (which returns what it stored),
+ *   and, on each 16-bit half of a lane, vec_pair_max, vec_pair_excess (a - b, or else 0) and
+ *   vec_pair_largest (of the lanes, in every lane),
+ * and then includes body.h. */
 #ifndef FO_ADAM_VECTOR_H
 #define FO_ADAM_VECTOR_H
 

@@ -19,6 +19,8 @@ void fo_os_free(void *memory);
 int fo_os_thread_start(pthread_t *out, void *(*fn)(void *), void *arg, const char *name,
                        const uint64_t *cpus);
 void fo_os_thread_join(pthread_t thread);
+/* Let any thread that wakes go before this one, without lowering this one's share of the CPU. */
+void fo_os_thread_give_way(void);
 
 uint64_t fo_os_nanoseconds(void); /* Of CLOCK_MONOTONIC. */
 

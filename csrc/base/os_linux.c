@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -62,6 +63,24 @@ int fo_os_thread_start(pthread_t *out, void *(*fn)(void *), void *arg, const cha
 void fo_os_thread_join(pthread_t thread)
 {
     pthread_join(thread, NULL);
+}
+
+/* A batch thread preempts nobody. Since Linux 6.12 it may also ask for a long time slice, and is
+ * then preempted at once by threads with the usual one. Older kernels do that anyway. */
+void fo_os_thread_give_way(void)
+{
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_ns, deadline, period;
+    } wish = {.size = sizeof wish,
+              .policy = SCHED_BATCH,
+              .nice = getpriority(PRIO_PROCESS, 0),
+              .slice_ns = 20000000};
+    if (syscall(SYS_sched_setattr, 0, &wish, 0) < 0)
+        pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
 }
 
 uint64_t fo_os_nanoseconds(void)

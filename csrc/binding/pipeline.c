@@ -13,7 +13,7 @@ static void destroy_pipeline(void *object)
     fo_py_pipeline *self = object;
     fo_pipeline_destroy(self->core);
     free((void *)self->names);
-    free(self->nbytes);
+    free(self->tensors);
     free(self);
 }
 
@@ -80,27 +80,22 @@ static bool parse_tensor(PyObject *tuple, bool device_is_ram, fo_tensor *t)
     return true;
 }
 
-/* Fills in `self`, but for its core. Returns the table for that from PyMem_Calloc, or raises. */
-static fo_tensor *parse_tensors(fo_py_pipeline *self, PyObject *names)
+/* Fills in `self`, but for its core, or raises. */
+static bool parse_tensors(fo_py_pipeline *self, PyObject *names)
 {
     self->count = (size_t)PyList_Size(self->homes);
-    self->nbytes = calloc(self->count + 1, sizeof *self->nbytes);
+    self->tensors = calloc(self->count + 1, sizeof *self->tensors);
     self->names = (const char **)calloc(self->count + 1, sizeof *self->names);
-    fo_tensor *table = PyMem_Calloc(self->count + 1, sizeof *table);
-    if (!self->nbytes || !self->names || !table)
-        PyErr_NoMemory();
-    for (size_t i = 0; table && self->nbytes && self->names && i < self->count; i++) {
+    if (!self->tensors || !self->names)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < self->count; i++) {
         PyObject *name = PyTuple_GetItem(names, (Py_ssize_t)i);
         self->names[i] = name ? PyBytes_AsString(name) : NULL;
         if (!self->names[i] || !parse_tensor(PyList_GetItem(self->homes, (Py_ssize_t)i),
-                                             self->device_is_ram, &table[i]))
-            break;
-        self->nbytes[i] = fo_array_nbytes(&table[i], FO_WEIGHT, table[i].count);
+                                             self->device_is_ram, &self->tensors[i]))
+            return false;
     }
-    if (!PyErr_Occurred())
-        return table;
-    PyMem_Free(table);
-    return NULL;
+    return true;
 }
 
 static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
@@ -128,19 +123,18 @@ static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
     *self = (fo_py_pipeline){.device_is_ram = fo_device_ordinal(options.device) == FO_HOST_DEVICE,
                              .homes = homes,
                              .loans = PyTuple_GetItem(kept, 1)};
-    fo_tensor *table = parse_tensors(self, names);
-    options.tensors = table;
+    bool parsed = parse_tensors(self, names);
+    options.tensors = self->tensors;
     options.tensor_count = self->count;
     options.names = self->names;
     options.isa = (fo_isa)isa;
     fo_report report = {0};
-    int rc = table ? fo_pipeline_create(&self->core, &options, &report) : -EINVAL;
+    int rc = parsed ? fo_pipeline_create(&self->core, &options, &report) : -EINVAL;
     if (rc < 0) {
         destroy_pipeline(self);
         self = NULL;
     }
-    PyObject *capsule = table ? fo_py_wrap(rc, &report, &pipeline_kind, self, kept) : NULL;
-    PyMem_Free(table);
+    PyObject *capsule = parsed ? fo_py_wrap(rc, &report, &pipeline_kind, self, kept) : NULL;
     Py_DECREF(kept);
     return capsule;
 }
@@ -157,8 +151,10 @@ static PyObject *rehome(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     fo_report report = {0};
     int rc = fo_pipeline_rehome(self->core, tensor, &homes, &report);
-    if (rc == 0)
+    if (rc == 0) {
+        self->tensors[tensor] = homes;
         PyList_SetItem(self->homes, (Py_ssize_t)tensor, Py_NewRef(given));
+    }
     return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
 }
 

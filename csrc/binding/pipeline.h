@@ -8,7 +8,7 @@ typedef struct fo_py_pipeline {
     fo_pipeline *core;
     bool device_is_ram;
     size_t count;
-    uint64_t *nbytes; /* Of each tensor's weight, and so of its gradient. */
+    fo_tensor *tensors; /* As the core has them. They tell how much memory a call must name. */
     const char **names;
     /* The capsule owns these two, and lets go of them after the core has stopped. */
     PyObject *homes; /* A list of each tensor's description. */

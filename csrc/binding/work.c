@@ -4,6 +4,8 @@
 
 #include <errno.h>
 
+#include "pipeline/job.h"
+
 #define SIGNAL_CHECK_MS 100
 
 static bool is_idle(const fo_py_pipeline *self, size_t tensor)
@@ -64,18 +66,55 @@ typedef struct form {
     int (*enqueue)(const call *c, fo_report *report);
     int (*to_value)(PyObject *, void *); /* NULL if there are no values. */
     size_t value_size;
+    void (*check_loans)(const call *c); /* NULL unless the values name memory. It may raise. */
 } form;
+
+static bool has_room(const call *c, size_t tensor, size_t array, uint64_t count,
+                     const fo_py_memory *memory)
+{
+    if (tensor >= c->self->count) /* The core refuses it. */
+        return true;
+    const fo_tensor *known = &c->self->tensors[tensor];
+    return fo_py_has_room(memory, fo_array_nbytes(known, array, fo_min(count, known->count)), 1,
+                          c->self->device_is_ram);
+}
 
 /* Turns the values from memory into the addresses that the core takes, in place. */
 static void check_memory(const call *c)
 {
     for (size_t i = 0; i < c->count; i++) {
         fo_py_memory memory = ((fo_py_memory *)c->values)[i];
-        if (c->tensors[i] < c->self->count && /* The core refuses the others. */
-            !fo_py_has_room(&memory, c->self->nbytes[c->tensors[i]], 1, c->self->device_is_ram))
+        if (!has_room(c, c->tensors[i], FO_WEIGHT, UINT64_MAX, &memory))
             return;
         memcpy((uint64_t *)c->values + i, &memory.address, sizeof memory.address);
     }
+}
+
+typedef struct piece {
+    uint64_t first, count;
+    fo_py_memory places[FO_ARRAY_COUNT];
+} piece;
+
+static int to_piece(PyObject *tuple, void *out)
+{
+    piece *p = out;
+    if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != 2 + FO_ARRAY_COUNT) {
+        PyErr_SetString(PyExc_TypeError, "a piece is a tuple of first, count and six places");
+        return 0;
+    }
+    bool parsed = fo_py_to_u64(PyTuple_GetItem(tuple, 0), &p->first) &&
+                  fo_py_to_u64(PyTuple_GetItem(tuple, 1), &p->count);
+    for (Py_ssize_t i = 0; parsed && i < FO_ARRAY_COUNT; i++)
+        parsed = fo_py_to_memory(PyTuple_GetItem(tuple, 2 + i), &p->places[i]);
+    return parsed;
+}
+
+static void check_piece(const call *c)
+{
+    const piece *p = c->values;
+    for (size_t i = 0; c->count && i < FO_ARRAY_COUNT; i++)
+        if (p->places[i].address && !has_room(c, c->tensors[0], i, p->count, &p->places[i]))
+            return;
 }
 
 static void lend(const call *c, PyObject *values)
@@ -101,7 +140,7 @@ static void enqueue(const call *c, form how, PyObject *values)
     int rc = how.enqueue(c, &report);
     while (rc == -EAGAIN && wait_for(c->self, c->tensors, c->count))
         rc = how.enqueue(c, &report);
-    if (rc == 0 && how.to_value == fo_py_to_memory)
+    if (rc == 0 && how.check_loans)
         lend(c, values);
     if (!PyErr_Occurred())
         fo_py_check(rc, &report);
@@ -124,8 +163,8 @@ static PyObject *submit(PyObject *args, form how)
         c.values = fo_py_to_array(values, how.value_size, how.to_value, &value_count);
     if (!PyErr_Occurred() && value_count != c.count)
         PyErr_Format(PyExc_ValueError, "%zu values for %zu tensors", value_count, c.count);
-    if (c.tensors && c.values && !PyErr_Occurred() && how.to_value == fo_py_to_memory)
-        check_memory(&c);
+    if (c.tensors && c.values && !PyErr_Occurred() && how.check_loans)
+        how.check_loans(&c);
     if (c.tensors && !PyErr_Occurred())
         enqueue(&c, how, values);
     Py_XDECREF(values);
@@ -145,10 +184,30 @@ static int enqueue_put_weight(const call *c, fo_report *report)
                                   report);
 }
 
-/* The core takes gradients one at a time. */
+/* The core takes gradients and pieces one at a time. */
 static size_t only_tensor(const call *c)
 {
     return c->count == 1 ? c->tensors[0] : SIZE_MAX;
+}
+
+static fo_piece only_piece(const call *c)
+{
+    const piece *p = c->values;
+    const fo_py_memory *at = p->places;
+    return (fo_piece){p->first,      p->count,      at[0].address, at[1].address,
+                      at[2].address, at[3].address, at[4].address, at[5].address};
+}
+
+static int enqueue_check_out(const call *c, fo_report *report)
+{
+    fo_piece moved = only_piece(c);
+    return fo_pipeline_check_out(c->self->core, only_tensor(c), &moved, c->stream, report);
+}
+
+static int enqueue_check_in(const call *c, fo_report *report)
+{
+    fo_piece moved = only_piece(c);
+    return fo_pipeline_check_in(c->self->core, only_tensor(c), &moved, c->stream, report);
 }
 
 static int enqueue_put_grad(const call *c, fo_report *report)
@@ -188,21 +247,23 @@ static int enqueue_read_ahead(const call *c, fo_report *report)
     return fo_pipeline_read_ahead(c->self->core, c->tensors, c->count, report);
 }
 
-#define SUBMITTER(name, to_value, value_type)                                                      \
+#define SUBMITTER(name, to_value, value_type, check_loans)                                         \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)                             \
     {                                                                                              \
-        return submit(args, (form){enqueue_##name, to_value, sizeof(value_type)});                 \
+        return submit(args, (form){enqueue_##name, to_value, sizeof(value_type), check_loans});    \
     }
 
-SUBMITTER(fetch, fo_py_to_memory, fo_py_memory)
-SUBMITTER(put_weight, fo_py_to_memory, fo_py_memory)
-SUBMITTER(put_grad, fo_py_to_memory, fo_py_memory)
-SUBMITTER(add_grad, fo_py_to_memory, fo_py_memory)
-SUBMITTER(measure_grad, NULL, char)
-SUBMITTER(publish, NULL, char)
-SUBMITTER(follow, fo_py_to_u64, uint64_t)
-SUBMITTER(update, fo_py_to_adam, fo_adam)
-SUBMITTER(read_ahead, NULL, char)
+SUBMITTER(fetch, fo_py_to_memory, fo_py_memory, check_memory)
+SUBMITTER(put_weight, fo_py_to_memory, fo_py_memory, check_memory)
+SUBMITTER(check_out, to_piece, piece, check_piece)
+SUBMITTER(check_in, to_piece, piece, check_piece)
+SUBMITTER(put_grad, fo_py_to_memory, fo_py_memory, check_memory)
+SUBMITTER(add_grad, fo_py_to_memory, fo_py_memory, check_memory)
+SUBMITTER(measure_grad, NULL, char, NULL)
+SUBMITTER(publish, NULL, char, NULL)
+SUBMITTER(follow, fo_py_to_u64, uint64_t, NULL)
+SUBMITTER(update, fo_py_to_adam, fo_adam, NULL)
+SUBMITTER(read_ahead, NULL, char, NULL)
 
 static PyObject *wait_tensors(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -240,6 +301,8 @@ static PyObject *grad_sum_squares(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef fo_py_work_methods[] = {
     {"fetch", fetch, METH_VARARGS, NULL},
     {"put_weight", put_weight, METH_VARARGS, NULL},
+    {"check_out", check_out, METH_VARARGS, NULL},
+    {"check_in", check_in, METH_VARARGS, NULL},
     {"put_grad", put_grad, METH_VARARGS, NULL},
     {"add_grad", add_grad, METH_VARARGS, NULL},
     {"measure_grad", measure_grad, METH_VARARGS, NULL},

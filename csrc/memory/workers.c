@@ -28,8 +28,7 @@ static void *work(void *inbox)
 {
     /* The creator may flush subnormals to zero, and results must not depend on who that was. */
     fesetenv(FE_DFL_ENV);
-    /* A batch thread does not preempt on waking, which keeps the training thread responsive. */
-    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    fo_os_thread_give_way(); /* To the training thread, and to those that feed the link. */
     for (fo_link *link; (link = fo_inbox_take(inbox, true));) {
         fo_request *task = FO_CONTAINER_OF(link, fo_request, link);
         fo_jitter();
@@ -50,6 +49,17 @@ static unsigned find_nearest_crew(const fo_workers *workers, unsigned from)
     return best;
 }
 
+/* Where a crew is smaller than its node, it stays off the CPU that the creator is running on. */
+static void spare_creators_cpu(fo_node *node, unsigned share)
+{
+    unsigned cpu_count = 0;
+    for (size_t i = 0; i < FO_MAX_CPUS / 64; i++)
+        cpu_count += (unsigned)__builtin_popcountll(node->cpus[i]);
+    int cpu = sched_getcpu();
+    if (share < cpu_count && cpu >= 0 && cpu < FO_MAX_CPUS)
+        node->cpus[cpu / 64] &= ~(UINT64_C(1) << cpu % 64);
+}
+
 int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned count,
                       fo_report *report)
 {
@@ -65,12 +75,13 @@ int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned co
     for (unsigned crew = 0; crew < topology->node_count; crew++) {
         fo_inbox_init(&workers->inboxes[crew]);
         workers->nearest_crew[crew] = find_nearest_crew(workers, crew);
+        spare_creators_cpu(&workers->topology.nodes[crew], workers->shares[crew]);
     }
     for (unsigned crew = 0; crew < topology->node_count; crew++) {
         for (unsigned i = 0; i < workers->shares[crew]; i++) {
             int rc = fo_os_thread_start(&workers->members[workers->count].thread, work,
                                         &workers->inboxes[crew], "fo-worker",
-                                        topology->nodes[crew].cpus);
+                                        workers->topology.nodes[crew].cpus);
             if (rc < 0) {
                 fo_workers_destroy(workers);
                 return fo_fail(report, rc,

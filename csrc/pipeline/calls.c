@@ -48,6 +48,17 @@ static int admit(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
     return rc;
 }
 
+static int record_fence(fo_pipeline *pipeline, fo_shared_fence **out, void *stream,
+                        fo_report *report)
+{
+    /* There is a fence for every operation that can be open, so one is idle. */
+    *out = FO_CONTAINER_OF(pipeline->idle_fences.head, fo_shared_fence, link);
+    int rc = fo_fence_record(pipeline->services.device, &(*out)->fence, stream, report);
+    if (rc == 0)
+        fo_queue_pop(&pipeline->idle_fences);
+    return rc;
+}
+
 /* `addresses` and `adams` are NULL for the actions that have none. */
 static int submit_locked(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
                          const uint64_t *addresses, const fo_adam *adams, size_t count,
@@ -65,12 +76,10 @@ static int submit_locked(fo_pipeline *pipeline, fo_action action, const size_t *
     if (rc < 0 || count == 0)
         return rc;
 
-    /* There is a fence for every operation that can be open, so one is idle. */
-    fo_shared_fence *fence = FO_CONTAINER_OF(pipeline->idle_fences.head, fo_shared_fence, link);
-    rc = fo_fence_record(pipeline->services.device, &fence->fence, stream, report);
+    fo_shared_fence *fence = NULL;
+    rc = record_fence(pipeline, &fence, stream, report);
     if (rc < 0)
         return rc;
-    fo_queue_pop(&pipeline->idle_fences);
     for (size_t i = 0; i < count; i++) {
         if (addresses)
             order.address = addresses[i];
@@ -102,6 +111,49 @@ int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors, const u
                            size_t count, void *stream, fo_report *report)
 {
     return submit(pipeline, FO_PUT_WEIGHT, tensors, addresses, NULL, count, stream, report);
+}
+
+static int move_piece_locked(fo_pipeline *pipeline, fo_action action, size_t tensor,
+                             const fo_piece *piece, void *stream, fo_report *report)
+{
+    int rc = admit(pipeline, action, &tensor, 1, report);
+    if (rc < 0)
+        return rc;
+    fo_track *track = &pipeline->tracks[tensor];
+    fo_order order = {.action = action, .tensor = &track->tensor, .piece = *piece};
+    const char *fault = fo_order_piece_fault(&order);
+    if (fault)
+        return fo_fail(report, -EINVAL, "the piece of tensor %zu is refused: %s", tensor, fault);
+    fo_shared_fence *fence = NULL;
+    rc = record_fence(pipeline, &fence, stream, report);
+    if (rc < 0)
+        return rc;
+    if (action == FO_CHECK_IN && fo_tensor_has_swapped_state(&track->tensor))
+        fo_drop_read_ahead(pipeline);
+    fo_schedule(pipeline, track, order, fence, SIZE_MAX);
+    fo_dispatch(pipeline);
+    return 0;
+}
+
+static int move_piece(fo_pipeline *pipeline, fo_action action, size_t tensor, const fo_piece *piece,
+                      void *stream, fo_report *report)
+{
+    pthread_mutex_lock(&pipeline->lock);
+    int rc = move_piece_locked(pipeline, action, tensor, piece, stream, report);
+    pthread_mutex_unlock(&pipeline->lock);
+    return rc;
+}
+
+int fo_pipeline_check_out(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece, void *stream,
+                          fo_report *report)
+{
+    return move_piece(pipeline, FO_CHECK_OUT, tensor, piece, stream, report);
+}
+
+int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece, void *stream,
+                         fo_report *report)
+{
+    return move_piece(pipeline, FO_CHECK_IN, tensor, piece, stream, report);
 }
 
 int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address, bool accumulate,

@@ -36,12 +36,14 @@ static void submit_transfer(fo_job *job, fo_operand *operand, bool store, fo_req
         return;
     }
     fo_direction direction = store ? FO_H2D : FO_D2H;
+    /* The arrays of a piece may be neighbours by chance. */
+    bool may_merge = !operand->staged && !fo_order_only_moves(job->order);
     operand->copy = (fo_copy){.request = request,
                               .address = home.address,
                               .host = operand->buffer,
                               .nbytes = operand->nbytes,
                               .fence = job->order->fence,
-                              .family = operand->staged ? NULL : job->order};
+                              .family = may_merge ? job->order : NULL};
     services->copied_nbytes[direction] += operand->nbytes;
     operand->span = begin_span(job, store ? FO_SPAN_H2D : FO_SPAN_D2H);
     fo_device_submit(services->device, direction, &operand->copy);
@@ -151,15 +153,20 @@ static int node_of(const fo_job *job)
     return home.tier == FO_TIER_HOST ? home.node : FO_ANY_NODE;
 }
 
-static void after_loading(fo_job *job)
+/* `may_finish` is false under the scheduler's lock, which the end of a job takes. */
+static void after_loading(fo_job *job, bool may_finish)
 {
-    /* A fetch must not queue behind Adam for a worker that it has little use for. */
-    if (fo_order_only_moves_weight(job->order)) {
+    /* A mere move must not queue behind Adam for a worker that it has little use for. */
+    if (fo_order_only_moves(job->order)) {
         verify_loads(job);
         if (job->loan.must_fill && job->rc == 0)
             fo_commons_filled(job->services->commons, &job->loan);
         if (start_transfers(job, true, stored))
             return;
+        if (may_finish) {
+            finish(job);
+            return;
+        }
     }
     job->task = (fo_request){.done = compute_and_store, .context = job};
     fo_workers_submit(job->services->workers, node_of(job), &job->task);
@@ -169,7 +176,7 @@ static void loaded(void *operand, int rc, const char *error)
 {
     fo_job *job = transfer_ended(operand, rc, error);
     if (job)
-        after_loading(job);
+        after_loading(job, true);
 }
 
 /* A swapped weight that others fetch too goes through their common cache, where it has a place. */
@@ -201,6 +208,6 @@ void fo_job_start(fo_job *job)
         job->loan.watch.request = (fo_request){.done = loaded, .context = weight};
         fo_commons_submit(job->services->commons, &job->loan.watch);
     } else if (!start_transfers(job, false, loaded)) {
-        after_loading(job);
+        after_loading(job, false);
     }
 }

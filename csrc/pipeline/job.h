@@ -14,6 +14,8 @@
 typedef enum fo_action {
     FO_FETCH,
     FO_PUT_WEIGHT,
+    FO_CHECK_OUT,
+    FO_CHECK_IN,
     FO_PUT_GRAD,
     FO_ADD_GRAD,
     FO_MEASURE_GRAD,
@@ -29,6 +31,7 @@ typedef struct fo_order {
     const fo_tensor *tensor;
     uint32_t index;        /* Of that tensor. */
     uint64_t address;      /* On the device: what is fetched to or put from. Or whom to follow. */
+    fo_piece piece;        /* The elements concerned: all, unless they are checked out or in. */
     uint64_t version;      /* Of a shared weight, once this is done. */
     uint64_t first_chunk;  /* Of a swapped weight, as the commons number them. */
     fo_adam_coef coef;     /* For an update. */
@@ -100,8 +103,9 @@ bool fo_tensor_has_swapped_state(const fo_tensor *tensor);
 size_t fo_order_job_count(const fo_order *order);
 bool fo_order_needs_staging(const fo_order *order);
 bool fo_order_uses_swap(const fo_order *order);
-bool fo_order_only_moves_weight(const fo_order *order);
-void fo_job_lay_out(fo_job *job); /* Fills in `count` and `operands`. */
+bool fo_order_only_moves(const fo_order *order);
+const char *fo_order_piece_fault(const fo_order *order); /* NULL if it keeps fo_piece's rules. */
+void fo_job_lay_out(fo_job *job);                        /* Fills in `count` and `operands`. */
 void fo_job_start(fo_job *job);
 
 #endif

@@ -46,6 +46,24 @@ static route if_swapped(fo_home home)
     return home.tier == FO_TIER_SWAP ? (route){.from = home} : (route){0};
 }
 
+static routes routes_of_piece(const fo_order *order)
+{
+    const fo_tensor *t = order->tensor;
+    const fo_piece *p = &order->piece;
+    const fo_home homes[] = {t->weight, t->low, t->exp_avg, t->exp_avg_sq, t->grad, t->scales};
+    const uint64_t places[] = {p->weight, p->low, p->exp_avg, p->exp_avg_sq, p->grad, p->scales};
+    routes all = {0};
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
+        /* Where element 0 would be, as for every other home. */
+        fo_home place = {.tier = FO_TIER_DEVICE,
+                         .address = places[i] - fo_array_nbytes(t, i, p->first)};
+        if (places[i])
+            all.of[i] =
+                order->action == FO_CHECK_OUT ? (route){homes[i], place} : (route){place, homes[i]};
+    }
+    return all;
+}
+
 /* Every kind of work is this table and a kernel. */
 static routes routes_of(const fo_order *order)
 {
@@ -56,6 +74,9 @@ static routes routes_of(const fo_order *order)
         return (routes){{[FO_WEIGHT] = {t->weight, device}}};
     case FO_PUT_WEIGHT:
         return (routes){{[FO_WEIGHT] = {device, t->weight}}};
+    case FO_CHECK_OUT:
+    case FO_CHECK_IN:
+        return routes_of_piece(order);
     case FO_PUT_GRAD:
         return (routes){{[FO_GRAD] = {device, t->grad}}};
     case FO_ADD_GRAD:
@@ -109,20 +130,38 @@ bool fo_order_uses_swap(const fo_order *order)
     return false;
 }
 
-bool fo_order_only_moves_weight(const fo_order *order)
+bool fo_order_only_moves(const fo_order *order)
 {
-    return order->action == FO_FETCH || order->action == FO_PUT_WEIGHT;
+    fo_action action = order->action;
+    return action == FO_FETCH || action == FO_PUT_WEIGHT || action == FO_CHECK_OUT ||
+           action == FO_CHECK_IN;
 }
 
-/* A weight in host memory moves in one copy: there is neither arithmetic nor a buffer to fit. */
-static bool is_one_copy(const fo_order *order)
+const char *fo_order_piece_fault(const fo_order *order)
 {
-    return fo_order_only_moves_weight(order) && order->tensor->weight.tier == FO_TIER_HOST;
+    const fo_piece *piece = &order->piece;
+    uint64_t total = order->tensor->count;
+    if (piece->first > total || piece->count > total - piece->first)
+        return "it runs past the tensor's end";
+    bool ends_well = piece->count % FO_CHUNK_COUNT == 0 || piece->first + piece->count == total;
+    if (piece->first % FO_CHUNK_COUNT || (!ends_well && fo_order_uses_swap(order)))
+        return "it must start, and in swap also end, at a multiple of FO_CHUNK_COUNT";
+    routes all = routes_of(order);
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
+        if ((all.of[i].from.tier == FO_TIER_NONE) != (all.of[i].to.tier == FO_TIER_NONE))
+            return "it gives a place to an array that the tensor lacks";
+    return NULL;
+}
+
+/* An array in host memory moves in one copy: there is neither arithmetic nor a buffer to fit. */
+static bool is_one_job(const fo_order *order)
+{
+    return fo_order_only_moves(order) && !fo_order_needs_staging(order);
 }
 
 size_t fo_order_job_count(const fo_order *order)
 {
-    return is_one_copy(order) ? 1 : fo_tensor_chunk_count(order->tensor);
+    return is_one_job(order) ? 1 : fo_max(fo_div_up(order->piece.count, FO_CHUNK_COUNT), 1);
 }
 
 uint64_t fo_array_nbytes(const fo_tensor *tensor, size_t array, uint64_t count)
@@ -139,9 +178,9 @@ uint64_t fo_array_nbytes(const fo_tensor *tensor, size_t array, uint64_t count)
 void fo_job_lay_out(fo_job *job)
 {
     const fo_tensor *tensor = job->order->tensor;
-    size_t start = job->chunk * FO_CHUNK_COUNT;
-    job->count =
-        is_one_copy(job->order) ? tensor->count : fo_min(tensor->count - start, FO_CHUNK_COUNT);
+    size_t start = job->order->piece.first + job->chunk * FO_CHUNK_COUNT;
+    size_t left = job->order->piece.count - job->chunk * FO_CHUNK_COUNT;
+    job->count = is_one_job(job->order) ? left : fo_min(left, FO_CHUNK_COUNT);
     routes all = routes_of(job->order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
         route path = all.of[i];

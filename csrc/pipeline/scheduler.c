@@ -32,7 +32,7 @@ static void followed(void *context, int rc, const char *error)
 
 static size_t lane_of(const fo_order *order)
 {
-    if (order->action == FO_FETCH || order->action == FO_PUT_WEIGHT)
+    if (fo_order_only_moves(order))
         return FO_LANE_FETCH;
     if (order->action == FO_UPDATE || order->action == FO_READ_AHEAD)
         return fo_order_uses_swap(order) ? FO_LANE_DISK_UPDATE : FO_LANE_UPDATE;
@@ -66,6 +66,8 @@ void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shar
 {
     track->version += order.action == FO_PUBLISH || order.action == FO_FOLLOW;
     order.tensor = &track->tensor;
+    if (order.action != FO_CHECK_OUT && order.action != FO_CHECK_IN)
+        order.piece.count = track->tensor.count;
     order.index = (uint32_t)(track - pipeline->tracks);
     order.version = track->version;
     order.first_chunk = track->first_chunk;

@@ -16,6 +16,8 @@ Pipeline = NewType("Pipeline", object)
 _Adam: TypeAlias = tuple[float, float, float, float, float, float, int, bool]
 # A tensor is contiguous. The number is an offset in bytes.
 _Memory: TypeAlias = torch.Tensor | Pool | tuple[torch.Tensor | Pool, int]
+# first, count, and for each of the six arrays its memory or None
+_Piece: TypeAlias = tuple[int | _Memory | None, ...]
 _Stream: TypeAlias = torch.cuda.Stream | None
 
 def read_limits(root: str | None = None, /) -> tuple[int, int, int]: ...
@@ -91,6 +93,12 @@ def fetch(
 ) -> None: ...
 def put_weight(
     pipeline: Pipeline, tensors: Sequence[int], slots: Sequence[_Memory], stream: _Stream, /
+) -> None: ...
+def check_out(
+    pipeline: Pipeline, tensor: tuple[int], piece: tuple[_Piece], stream: _Stream, /
+) -> None: ...
+def check_in(
+    pipeline: Pipeline, tensor: tuple[int], piece: tuple[_Piece], stream: _Stream, /
 ) -> None: ...
 def put_grad(
     pipeline: Pipeline, tensor: tuple[int], grad: tuple[_Memory], stream: _Stream, /

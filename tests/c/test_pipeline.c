@@ -1,4 +1,5 @@
 /* What the pipeline computes and moves: wherever arrays live, the bits of Adam on plain arrays. */
+#include <errno.h>
 #include <math.h>
 #include <pthread.h>
 
@@ -257,6 +258,45 @@ static void test_several_threads_may_submit_and_wait_at_once(void)
     rig_destroy(r);
 }
 
+/* Each tensor's last two chunks go to the next tensor, whose arrays are in other tiers. */
+static void test_a_piece_is_checked_out_of_any_tier_and_into_any(void)
+{
+    const size_t count = 2 * FO_CHUNK_COUNT + 77;
+    const size_t sizes[ARRAY_COUNT] = {2, 2, 4, 4, 2};
+    const rig_spec specs[] = {{FO_BF16, count, "hhhhh"},
+                              {FO_BF16, count, "sdhsd"},
+                              {FO_BF16, count, "dsssh"},
+                              {FO_BF16, count, "hhhhh"}};
+    rig *r = rig_create((rig_options){.specs = specs, .count = 4, .buffer_count = 4, .cuda = true});
+    fo_piece piece = {.first = FO_CHUNK_COUNT, .count = count - FO_CHUNK_COUNT};
+    uint64_t *places[] = {&piece.weight, &piece.low, &piece.exp_avg, &piece.exp_avg_sq,
+                          &piece.grad};
+    for (int a = 0; a < ARRAY_COUNT; a++)
+        CHECK_OK(fo_device_alloc(r->parts.device, places[a], piece.count * sizes[a], NULL));
+    for (size_t i = 0; i + 1 < r->count; i++) {
+        for (int a = 0; a < ARRAY_COUNT; a++) {
+            rig_overwrite(r, i, a);
+            size_t skipped = piece.first * sizes[a];
+            memcpy((char *)r->tensors[i + 1].expected[a] + skipped,
+                   (char *)r->tensors[i].expected[a] + skipped, piece.count * sizes[a]);
+        }
+        CHECK_OK(fo_pipeline_check_out(r->pipeline, i, &piece, r->stream, NULL));
+        CHECK_OK(rig_wait(r));
+        CHECK_OK(fo_pipeline_check_in(r->pipeline, i + 1, &piece, r->stream, NULL));
+        CHECK_OK(rig_wait(r));
+        rig_check_homes(r);
+    }
+    const fo_piece refused[] = {{.first = 64, .count = 64, .weight = piece.weight},
+                                {.count = 64, .weight = piece.weight},
+                                {.count = count + 1, .grad = piece.grad},
+                                {.count = 64, .scales = piece.low}};
+    for (size_t k = 0; k < FO_COUNT_OF(refused); k++)
+        CHECK_EQUAL(fo_pipeline_check_in(r->pipeline, 1, &refused[k], r->stream, NULL), -EINVAL);
+    for (int a = 0; a < ARRAY_COUNT; a++)
+        fo_device_free(r->parts.device, *places[a]);
+    rig_destroy(r);
+}
+
 static void test_a_step_allocates_nothing(fo_io_backend backend)
 {
     const rig_spec specs[] = {{FO_FP16, N, "hhhhh"}, {FO_FP16, N, "sssss"}, {FO_FP32, N, "d-ddd"}};
@@ -281,6 +321,7 @@ int main(void)
     RUN(test_reading_none_ahead_lets_the_update_see_state_that_was_changed);
     RUN(test_read_ahead_between_two_updates_sees_the_first);
     RUN(test_several_threads_may_submit_and_wait_at_once);
+    RUN(test_a_piece_is_checked_out_of_any_tier_and_into_any);
     RUN_ON_EACH_BACKEND(test_a_step_allocates_nothing);
     return 0;
 }

@@ -71,6 +71,34 @@ static void test_a_node_that_the_quota_leaves_without_workers_borrows_them(void)
     fo_workers_destroy(workers);
 }
 
+static void check_one_cpu(void *context, size_t index)
+{
+    (void)context, (void)index;
+    cpu_set_t allowed;
+    CHECK_OK(sched_getaffinity(0, sizeof allowed, &allowed));
+    CHECK_THAT(CPU_COUNT(&allowed) == 1 && CPU_ISSET(cpus[0], &allowed), "it may use others");
+}
+
+static void test_workers_with_a_cpu_to_spare_leave_their_creators_alone(void)
+{
+    fo_topology topology;
+    if (!describe_two_cpus(&topology))
+        return;
+    topology.node_count = 1;
+    topology.nodes[0].cpus[cpus[1] / 64] |= UINT64_C(1) << (cpus[1] % 64);
+    cpu_set_t before;
+    cpu_set_t second;
+    CHECK_OK(sched_getaffinity(0, sizeof before, &before));
+    CPU_ZERO(&second);
+    CPU_SET(cpus[1], &second);
+    CHECK_OK(sched_setaffinity(0, sizeof second, &second));
+    fo_workers *workers = NULL;
+    CHECK_OK(fo_workers_create(&workers, &topology, 1, NULL));
+    CHECK_OK(sched_setaffinity(0, sizeof before, &before));
+    fo_workers_run(workers, 10, check_one_cpu, NULL, 1);
+    fo_workers_destroy(workers);
+}
+
 static void meet(void *barrier, size_t index)
 {
     (void)index;
@@ -171,6 +199,7 @@ int main(void)
 {
     RUN(test_work_runs_on_its_nodes_cpus_or_the_nearest_nodes);
     RUN(test_a_node_that_the_quota_leaves_without_workers_borrows_them);
+    RUN(test_workers_with_a_cpu_to_spare_leave_their_creators_alone);
     RUN(test_work_for_any_node_reaches_every_worker_despite_omp_num_threads);
     RUN(test_each_index_runs_once_with_several_callers_at_a_time);
     RUN(test_workers_take_neither_signals_nor_their_creators_rounding);

@@ -1,4 +1,4 @@
-"""Adam in stock torch operations, for state whose home is the GPU.
+"""Adam in stock torch operations, for state that is on the GPU.
 
 It gives the bits of csrc/adam, by the same IEEE operations in the same order. That rules out
 fused ones on floats (addcmul, lerp, an `alpha`) and division by a scalar, which is a multiplication
@@ -176,17 +176,16 @@ def _update_piece(c: _Coefficients, piece: Mapping[Array, Tensor], at: int, step
         _store_moments(m, v, piece, at, step)
 
 
-def update(adam: AdamStep, arrays: Mapping[Array, Tensor], piece_count: int) -> None:
-    """Update one tensor's `arrays` in place, `piece_count` elements at a time."""
+def piece_of(arrays: Mapping[Array, Tensor], first: int, count: int) -> dict[Array, Tensor]:
+    """Of flat arrays. `first` is a multiple of SCALE_COUNT."""
+    elements = slice(first, first + count)
+    scales = slice(scale_count(first), scale_count(first + count))
+    return {a: tensor[scales if a is Array.SCALES else elements] for a, tensor in arrays.items()}
+
+
+def update(adam: AdamStep, arrays: Mapping[Array, Tensor], at_once: int, first: int) -> None:
+    """Update flat `arrays` in place, `at_once` elements at a time. `first` is where they start."""
     coefficients = _Coefficients.of(adam)
-    flat = {array: tensor.view(-1) for array, tensor in arrays.items()}
-    piece_count = scale_count(piece_count) * SCALE_COUNT
-    for start in range(0, len(flat[Array.WEIGHT]), piece_count):
-        end = start + piece_count
-        piece = {
-            array: tensor[start // SCALE_COUNT : end // SCALE_COUNT]
-            if array is Array.SCALES
-            else tensor[start:end]
-            for array, tensor in flat.items()
-        }
-        _update_piece(coefficients, piece, start, adam.step)
+    count = scale_count(at_once) * SCALE_COUNT
+    for start in range(0, len(arrays[Array.WEIGHT]), count):
+        _update_piece(coefficients, piece_of(arrays, start, count), first + start, adam.step)

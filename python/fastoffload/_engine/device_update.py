@@ -1,64 +1,81 @@
-"""Updating the tensors whose gradient and state all live on the GPU."""
+"""The GPU's part of an update: state that lives there, and a share of the state in RAM.
+
+What lives elsewhere is checked out a piece at a time, updated, and checked in again. Several
+tensors take turns, so that both directions of the link work while the GPU does.
+"""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from fastoffload._engine import device_adam
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.pipeline import AdamStep, Pipeline
-from fastoffload._planning.layout import Array, Tier
+from fastoffload._engine.split import Split
+from fastoffload._planning.layout import CHUNK_COUNT, Array, Tier
+from fastoffload._sizes import MIB
 
 # Below this, dozens of kernel launches cost more than a trip to the core. The bits are the same.
 LEAST_COUNT = {"cuda": 1 << 18}
 _PIECE_COUNT_RANGE = (1 << 16, 1 << 23)
+_TURNS = 4
+# A piece must outlast the launch of its kernels, yet the CPU's chunks queue behind it on the link.
+_PIECE_NBYTES = 32 * MIB
+_LEAST_ROOM_TO_SHARE = 128 * MIB
 
 
-def is_for_device(entry: Entry, device: torch.device) -> bool:
-    return entry.shape.numel() >= LEAST_COUNT.get(device.type, float("inf")) and all(
-        home.tier is Tier.DEVICE for array, home in entry.homes.items() if array is not Array.WEIGHT
-    )
+def _away(entry: Entry) -> list[Array]:
+    return [array for array, home in entry.homes.items() if home.tier is not Tier.DEVICE]
 
 
-def _borrowed_nbytes(entry: Entry) -> int:
-    return 0 if entry.homes[Array.WEIGHT].tier is Tier.DEVICE else entry.weight.nbytes
-
-
-def update(
-    pipeline: Pipeline, steps: Mapping[Entry, AdamStep], weight_room: int, scratch_room: int
-) -> None:
-    """Weights that live elsewhere are fetched ahead and sent back behind, within `weight_room`."""
+def _update_tensor(pipeline: Pipeline, entry: Entry, adam: AdamStep, room: int) -> Iterator[None]:
+    """Yields whenever another tensor should have a turn."""
     least, most = _PIECE_COUNT_RANGE
-    piece_count = min(max(scratch_room // device_adam.SCRATCH_PER_ELEMENT, least), most)
-    unfetched = deque(entry for entry in steps if _borrowed_nbytes(entry))
-    leaving: deque[Entry] = deque()
-    borrowed: dict[Entry, torch.Tensor] = {}
+    homes = {array: home.tensor.view(-1) for array, home in entry.homes.items()}
+    total, away = entry.shape.numel(), _away(entry)
+    nbytes = min(room // (2 * _TURNS), _PIECE_NBYTES)
+    fits = nbytes * total // max(sum(homes[array].nbytes for array in away), 1)
+    count = max(min(fits, most) // CHUNK_COUNT, 1) * CHUNK_COUNT
+    at_once = min(max((room - _TURNS * nbytes) // device_adam.SCRATCH_PER_ELEMENT, least), most)
+    largest = device_adam.piece_of(homes, 0, count)
+    buffers = {array: torch.empty_like(largest[array], device=pipeline.device) for array in away}
+    for first in range(0, total, count):
+        size = min(count, total - first)
+        borrowed = device_adam.piece_of(buffers, 0, size)
+        if borrowed:
+            pipeline.check_out(entry, first, size, borrowed)
+        yield
+        pipeline.wait([entry.index])
+        device_adam.update(
+            adam, device_adam.piece_of(homes, first, size) | borrowed, at_once, first
+        )
+        borrowed.pop(Array.GRAD, None)
+        if borrowed:
+            pipeline.check_in(entry, first, size, borrowed)
+    yield
+    pipeline.wait([entry.index])
 
-    def has_room() -> bool:
-        return sum(map(_borrowed_nbytes, (*borrowed, unfetched[0]))) <= weight_room
 
-    def fetch_ahead(needed: Entry) -> None:
-        while unfetched:
-            urgent = unfetched[0] is needed
-            if leaving and ((urgent and not has_room()) or not pipeline.is_busy(leaving[0].index)):
-                pipeline.wait([leaving[0].index])
-                del borrowed[leaving.popleft()]
-            elif urgent or has_room():
-                entry = unfetched.popleft()
-                borrowed[entry] = torch.empty_like(entry.weight, device=pipeline.device)
-                pipeline.fetch([entry], [borrowed[entry]])
-            else:
-                return
+def update(pipeline: Pipeline, steps: Mapping[Entry, AdamStep], room: int, lead: float) -> None:
+    """Do the GPU's part within `room` bytes, and leave the rest to the core.
 
+    `steps` are in forward order. The GPU stops `lead` seconds before the core would.
+    """
+    least = LEAST_COUNT.get(pipeline.device.type, float("inf"))
+    large = [entry for entry in steps if entry.shape.numel() >= least]
+    resident = [entry for entry in large if set(_away(entry)) <= {Array.WEIGHT}]
+    # A disk is slower than either processor, so there the GPU could only delay the forward pass.
+    may_share = not pipeline.uses_swap and room >= _LEAST_ROOM_TO_SHARE
+    split = Split(pipeline, steps, resident, large if may_share else (), lead)
+    turns: deque[Iterator[None]] = deque()
     with pipeline.stalls.on("gpu_update"), torch.no_grad():
-        for entry, adam in steps.items():
-            fetch_ahead(entry)
-            pipeline.wait([entry.index])
-            arrays = {array: home.tensor for array, home in entry.homes.items()}
-            arrays[Array.WEIGHT] = borrowed.get(entry, entry.weight)
-            device_adam.update(adam, arrays, piece_count)
-            if entry in borrowed:
-                pipeline.put_weight([entry], [borrowed[entry]])
-                leaving.append(entry)
-        pipeline.wait([entry.index for entry in leaving])
+        while True:
+            split.feed_cpu()
+            while len(turns) < _TURNS and (entry := split.take_for_gpu()):
+                turns.appendleft(_update_tensor(pipeline, entry, steps[entry], room))
+            if not turns:
+                return
+            turn = turns.popleft()
+            if next(turn, True) is None:
+                turns.append(turn)

@@ -1,5 +1,6 @@
 """One prepared model: its weights and gradients in motion, and their place in autograd."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import device_update, sinks, turns
+from fastoffload._engine import device_update, scope, sinks, turns
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
 from fastoffload._engine.group import Group
@@ -20,7 +21,7 @@ from fastoffload._engine.pipeline import AdamStep, Pipeline
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
-from fastoffload._engine.stand_in import stand_in
+from fastoffload._engine.stand_in import graft, stand_in
 from fastoffload._engine.timeline import Timeline
 from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._engine.weights import Weights
@@ -28,6 +29,8 @@ from fastoffload._engine.wire import Wire
 from fastoffload._planning.layout import STATE, Array, Plan
 from fastoffload._planning.planner import block_sizes
 from fastoffload.errors import EngineError
+
+_BACKWARD_OVER_FORWARD = 3  # In time, with gradient checkpointing.
 
 
 class Engine:
@@ -48,7 +51,9 @@ class Engine:
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.on_release: list[Callable[[], object]] = []
         self.sinks = sinks.Sinks(self.device, self._take_from_sink)
-        self._reading_ahead = False
+        self._bundles = sinks.bundles(entries)
+        self._first_to_arrive: Entry | None = None  # Of this step's gradients.
+        self._backward_began = time.monotonic()  # The last such pass.
         self._half_loaded: set[tuple[Entry, Array]] = set()
 
     @property
@@ -77,27 +82,46 @@ class Engine:
         """What stands for the parameter in forward and backward."""
         if self._half_loaded:
             self.check_whole(entry, Array.WEIGHT)
-        self.weights.reach(entry.block)
-        if self.headroom and self.headroom.watching:
-            self.headroom.visit(entry)
-        weight = self.weights.on_device(entry)
+        weights = self.weights
+        if weights.here != (entry.block, scope.backward_id()):
+            weights.reach(entry.block)
+            if self.headroom and self.headroom.watching:
+                self.headroom.visit(entry)
+            weights.take_up(entry.block)
         with DisableTorchFunctionSubclass():
             tracked = torch.is_grad_enabled() and entry.param.requires_grad
-        sink = self.sink(entry) if tracked else None
-        return stand_in(entry.param, weight, sink, partial(self.weights.assume_edited, entry))
+            weight = self._tracked(entry) if tracked else weights.at_hand[entry].detach()
+        return stand_in(entry.param, weight, partial(weights.assume_edited, entry))
+
+    def _tracked(self, entry: Entry) -> torch.Tensor:
+        """A call into autograd costs more than a kernel launch, so neighbours share one.
+
+        Each read still has an output of its own, so the sums do not depend on who shares.
+        """
+        weights = self.weights
+        if (weight := weights.grafted.get(entry)) is None:
+            bundle = [entry] if entry in weights.grafted else self._bundles[entry]
+            bundle = [each for each in bundle if each.param.requires_grad]
+            made = graft([weights.at_hand[e] for e in bundle], map(self.sinks.of, bundle))
+            weights.grafted.update(zip(bundle, made, strict=True))
+            weight = made[bundle.index(entry)]
+        weights.grafted[entry] = None
+        return weight
 
     def take_gradient(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
-        if not self._reading_ahead:
-            self._reading_ahead = True
+        if not self._first_to_arrive:
+            self._first_to_arrive = entry
             self.pipeline.read_ahead(self.weights.forward_order())
+        if entry is self._first_to_arrive:
+            self._backward_began = time.monotonic()
         self.gradients.add(entry, grad, assigned=assigned)
 
     def _take_from_sink(self, index: int, grad: torch.Tensor) -> None:
         entry = self.entries[index]
         self.weights.reach(entry.block)
         grad = sinks.run_hooks_before(entry, grad)
-        if self.weights.group and turns.current():
-            self.weights.group.add(entry, grad)
+        if (group := self.weights.group) and turns.current():
+            group.add(entry, grad)
         else:
             self._deliver(entry, grad)
 
@@ -145,22 +169,18 @@ class Engine:
         self.weights.forget_all()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
         mine = {entry: step for entry in order if (step := steps[entry])}
-        on_device = {e: mine[e] for e in mine if device_update.is_for_device(e, self.device)}
-        on_cpu = [entry for entry in mine if entry not in on_device]
-        plan = self.plan
-        scratch = plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
-        room = plan.slot_nbytes + plan.exchange_nbytes
+        room = self.plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
+        forward_seconds = (time.monotonic() - self._backward_began) / _BACKWARD_OVER_FORWARD
         indivisible = partial(self.pipeline.indivisible, "an optimizer step")
         with uninterrupted(), ExitStack() as begun:
             # Until the ranks have met, a failure harms nothing. After it, the pipeline must fail
             # before they are told that the weights are written.
             with self._changing("taking a step", order), indivisible():
                 begun.enter_context(indivisible())
-                self.pipeline.update(on_cpu, [mine[entry] for entry in on_cpu])
-                device_update.update(self.pipeline, on_device, room, scratch)
+                device_update.update(self.pipeline, mine, room, forward_seconds)
             for counter in counters:
                 counter.add_(1)
-            self._reading_ahead = False
+            self._first_to_arrive = None
             self.weights.follow_update()
             with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
                 changed = [tensor for entry in order for tensor in (entry.param, entry.weight)]
@@ -257,3 +277,4 @@ class Engine:
         del self.homes, self.pipeline, self.weights, self.gradients
         self.on_release.clear()
         self.sinks.clear()
+        self._bundles, self._first_to_arrive = {}, None

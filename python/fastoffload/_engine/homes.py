@@ -173,12 +173,14 @@ class Homes:
             if array is Array.WEIGHT:  # These move a block at a time, and not in order.
                 kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=entry.block)
             sizes[kinds[-1]].append(nbytes)
-        sources = {kind: self._carve(kind, sizes[kind]) for kind in sizes}
+        # Beside swap, state in RAM never crosses the link, and pinning would only slow the start.
+        unpinned = STATE if plan.uses_swap else ()
+        sources = {k: self._carve(k, sizes[k], pin=k.array not in unpinned) for k in sizes}
         for (entry, array), kind in zip(wanted, kinds, strict=True):
             extent = reserved.pop((entry, array)) if kind.tier is Tier.SWAP else next(sources[kind])
             yield extent.as_home(entry, array, plan)
 
-    def _carve(self, kind: _Kind, sizes: Sequence[int]) -> Iterator[Extent]:
+    def _carve(self, kind: _Kind, sizes: Sequence[int], *, pin: bool) -> Iterator[Extent]:
         tier = kind.tier
         for pool_sizes in pack(sizes, max(kind.pool_nbytes, sum(sizes) // _MOST_POOLS)):
             if tier is Tier.DEVICE:
@@ -186,7 +188,6 @@ class Homes:
                 extent = Extent(memory.untyped_storage(), tier, memory.data_ptr())
             else:
                 pool, extent = self.in_ram(sum(pool_sizes))
-                # State in RAM never crosses the link, and pinning it would only slow the start.
-                if kind.array not in STATE:
+                if pin:
                     _native.pin_pool(pool)
             yield from extent.cut(pool_sizes)

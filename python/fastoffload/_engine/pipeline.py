@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -67,6 +67,11 @@ def _indices(entries: Sequence[Entry]) -> list[int]:
     return [entry.index for entry in entries]
 
 
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 class Pipeline:
     def __init__(
         self,
@@ -82,7 +87,7 @@ class Pipeline:
         self.stalls = Stalls()
         self.shares_weights = commons is not None
         self._rank = ranks.rank
-        self._uses_swap = _uses_swap(entries)
+        self.uses_swap = _uses_swap(entries)
         self._views = SwapViews()
         self._changing: frozenset[Entry] = frozenset()
         # The handle keeps the homes and what is lent to it alive. None of that may lead back to
@@ -136,7 +141,7 @@ class Pipeline:
     def rehome(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             _native.rehome(self._submitting(), entry.index, _describe(entry))
-        self._uses_swap |= _uses_swap(entries)
+        self.uses_swap |= _uses_swap(entries)
 
     def leave_views(self) -> None:
         """Write out and drop what was touched of swap files through their mappings."""
@@ -151,11 +156,26 @@ class Pipeline:
     def _stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
+    def stream_at_present(self) -> torch.cuda.Stream | None:
+        """One that ends where the compute stream does now, until the next call."""
+        if (compute := self._stream()) is None:
+            return None
+        _idle_stream(self.device).wait_stream(compute)
+        return _idle_stream(self.device)
+
     def fetch(self, entries: Sequence[Entry], slots: Sequence[Memory]) -> None:
         _native.fetch(self._submitting(), _indices(entries), slots, self._stream())
 
     def put_weight(self, entries: Sequence[Entry], slots: Sequence[Memory]) -> None:
         _native.put_weight(self._submitting(), _indices(entries), slots, self._stream())
+
+    def check_out(self, entry: Entry, first: int, count: int, to: Mapping[Array, Memory]) -> None:
+        piece = first, count, *map(to.get, Array)
+        _native.check_out(self._submitting(), (entry.index,), (piece,), self._stream())
+
+    def check_in(self, entry: Entry, first: int, count: int, at: Mapping[Array, Memory]) -> None:
+        piece = first, count, *map(at.get, Array)
+        _native.check_in(self._submitting(), (entry.index,), (piece,), self._stream())
 
     def publish(self, entries: Sequence[Entry]) -> None:
         _native.publish(self._submitting(), _indices(entries))
@@ -171,11 +191,13 @@ class Pipeline:
         _native.measure_grad(self._submitting(), (entry.index,), self._stream())
 
     def read_ahead(self, entries: Sequence[Entry]) -> None:
-        if self._uses_swap:
+        if self.uses_swap:
             _native.read_ahead(self._submitting(), _indices(entries))
 
-    def update(self, entries: Sequence[Entry], steps: Sequence[AdamStep]) -> None:
-        _native.update(self._submitting(), _indices(entries), steps, self._stream())
+    def update(
+        self, entries: Sequence[Entry], steps: Sequence[AdamStep], after: torch.cuda.Stream | None
+    ) -> None:
+        _native.update(self._submitting(), _indices(entries), steps, after)
 
     def wait(self, indices: Sequence[int] | None = None) -> None:
         _native.wait(self._handle, indices)

@@ -26,9 +26,12 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 
 
+backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass.
+
+
 def in_backward() -> bool:
     """True for the recomputation of a checkpoint too, on whichever thread autograd runs it."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
@@ -49,7 +52,7 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 
 
 def computing() -> bool:
-    return thread.in_forward or in_backward()
+    return thread.in_forward or backward_id() != -1
 
 
 class SlotSource(Protocol):

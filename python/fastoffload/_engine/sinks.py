@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -11,8 +11,25 @@ from torch._C import DisableTorchFunctionSubclass
 
 from fastoffload._engine import turns
 from fastoffload._engine.entry import Entry
+from fastoffload._sizes import MIB
 
 Take = Callable[[int, Tensor], None]
+_BUNDLE_NBYTES = 64 * MIB  # Of gradients that may wait on the device for a neighbour's.
+
+
+def bundles(entries: Iterable[Entry]) -> dict[Entry, list[Entry]]:
+    """For each entry, the neighbours in its block whose gradients may arrive with its own."""
+    found: dict[Entry, list[Entry]] = {}
+    bundle: list[Entry] = []
+    nbytes = largest = 0
+    for entry in entries:
+        size = entry.weight.nbytes
+        nbytes, largest = nbytes + size, max(largest, size)
+        if not bundle or bundle[0].block != entry.block or nbytes - largest > _BUNDLE_NBYTES:
+            bundle, nbytes, largest = [], size, size
+        bundle.append(entry)
+        found[entry] = bundle
+    return found
 
 
 def _filled(take: "weakref.WeakMethod[Take]", index: int, sink: Tensor) -> None:
@@ -57,8 +74,8 @@ class Sinks:
 
 def run_hooks_before(entry: Entry, grad: Tensor) -> Tensor:
     with DisableTorchFunctionSubclass():
-        hooks = list((entry.param._backward_hooks or {}).values())
-    for hook in hooks:
+        hooks = entry.param._backward_hooks
+    for hook in list(hooks.values()) if hooks else ():
         replaced = hook(grad)
         grad = grad if replaced is None else replaced
     return grad

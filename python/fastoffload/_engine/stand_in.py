@@ -1,6 +1,6 @@
 """What a module hands out for a parameter during forward and backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -45,21 +45,23 @@ class StandIn(Tensor):
 
 class _Graft(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sink: Tensor, weight: tuple[Tensor]) -> Tensor:
+    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return weight[0]  # Wrapped, or autograd would return a view that forbids in-place edits.
+        return weights  # Wrapped, or autograd would return views that forbid in-place edits.
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0], None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *grads
 
 
-def stand_in(
-    param: nn.Parameter, weight: Tensor, sink: Tensor | None, on_escape: Callable[[], None]
-) -> Tensor:
-    """Takes over `weight`, a tensor of its own. Its gradient goes to `sink`."""
-    if sink is not None:
-        weight = _Graft.apply(sink, (weight,))  # type: ignore[no-untyped-call]
+def graft(weights: Iterable[Tensor], sinks: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """An alias of each weight, whose gradient goes to its sink once all of them are complete."""
+    aliases = tuple(weight.detach() for weight in weights)
+    return _Graft.apply(aliases, *sinks)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def stand_in(param: nn.Parameter, weight: Tensor, on_escape: Callable[[], None]) -> Tensor:
+    """Takes over `weight`, a tensor of its own."""
     weight.__class__ = StandIn
     vars(weight).update(param=param, on_escape=on_escape)
     return weight

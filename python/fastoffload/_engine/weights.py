@@ -33,6 +33,7 @@ class _Block:
 @dataclass(slots=True)
 class _Slot:
     memory: torch.Tensor
+    views: dict[Entry, torch.Tensor]
     version: int  # Of `memory` as fetched. A forward pass may edit its weights in place.
 
 
@@ -72,10 +73,15 @@ class Weights:
         self._slots: dict[int, _Slot] = {}  # Least recently used first.
         self._in_flight: set[int] = set()  # Blocks being fetched, or updated in place.
         self._first_use: dict[int, None] = {}
+        # The block in use, with the pass that uses it, and its weights. Reading those is cheap.
+        self.here: tuple[int, int] | None = None
+        self.at_hand: dict[Entry, torch.Tensor] = {}
+        self.grafted: dict[Entry, torch.Tensor | None] = {}  # Ahead of a first read. None after it.
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
         """Once the weights are in its homes, and no slot is held."""
+        self._leave()
         for block in self._blocks.values():
             block.resident = all(e.homes[Array.WEIGHT].tier is Tier.DEVICE for e in block.entries)
         streamed = {i: block.nbytes for i, block in self._blocks.items() if not block.resident}
@@ -100,18 +106,28 @@ class Weights:
 
     def reach(self, block: int) -> None:
         """A pass is about to work on `block`. Others of its group may run before this returns."""
+        if self.here == (block, scope.backward_id()):
+            return
+        self._leave()
         if self.group:
             self.group.reach(block)
         if self.timeline:
             self.timeline.visit(block)
 
-    def on_device(self, entry: Entry) -> torch.Tensor:
-        """The current weight, outside autograd."""
-        self._first_use.setdefault(entry.block)
-        if self._blocks[entry.block].resident:
-            self._await(entry.block)
-            return entry.weight.detach()
-        return self._view(self.slot(entry.block), entry)
+    def take_up(self, index: int) -> None:
+        """Have the current weights of a block that was reached `at_hand`, outside autograd."""
+        self._first_use.setdefault(index)
+        block = self._blocks[index]
+        if block.resident:
+            self._await(index)
+            self.at_hand = {entry: entry.weight for entry in block.entries}
+        else:
+            self.slot(index)
+            self.at_hand = self._slots[index].views
+        self.here = index, scope.backward_id()
+
+    def _leave(self) -> None:
+        self.here, self.at_hand, self.grafted = None, {}, {}
 
     def slot(self, block: int) -> torch.Tensor:
         if self._itinerary.visit(block) or block not in self._slots:
@@ -139,6 +155,7 @@ class Weights:
             self._evict(entry.block)
 
     def forget_all(self) -> None:
+        self._leave()
         for block in list(self._slots):
             self._evict(block)
         self._itinerary.restart()
@@ -151,11 +168,15 @@ class Weights:
     def fetch_ahead(self) -> None:
         self._fetch_window()
 
-    def _view(self, memory: torch.Tensor, entry: Entry) -> torch.Tensor:
-        offset = self._offsets[entry] // entry.dtype.itemsize
-        return (
-            memory.view(entry.dtype).as_strided(entry.shape, entry.weight.stride(), offset).detach()
-        )
+    def _views(self, memory: torch.Tensor, block: _Block) -> dict[Entry, torch.Tensor]:
+        with torch.inference_mode(False):
+            typed = {dtype: memory.view(dtype) for dtype in {e.dtype for e in block.entries}}
+            return {
+                e: typed[e.dtype].as_strided(
+                    e.shape, e.weight.stride(), self._offsets[e] // e.dtype.itemsize
+                )
+                for e in block.entries
+            }
 
     def _await(self, block: int) -> None:
         if block in self._in_flight:
@@ -193,15 +214,17 @@ class Weights:
         scope.mark_slot(memory, self, index)
         self._in_flight.add(index)
         self._pipeline.fetch(block.entries, [(memory, self._offsets[e]) for e in block.entries])
-        self._slots[index] = _Slot(memory, memory._version)  # Last, in case of an interrupt.
+        # Last, in case of an interrupt.
+        self._slots[index] = _Slot(memory, self._views(memory, block), memory._version)
 
     def _evict(self, block: int) -> None:
+        self._leave()
         self._await(block)
         slot = self._slots.pop(block)
         if slot.memory._version == slot.version:
             return
-        for entry in self._blocks[block].entries:
-            home, edited = self._pipeline.claim(entry, Array.WEIGHT), self._view(slot.memory, entry)
+        for entry, edited in slot.views.items():
+            home = self._pipeline.claim(entry, Array.WEIGHT)
             if not self._pipeline.shares_weights:
                 # The low halves stay, as they do when a resident weight is edited in the same way.
                 home.copy_(edited)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 ALIGNMENT = 4096  # Of every home. Direct I/O needs it, and one rule keeps the accounts exact.
+CHUNK_COUNT = 1 << 19  # As the C header's FO_CHUNK_COUNT.
 SCALE_COUNT = 64  # The elements of 8-bit moments that share a scale.
 SLOT_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
 
@@ -108,6 +109,10 @@ class Plan:
     exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
     commons_nbytes: int = 0  # In RAM and shared: versions, and a cache of swapped weights.
     kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay in their slots.
+
+    @property
+    def uses_swap(self) -> bool:
+        return any(Tier.SWAP in tiers.values() for tiers in self.tiers)
 
     def without(self, *arrays: Array) -> "Plan":
         tiers = ({a: tier for a, tier in each.items() if a not in arrays} for each in self.tiers)
