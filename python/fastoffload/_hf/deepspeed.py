@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import accelerate.utils.other
 import torch
 import transformers
 from torch.optim.lr_scheduler import LambdaLR
@@ -57,6 +58,21 @@ def hidden(args: Any, reading: Reading | None) -> Iterator[None]:
 
 
 @contextmanager
+def _not_imported() -> Iterator[None]:
+    """To unwrap any model, accelerate imports an installed DeepSpeed, which is slow or broken.
+
+    It wants only the engine's class, and no model is of a class that was never imported.
+    """
+    module = accelerate.utils.other
+    original = module.is_deepspeed_available
+    module.is_deepspeed_available = lambda: "deepspeed" in sys.modules and original()
+    try:
+        yield
+    finally:
+        module.is_deepspeed_available = original
+
+
+@contextmanager
 def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
     """A file is read with the arguments, so that a mistake shows before the model is loaded."""
     stock: Any = transformers.TrainingArguments
@@ -73,7 +89,8 @@ def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
 
     stock.__post_init__ = __post_init__
     try:
-        yield
+        with _not_imported():
+            yield
     finally:
         stock.__post_init__ = original
 
