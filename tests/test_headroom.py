@@ -1,55 +1,27 @@
 """The room for activations follows what passes use. Without a GPU, a fake gauge measures."""
 
 import copy
-import dataclasses
-import gc
-import weakref
 
 import pytest
 import torch
 
 import fastoffload
-from fastoffload._engine import budgets
 from fastoffload._engine.evidence import Evidence, Size
 from fastoffload._engine.prepare import engines_of
-from fastoffload._planning.layout import Tier
+from small_gpu import SmallGpu
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
 
 DEPTH = 16
 SHORT, LONG = (4, 8), (4, 56)
 
 
-class Gpu:
+class Gpu(SmallGpu):
     """A GPU of 1.5 times the model's state, on which a LONG batch's activations take 70%."""
 
     def __init__(self, device, monkeypatch):
-        self.device = device
         self.source = Net(width=1024 if device.type == "cuda" else 96, depth=DEPTH)
         self.state = 16 * sum(param.numel() for param in self.source.parameters())
-        self.total = self.state * 3 // 2
-        self._live, self._peak, self._model = weakref.WeakSet(), 0, None
-        if device.type == "cpu":
-            monkeypatch.setattr(budgets, "gauge_for", lambda _: self if self._model else None)
-            real = budgets.device_budget
-            monkeypatch.setattr(budgets, "device_budget", lambda *a: self._budget(real(*a)))
-
-    def _budget(self, real):
-        if not self._model:
-            return real
-        return dataclasses.replace(real, activations=real.total // 2, from_evidence=True)
-
-    def allocated(self):
-        (engine,) = engines_of(self._model)
-        homes = (home for entry in engine.entries for home in entry.homes.values())
-        # Whatever still refers to an old home keeps it in here.
-        self._live.update(h.tensor.untyped_storage() for h in homes if h.tier is Tier.DEVICE)
-        return engine.weights.slot_nbytes() + sum(storage.nbytes() for storage in self._live)
-
-    def peak(self):
-        return self._peak
-
-    def reset_peak(self):
-        self._peak = self.allocated()
+        super().__init__(device, monkeypatch, self.state * 3 // 2)
 
     def _save_activations(self, module, inputs, output):
         tokens = output.shape[0] * output.shape[1]
@@ -58,20 +30,14 @@ class Gpu:
         if output.requires_grad:
             held = [ballast]
             output.register_hook(lambda _: held.clear())
-        if self.device.type == "cpu":
-            self._live.add(ballast.untyped_storage())
-            self._peak = max(self._peak, self.allocated())
-            if self._peak > self.total:
-                raise torch.OutOfMemoryError("out of memory")
+        self.count(ballast)
 
     def prepare(self, *, training=True, **settings):
-        gc.collect()
-        self._model = model = copy.deepcopy(self.source)
+        model = copy.deepcopy(self.source)
         for layer in model.layers:
             layer.register_forward_hook(self._save_activations)
-        taken = torch.cuda.memory_allocated() if self.device.type == "cuda" else 0
-        config = fastoffload.Config(gpu_memory=self.total + taken, threads=1, **settings)
         optimizer = adamw(model) if training else None
+        config = self.config(model, **settings)
         return fastoffload.prepare(model, optimizer, config, device=self.device)
 
     def data(self, *shapes):

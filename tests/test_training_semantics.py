@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -229,7 +230,7 @@ def test_dropping_the_model_frees_threads_and_swap(device, tmp_path):
         gc.collect()
         names = []
         for task in os.listdir("/proc/self/task"):
-            with open(f"/proc/self/task/{task}/comm") as comm:
+            with suppress(OSError), open(f"/proc/self/task/{task}/comm") as comm:  # It may end.
                 names.append(comm.read())
         files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
         ours = ("fo-worker", "fo-swap", "fo-h2d", "fo-d2h")

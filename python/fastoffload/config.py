@@ -156,8 +156,8 @@ class Config(_Origins):
     )
     moments: str = _setting("fp32", _choice("fp32", "8bit"), "the precision of Adam's moments")
     initial_loss_scale: float = _setting(65536.0, _loss_scale, "where fp16 loss scaling starts")
-    micro_batch_group: int = _setting(
-        1, _count(1024), "how many of Trainer's micro-batches go through each block together"
+    micro_batch_group: int | str = _setting(
+        "auto", _count(1024, auto=True), "how many of Trainer's micro-batches pass a block together"
     )
     threads: int | str = _setting("auto", _count(2048, auto=True), "threads that run Adam")
     isa: str = _setting("auto", _choice(*_ISAS), "the instruction set for Adam")

@@ -68,6 +68,16 @@ class Fitting:
                 too_much = middle.activations
         return plan, fits
 
+    def spare_ram(self) -> int:
+        """This rank's part of what no plan takes of the budget, however much the GPU vacates."""
+        device = DeviceBudget(None) if self.device.from_evidence else self.device
+        try:
+            plans = [self._make(device, rank) for rank in self._ranks.neighbours]
+        except DoesNotFit:
+            return 0
+        taken = sum(plan.total_nbytes(Tier.HOST) for plan in plans)
+        return max(self._budget.host - taken, 0) // len(plans)
+
     def remedy(self) -> str:
         """For a GPU that the engine could not vacate."""
         if not self.device.from_evidence:

@@ -2,13 +2,15 @@
 
 The first plan leaves them half, and postpones the moments. The first step replaces the guess by
 the measured peak. Before a larger pass the engine gives memory back, and the step after it takes
-what proved spare. Between training passes, weights that are streamed may stay in the room.
+what proved spare. What is still missing is made up by spilling activations. Between training
+passes, weights that are streamed may stay in the room.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,8 +20,10 @@ from fastoffload._engine.budgets import DeviceBudget, Gauge
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.evidence import Evidence, Size
 from fastoffload._engine.fitting import Fitting
+from fastoffload._engine.spill import Spill
 from fastoffload._planning.layout import MOMENTS, Array, Plan, Tier
 from fastoffload._planning.planner import block_sizes
+from fastoffload.errors import BudgetError
 
 if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
@@ -29,6 +33,7 @@ _UNMEASURED_GROWTH = 2  # Generation grows with every token, and is measured aga
 _FRAGMENT_SHARE = 4  # Of the need. torch's allocator strands up to a fifth as much again.
 _DOUBT_SHARE = 16  # Of a need that is only predicted.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
+_GROUP_SHARE = 0.75  # Of the GPU: the most that a group which nobody asked for may take.
 
 
 def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
@@ -70,7 +75,12 @@ class Headroom:
         self._evidence = Evidence(room.total)
         self._blocks = block_sizes(engine.plan.tensors, Array.WEIGHT)
         self._homed = engine.plan.homed_nbytes(Tier.DEVICE)
-        self._highest: int | None = None  # The most that was in use beside homes and slots.
+        self.spill = Spill(engine.homes, engine.device, fitting.spare_ram)
+        # The most that was in use beside homes and slots: with what was spilled, and without.
+        self._highest: int | None = None
+        self._highest_here = 0
+        self._largest: Size | None = None  # The last pass that was watched.
+        self._held = 0  # The most that such a pass held between two blocks.
         self._measured: tuple[Size, int] | None = None  # The open pass, and what it began with.
         self._visited: set[int] = set()
 
@@ -84,12 +94,13 @@ class Headroom:
             size, before = size.beside(self._measured[0]), self._measured[1]  # A group is one pass.
         else:
             self._end_pass()
+            self.spill.begin_pass()
         predicted, excess = self._evidence.predict(size), self._evidence.excess(size)
         spare = 0
         if predicted is not None:
             need = before + predicted
             if self._is_tight(need):
-                self._give_back(need)
+                self._make_room(need)
             if not size.training and excess <= _UNMEASURED_GROWTH:
                 plan = self._engine.plan
                 free = self._total - self._homed - plan.slot_nbytes
@@ -105,6 +116,7 @@ class Headroom:
 
     def visit(self, entry: Entry) -> None:
         """Partway through a forward pass, its growth so far tells where it will end."""
+        self._note_held()
         if entry.block in self._visited or scope.in_backward() or not self._measured:
             return
         done = sum(self._blocks[block] for block in self._visited) / sum(self._blocks.values())
@@ -117,7 +129,41 @@ class Headroom:
                 # Autograd holds the resident weights that it has used, wherever their homes go.
                 weights = self._engine.weights
                 need += sum(self._blocks[b] for b in self._visited if weights.is_resident(b))
-                self._give_back(need + need // _DOUBT_SHARE + self._engine.plan.exchange_nbytes)
+                self._make_room(need + need // _DOUBT_SHARE + self._engine.plan.exchange_nbytes)
+
+    def end_forward(self) -> None:
+        self.spill.finish_leaving()
+        if self.watching:
+            self._note_held()
+
+    def _note_held(self) -> None:
+        if self._measured and self._measured[0].training:
+            self._held = max(self._held, self._in_use() - self._measured[1])
+
+    def _group_need(self, size: int, extra: int) -> int:
+        """While one micro-batch peaks, the others wait between two blocks."""
+        self._end_pass()
+        return (self._highest or 0) + (size > 1) * ((size - 1) * self._held + extra)
+
+    def plan_for_group(self, size: int, extra: int) -> Plan | None:
+        """None if `size` passes like the largest so far, and `extra` bytes, would not fit."""
+        need = self._group_need(size, extra)
+        if not self._room.from_evidence:
+            return self._engine.plan if size == 1 or not self._is_tight(need) else None
+        wanted = self._beside_exchange(self._with_margin(need))
+        if wanted > self._total * _GROUP_SHARE:
+            return None
+        try:
+            return self._fitting.plan(replace(self._room, activations=wanted, taken=0))
+        except BudgetError:
+            return None
+
+    def expect_group(self, size: int, extra: int) -> None:
+        """So that the next step makes room once, and not for each micro-batch that joins."""
+        self._highest = self._group_need(size, extra)
+        if self._largest:
+            group = reduce(Size.beside, [self._largest] * size)
+            self._evidence.record(group, max(self._highest - self._in_use(), 0))
 
     def before_step(self) -> None:
         self._end_pass()
@@ -127,7 +173,7 @@ class Headroom:
             return
         wanted = self._beside_exchange(self._with_margin(self._highest))
         if self._postponed or wanted < self._asked - self._total // _SLACK_SHARE:
-            self._replan(wanted, least=self._beside_exchange(self._highest), postponed=())
+            self._replan(wanted, least=self._beside_exchange(self._highest_here), postponed=())
         if self._unannounced:
             self._unannounced = False
             on_gpu = self._engine.device.type == "cuda"
@@ -154,12 +200,15 @@ class Headroom:
         return self._fitting.remedy()
 
     def _in_use(self) -> int:
-        return self._gauge.allocated() - self._homed - self._engine.weights.slot_nbytes()
+        here = self._gauge.allocated() - self._homed - self._engine.weights.slot_nbytes()
+        return here + self.spill.nbytes
+
+    def _free(self) -> int:
+        plan = self._engine.plan
+        return self._total - self._homed - plan.slot_nbytes - plan.outbox_nbytes
 
     def _is_tight(self, need: int) -> bool:
-        plan = self._engine.plan
-        free = self._total - self._homed - plan.slot_nbytes - plan.outbox_nbytes
-        return need + need // _FRAGMENT_SHARE * 3 // 4 > free
+        return need + need // _FRAGMENT_SHARE * 3 // 4 > self._free()
 
     def _with_margin(self, need: int) -> int:
         return with_margin(need, self._total, max(self._blocks.values()))
@@ -172,16 +221,22 @@ class Headroom:
         if self._measured:
             size, before = self._measured
             peak = self._gauge.peak() - self._homed - self._engine.plan.slot_nbytes
+            self._highest_here = max(self._highest_here, peak, before)
+            peak += self.spill.most_nbytes
             self._highest = max(self._highest or 0, peak, before)
             if self.watching:
+                self._largest = size if size.training else self._largest
                 self._evidence.record(size, max(peak - before, 0))
         self._measured, self.watching = None, False
 
-    def _give_back(self, need: int) -> None:
+    def _make_room(self, need: int) -> None:
         if self._room.from_evidence:
             wanted = self._beside_exchange(self._with_margin(need))
             if wanted > self._asked:
                 self._replan(wanted, least=0, postponed=self._postponed)
+        # A peak includes the outbox. A room that is only tight is not worth the copies.
+        if need + need // _DOUBT_SHARE > self._free() + self._engine.plan.outbox_nbytes:
+            self.spill.wanted = max(self.spill.wanted, self._with_margin(need) - self._free())
 
     def _replan(self, activations: int, least: int, postponed: tuple[Array, ...]) -> None:
         # What others hold on the GPU is part of the evidence from here on.

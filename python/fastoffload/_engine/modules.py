@@ -57,18 +57,22 @@ class _Passes(threading.local):
 
     @contextmanager
     def outermost(self, inputs: Any) -> Iterator[None]:
-        self.inside = True
+        self.inside, outer = True, scope.thread.spill
+        headroom = None if scope.in_backward() else self.headroom
         try:
-            if self.headroom and not scope.in_backward():
-                self.headroom.begin_pass(inputs)
+            if headroom:
+                headroom.begin_pass(inputs)
+                scope.thread.spill = headroom.spill
             yield
+            if headroom:
+                headroom.end_forward()
         except torch.OutOfMemoryError as error:
             remedy = self.headroom.remedy() if self.headroom else "raise activation_memory"
             # The text stays first: auto_find_batch_size looks for it.
             error.args = (f"{error}\nfastoffload: {remedy}, or use a smaller batch.",)
             raise
         finally:
-            self.inside = False
+            self.inside, scope.thread.spill = False, outer
 
 
 class _Caller:

@@ -67,6 +67,10 @@ def _indices(entries: Sequence[Entry]) -> list[int]:
     return [entry.index for entry in entries]
 
 
+def compute_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device.index) if device.type == "cuda" else None
+
+
 @cache
 def _idle_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -154,7 +158,7 @@ class Pipeline:
         return self._handle
 
     def _stream(self) -> torch.cuda.Stream | None:
-        return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        return compute_stream(self.device)
 
     def stream_at_present(self) -> torch.cuda.Stream | None:
         """One that ends where the compute stream does now, until the next call."""

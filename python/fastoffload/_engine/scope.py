@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
+from fastoffload._engine.spill import Spill, Spilled
 from fastoffload._engine.stand_in import StandIn
 
 _ORIGIN = "_fastoffload_origin"
@@ -21,6 +22,7 @@ _ORIGIN = "_fastoffload_origin"
 class _ThreadState(threading.local):
     in_forward = False
     autocast: torch.dtype | None = None
+    spill: Spill | None = None  # Of the model whose forward pass is running.
 
 
 thread = _ThreadState()
@@ -81,20 +83,25 @@ class _SavedTensor(NamedTuple):
     version: int
 
 
-def _pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor:
+def _pack(tensor: torch.Tensor) -> _SavedWeight | _SavedTensor | Spilled:
     if type(tensor) in (torch.Tensor, StandIn) and tensor.layout is torch.strided:
         reference, block = getattr(tensor.untyped_storage(), _ORIGIN, (None, 0))
         if source := reference and reference():
             geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
             return _SavedWeight(source, block, source.generation, tensor.dtype, geometry)
+        if thread.spill and thread.spill.wanted and (spilled := thread.spill.take(tensor)):
+            return spilled
     # Detached, or an output would keep its own graph alive.
     return _SavedTensor(tensor.detach(), tensor._version)
 
 
-def _unpack(saved: _SavedWeight | _SavedTensor) -> torch.Tensor:
+def _unpack(saved: _SavedWeight | _SavedTensor | Spilled) -> torch.Tensor:
     if isinstance(saved, _SavedTensor):
         if saved.tensor._version == saved.version:
             return saved.tensor
+    elif isinstance(saved, Spilled):
+        if (tensor := saved.restore()) is not None:
+            return tensor
     elif saved.source.generation == saved.generation:
         saved.source.reach(saved.block)
         return saved.source.slot(saved.block).view(saved.dtype).as_strided(*saved.geometry)

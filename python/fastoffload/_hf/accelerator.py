@@ -13,6 +13,7 @@ from fastoffload._engine.loss_scale import Hysteresis
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of, prepare
 from fastoffload._hf.companions import Companions
+from fastoffload._hf.group_size import GroupSize
 from fastoffload.config import Config
 from fastoffload.errors import UnsupportedError
 
@@ -56,7 +57,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         if isinstance(optimizer, OffloadOptimizer):  # train() again, or the user prepared it.
             return optimizer
         trainer = self._trainer()
-        group = self.offload_config.micro_batch_group  # Its gradients leave as one.
+        group = GroupSize.of(self.offload_config).most or 1  # Its gradients leave as one.
         steps = -(-trainer.args.gradient_accumulation_steps // group) if trainer else None
         with self._companions.what_is_left(self.offload_config) as config:
             dtype, device = self.offload_dtype, self.device

@@ -1,54 +1,20 @@
 """Running a step's micro-batches in groups, under a loop that asks for them one at a time."""
 
-import json
+import sys
 import warnings
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fastoffload._checkpoint import manifest, paths
-from fastoffload._checkpoint.files import damaged, reading, writing
 from fastoffload._engine import group
-from fastoffload._engine.ranks import Ranks
 from fastoffload._hf import hooks
-from fastoffload.config import Config, _given
+from fastoffload._hf.group_size import GroupSize
 
 _NAME = "training_step"
-_SETTING = "micro_batch_group"
-_FILE_NAME = "fastoffload_settings.json"
-
-
-def save_size(checkpoint: Path, size: int) -> None:
-    """It decides rounding and dropout. A checkpoint without the file had no groups."""
-    path = checkpoint / _FILE_NAME
-    with writing(path):
-        if size > 1:
-            path.write_text(json.dumps({_SETTING: size}) + "\n")
-        else:
-            path.unlink(missing_ok=True)
-
-
-def resumed_size(checkpoint: Path, config: Config) -> int:
-    path, saved = checkpoint / _FILE_NAME, 1
-    with Ranks.current().together(), reading(path):
-        if paths.exists(path):
-            saved = manifest.read_object(path).get(_SETTING, 1)
-        if type(saved) is not int or saved < 1:
-            raise damaged(path, f"has no valid {_SETTING}")
-    if _SETTING not in _given(config):
-        return saved
-    if config.micro_batch_group != saved:
-        warnings.warn(
-            f"fastoffload: {checkpoint} was trained with {_SETTING}={saved}. With "
-            f"{config.micro_batch_group}, dropout and rounding differ from an unbroken run's.",
-            stacklevel=2,
-        )
-    return config.micro_batch_group
 
 
 class GroupedSteps:
@@ -57,10 +23,12 @@ class GroupedSteps:
     The call for a group's first micro-batch runs them all. The others collect their losses.
     """
 
-    def __init__(self, trainer: Any, batches: Sequence[Any], size: int) -> None:
+    def __init__(self, trainer: Any, batches: Sequence[Any], sizing: GroupSize) -> None:
         self._trainer = trainer
+        self._whole_step = batches
         self._batches = deque(batches)
-        self._size = size
+        self._sizing = sizing
+        self._size = sizing.for_step(batches)
         self._losses: deque[Any] = deque()
         self._step = trainer.training_step
         self._displaced = vars(trainer).get(_NAME)
@@ -85,13 +53,38 @@ class GroupedSteps:
         self._batches.popleft()
         if not self._batches:
             self.remove_from(self._trainer)
+            if self._sizing.most is None:
+                self._choose_size()
         return self._losses.popleft()
+
+    def _choose_size(self) -> None:
+        trainer = self._trainer
+        self._sizing.choose(trainer, trainer.optimizer._engine, self._whole_step)
+        if self._sizing.elements and trainer._offload.verbose and trainer.is_local_process_zero():
+            print(
+                f"fastoffload: from the next step, {self._sizing.most} micro-batches pass each "
+                "layer together (micro_batch_group='auto').",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def _run_group(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         batches = list(self._batches)[: self._size]
         steps = [partial(self._step, model, batch, *args, **kwargs) for batch in batches]
+        if self._size == 1:
+            return [steps[0]()]
         before = dict(vars(self._trainer))
-        losses: list[Any] = self._trainer.optimizer._engine.run_group(steps, model)
+        try:
+            losses: list[Any] = self._trainer.optimizer._engine.run_group(steps, model)
+        except group.RefusedInTime as refusal:
+            if not self._sizing.elements:
+                raise
+            cause = str(refusal).partition(". Set ")[0]
+            warnings.warn(f"fastoffload: {cause}. They now run one at a time.", stacklevel=2)
+            self._size = self._sizing.most = 1
+            losses = []
+        if not losses:  # Outside the handler, which holds the activations of the whole group.
+            return [steps[0]()]
         # Counters are harmless. Tensors come of a batch, as GRPO's buffered generations do.
         for name, value in vars(self._trainer).items():
             if value is not before.get(name) and any(map(torch.is_tensor, tree_leaves(value))):

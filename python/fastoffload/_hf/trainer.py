@@ -22,6 +22,7 @@ from fastoffload._hf import deepspeed, grouping, hooks, trl
 from fastoffload._hf.accelerator import OffloadAccelerator
 from fastoffload._hf.checkpointing import Checkpointing
 from fastoffload._hf.figures import Figures
+from fastoffload._hf.group_size import GroupSize
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
 
@@ -135,7 +136,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def create_accelerator_and_postprocess(self) -> None:
         # Not in __init__, which a stock Trainer under enable() never runs.
-        self._group_size = self._offload.micro_batch_group
+        self._group_size = GroupSize.of(self._offload)
         reading = deepspeed.reading_of(self.args)
         with deepspeed.hidden(self.args, reading):
             self._create_accelerator()
@@ -218,18 +219,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._figures.start_step(self.optimizer)
         grouping.GroupedSteps.remove_from(self)
         samples = super().get_batch_samples(*args, **kwargs)
-        if self._group_size > 1 and len(samples[0]) > 1:
-            grouping.GroupedSteps(self, samples[0], self._group_size)
+        sizing = self._group_size
+        if len(samples[0]) > 1 and (sizing.most != 1 or sizing.elements):
+            grouping.GroupedSteps(self, samples[0], sizing)
+        elif sizing.most is None:  # Later than the first step, a resumed run would not follow.
+            sizing.most = 1
         return samples
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:
-            grouping.save_size(Path(output_dir), self._group_size)
+            self._group_size.save(Path(output_dir))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            self._group_size = grouping.resumed_size(Path(checkpoint), self._offload)
+            self._group_size = GroupSize.resumed(Path(checkpoint), self._offload)
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:

@@ -92,6 +92,15 @@ def _gradient_traffic(plans: Sequence[Plan], *, adding: bool, last: bool) -> Tra
     return traffic
 
 
+def transfer_seconds(plan: Plan, passes: int, card: hardware.Card) -> float:
+    """Of one rank's step, at assumed rates, if weights and gradients move `passes` times."""
+    weights = _weight_traffic([plan], kept_too=False)
+    moved = weights + weights + _gradient_traffic([plan], adding=passes > 1, last=False)
+    on_link = max(moved.to_gpu, moved.from_gpu) + moved.sent / hardware.REDUCTION_SHARE
+    on_disk = passes * (moved.read + moved.written) + 2 * plan.homed_nbytes(Tier.SWAP)
+    return (passes * on_link / card.link_rate + on_disk / hardware.DISK_RATE) / _GIGA
+
+
 def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
     """Also the parameters that the "cpu" and the "gpu" update."""
     traffic, counts = Traffic(), Counter[str]()

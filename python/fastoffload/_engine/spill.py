@@ -1,0 +1,176 @@
+"""Saved activations that wait in pinned RAM while the GPU is short. No bit changes.
+
+The first that a pass saves go, since backward needs them last. Under gradient checkpointing they
+are the inputs of the layers. Each comes back while the one saved after it is in use.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastoffload import _native
+from fastoffload._engine import masters, turns
+from fastoffload._engine.homes import Homes
+from fastoffload._engine.pipeline import compute_stream
+from fastoffload._planning.layout import Array, Tier
+from fastoffload._sizes import MIB
+from fastoffload.errors import _warn_fallbacks
+
+PAGE_NBYTES = 4 * MIB  # Nothing smaller is spilled.
+_POOL_PAGES = 64
+_LEAVING_AT_ONCE = 2
+_WEIGHT_ONLY = (None,) * (len(Array) - 1)  # The other arrays of a page.
+_COPY = "_fastoffload_copy"
+
+
+class _Page(NamedTuple):
+    """A pipeline's tensor of bytes. Work on it runs in order, so it may be reused at any time."""
+
+    pipeline: _native.Pipeline
+    tensor: int
+
+
+def _move(move: Callable[..., None], pages: list[_Page], data: Tensor) -> None:
+    stream = compute_stream(data.device)
+    for page, start in zip(pages, range(0, len(data), PAGE_NBYTES), strict=True):
+        piece = 0, min(PAGE_NBYTES, len(data) - start), (data, start), *_WEIGHT_ONLY
+        move(page.pipeline, (page.tensor,), (piece,), stream)
+
+
+def _wait(pages: list[_Page]) -> None:
+    for page in pages:
+        _native.wait(page.pipeline, (page.tensor,))
+
+
+class _Copy:
+    """Of one storage. Its pages are free again when the graph lets go of it."""
+
+    def __init__(self, spill: Spill, pages: list[_Page], nbytes: int, version: int) -> None:
+        self.version = version
+        self.before: Callable[[], _Copy | None] = lambda: None
+        self._spill, self._pages, self._nbytes = spill, pages, nbytes
+        self._data: Tensor | None = None
+        spill.nbytes += nbytes
+
+    def __del__(self) -> None:
+        self._spill.free_pages += self._pages
+        self._spill.nbytes -= self._nbytes * (self._data is None)
+
+    def send_for(self) -> Tensor:
+        if self._data is None:
+            data = torch.empty(self._nbytes, dtype=torch.uint8, device=self._spill.device)
+            _move(_native.check_out, self._pages, data)
+            self._data = data
+            self._spill.nbytes -= self._nbytes
+        return self._data
+
+    def restore(self) -> Tensor:
+        data = self.send_for()
+        if before := self.before():
+            before.send_for()
+        _wait(self._pages)
+        return data
+
+
+class Spilled:
+    """A saved tensor, without its memory."""
+
+    def __init__(self, tensor: Tensor, copy: _Copy) -> None:
+        self._copy = copy
+        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._witness = tensor.detach()  # It keeps the version counter through the next line.
+        self._witness.data = tensor.new_empty(0)
+
+    def restore(self) -> Tensor | None:
+        """None if it has been modified since it was saved."""
+        if self._witness._version != self._copy.version:
+            return None
+        storage = self._copy.restore().untyped_storage()
+        return self._witness.new_empty(0).set_(storage, *self._geometry)
+
+
+class Spill:
+    """`spare_ram` says, when it is first needed, how much RAM the budget has left for this."""
+
+    def __init__(self, homes: Homes, device: torch.device, spare_ram: Callable[[], int]) -> None:
+        self.device = device
+        self.wanted = 0  # How many bytes should be away from the device.
+        self.nbytes = 0  # How many are.
+        self.most_nbytes = 0  # Since the pass began.
+        self.free_pages: list[_Page] = []
+        self._homes = homes
+        self._pools: list[_native.Pipeline] = []
+        self._staging: _native.Pool | None = None
+        self._spare_ram = cache(spare_ram)
+        self._leaving: deque[list[_Page]] = deque()
+        self._last: dict[int, Callable[[], _Copy | None]] = {}  # By micro-batch of the group.
+
+    def begin_pass(self) -> None:
+        for pipeline in self._pools:  # Which gives back what a failed pass had lent.
+            _native.wait(pipeline)
+        self.wanted, self.most_nbytes = 0, self.nbytes
+
+    def finish_leaving(self) -> None:
+        while self._leaving:
+            _wait(self._leaving.popleft())
+
+    def take(self, tensor: Tensor) -> Spilled | None:
+        """None if it is to stay."""
+        if len(self._leaving) >= _LEAVING_AT_ONCE:
+            _wait(self._leaving.popleft())
+        if not (tensor.requires_grad and tensor.device == self.device):
+            return None
+        storage = tensor.untyped_storage()
+        copy = getattr(storage, _COPY, lambda: None)()
+        if copy is None or copy.version != tensor._version:
+            # A weight's storage is a part of its pool, and cannot be resized.
+            worthwhile = storage.nbytes() >= PAGE_NBYTES and storage.resizable()
+            copy = self._send_out(tensor) if worthwhile and self.nbytes < self.wanted else None
+        return Spilled(tensor, copy) if copy else None
+
+    def _send_out(self, tensor: Tensor) -> _Copy | None:
+        storage = tensor.untyped_storage()
+        count = -(-storage.nbytes() // PAGE_NBYTES)
+        while len(self.free_pages) < count:
+            if not self._add_pool():
+                return None
+        pages = [self.free_pages.pop() for _ in range(count)]
+        copy = _Copy(self, pages, storage.nbytes(), tensor._version)
+        self._leaving.append(pages)
+        _move(_native.check_in, pages, tensor.new_empty(0, dtype=torch.uint8).set_(storage))
+        member = turn.index if (turn := turns.current()) else 0
+        copy.before, self._last[member] = self._last.get(member, copy.before), weakref.ref(copy)
+        setattr(storage, _COPY, weakref.ref(copy))
+        self.most_nbytes = max(self.most_nbytes, self.nbytes)
+        return copy
+
+    def _add_pool(self) -> bool:
+        staging_nbytes = _native.staging_nbytes(PAGE_NBYTES)  # Never used, but a pipeline needs it.
+        allowed = (self._spare_ram() - staging_nbytes) // PAGE_NBYTES
+        count = min(allowed - len(self._pools) * _POOL_PAGES, _POOL_PAGES)
+        if count <= 0:
+            return False
+        _warn_fallbacks(
+            "the GPU is short of memory, so some saved activations wait in RAM. To avoid the "
+            "copies, raise gpu_memory or activation_memory, or use a smaller batch."
+        )
+        homes = self._homes
+        pool, extent = homes.in_ram(count * PAGE_NBYTES)
+        _native.pin_pool(pool)
+        places = [(Tier.HOST, extent.node, (pool, i * PAGE_NBYTES)) for i in range(count)]
+        tensors = [(masters.BYTES_CODE, PAGE_NBYTES, place, *_WEIGHT_ONLY) for place in places]
+        names = (b"a spilled activation",) * count
+        self._staging = self._staging or homes.in_ram(staging_nbytes)[0]
+        pipeline = _native.create_pipeline(
+            tensors, names, homes.workers, homes.device, self._staging, 0, 0, None, 0, 1
+        )
+        self._pools.append(pipeline)
+        self.free_pages += [_Page(pipeline, index) for index in range(count)]
+        return True

@@ -1,0 +1,109 @@
+"""How many of Trainer's micro-batches form a group: as set, as saved, or chosen after one step."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_leaves
+
+from fastoffload._checkpoint import manifest, paths
+from fastoffload._checkpoint.files import damaged, reading, writing
+from fastoffload._engine import group_choice
+from fastoffload._engine.engine import Engine
+from fastoffload._engine.ranks import Ranks
+from fastoffload.config import Config
+
+_SETTING, _LIMIT = "micro_batch_group", "group_elements"
+_FILE_NAME = "fastoffload_settings.json"
+_KNOWN_PACKAGES = {"torch", "transformers", "peft", "accelerate", "fastoffload"}
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def _code_of_a_step(trainer: Any) -> Iterator[object]:
+    yield from (trainer.training_step, trainer.compute_loss, trainer._prepare_inputs)
+    yield from filter(None, [trainer.compute_loss_func])
+    yield from (callback.on_substep_end for callback in trainer.callback_handler.callbacks)
+    for module in trainer.model.modules():
+        yield module.forward
+        yield from (hook for kind in _MODULE_HOOKS for hook in getattr(module, kind).values())
+    for param in trainer.model.parameters():
+        with DisableTorchFunctionSubclass():
+            hooks = param._backward_hooks, param._post_accumulate_grad_hooks
+        yield from (hook for kind in hooks if kind for hook in kind.values())
+
+
+def _is_safe(trainer: Any) -> bool:
+    """Other code may keep a micro-batch's values where the engine cannot see them shared."""
+    origins = (getattr(getattr(f, "func", f), "__module__", "") for f in _code_of_a_step(trainer))
+    return all(str(origin).partition(".")[0] in _KNOWN_PACKAGES for origin in origins)
+
+
+def _tensors(batch: Any) -> list[torch.Tensor]:
+    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    return [leaf for leaf in tree_leaves(plain) if isinstance(leaf, torch.Tensor)]
+
+
+def _elements(batches: Sequence[Any]) -> int:
+    return max(1, *(sum(tensor.numel() for tensor in _tensors(batch)) for batch in batches))
+
+
+@dataclass(slots=True)
+class GroupSize:
+    most: int | None  # None: it is yet to be chosen.
+    # Of a size that was chosen: the elements that a group's batches may have between them.
+    elements: int | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> "GroupSize":
+        setting = config.micro_batch_group
+        return cls(setting if isinstance(setting, int) else None)
+
+    def for_step(self, batches: Sequence[Any]) -> int:
+        """On every rank. Batches longer than those that were measured form smaller groups."""
+        if self.elements is None:
+            return self.most or 1
+        fitting = min(self.most or 1, self.elements // _elements(batches))
+        return group_choice.even_size(len(batches), max(min(Ranks.current().gather(fitting)), 1))
+
+    def choose(self, trainer: Any, engine: Engine, batches: Sequence[Any]) -> None:
+        """On every rank, once `batches` have run one at a time."""
+        counts = [t.numel() for t in _tensors(batches[0]) if not t.is_floating_point()]
+        best = group_choice.best_size(engine, len(batches), max(counts, default=1))
+        self.most = min(engine.ranks.gather(best if best > 1 and _is_safe(trainer) else 1))
+        if self.most > 1:
+            self.elements = self.most * max(engine.ranks.gather(_elements(batches)))
+            group_choice.make_room(engine, self.most)
+
+    def save(self, checkpoint: Path) -> None:
+        """It decides rounding and dropout. A checkpoint without the file had no groups."""
+        path = checkpoint / _FILE_NAME
+        limit = {_LIMIT: self.elements} if self.elements else {}
+        with writing(path):
+            if (self.most or 1) > 1:
+                path.write_text(json.dumps({_SETTING: self.most, **limit}) + "\n")
+            else:
+                path.unlink(missing_ok=True)
+
+    @classmethod
+    def resumed(cls, checkpoint: Path, config: Config) -> "GroupSize":
+        path, saved = checkpoint / _FILE_NAME, {}
+        with Ranks.current().together(), reading(path):
+            if paths.exists(path):
+                saved = manifest.read_object(path)
+            for key in (_SETTING, _LIMIT):
+                if type(saved.get(key, 1)) is not int or saved.get(key, 1) < 1:
+                    raise damaged(path, f"has no valid {key}")
+        size, given = cls(saved.get(_SETTING, 1), saved.get(_LIMIT)), cls.of(config)
+        if given.most in (None, size.most):
+            return size
+        warnings.warn(
+            f"fastoffload: {checkpoint} was trained with {_SETTING}={size.most}. With "
+            f"{given.most}, dropout and rounding differ from an unbroken run's.",
+            stacklevel=2,
+        )
+        return given

@@ -1,0 +1,94 @@
+"""Saved activations that do not fit on the GPU wait in RAM."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+import fastoffload
+from fastoffload._engine import spill
+from small_gpu import SmallGpu
+from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
+
+
+class Job:
+    """The inputs of its layers take 1.4 times the GPU."""
+
+    def __init__(self, device, monkeypatch, tmp_path):
+        self.device, self.tmp_path = device, tmp_path
+        self.depth, self.width, rows = (96, 128, 128) if device.type == "cuda" else (32, 16, 8)
+        self.data = batches(2, device, shape=(rows, 255))
+        boundary = rows * 255 * self.width * 4
+        self.gpu = SmallGpu(device, monkeypatch, int(self.depth * boundary / 1.4))
+        monkeypatch.setattr(spill, "PAGE_NBYTES", boundary * 3 // 10)
+
+    def reference(self, reentrant=False):
+        self.source = Net(self.width, self.depth, reentrant=reentrant)
+        return offload(self.source, self.device, self.tmp_path, "ram")
+
+    def prepare(self, **settings):
+        model = copy.deepcopy(self.source)
+        for layer in model.layers:
+            layer.register_forward_pre_hook(lambda _, inputs: self.gpu.count(inputs[0]))
+        config = self.gpu.config(model, verbose=False, **settings)
+        return fastoffload.prepare(model, adamw(model), config, device=self.device)
+
+
+@pytest.fixture
+def job(device, monkeypatch, tmp_path):
+    return Job(device, monkeypatch, tmp_path)
+
+
+def trained(model, optimizer, data):
+    result = train(model, optimizer, data), weights_of(model)
+    fastoffload.release(model)
+    return result
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_pass_larger_than_the_gpu_gives_the_same_bits(job, reentrant):
+    expected = trained(*job.reference(reentrant), job.data)
+    model, optimizer = job.prepare()
+    spilling = optimizer._engine.headroom.spill
+    assert_same_bits(trained(model, optimizer, job.data), expected)
+    assert spilling.most_nbytes > 0.4 * job.gpu.total
+    assert spilling.nbytes == 0
+    assert len(spilling.free_pages) * spill.PAGE_NBYTES >= spilling.most_nbytes
+
+
+def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
+    def gradients(model, optimizer):
+        halves = job.data[0].chunk(2)
+        for _ in range(2):
+            steps = [partial(lambda half: model(half).backward(), half) for half in halves]
+            optimizer._engine.run_group(steps, model)
+        found = [param.grad.cpu().clone() for param in model.parameters()]
+        fastoffload.release(model)
+        return found
+
+    expected = gradients(*job.reference())
+    assert_same_bits(gradients(*job.prepare()), expected)
+
+
+def test_spilling_stays_within_host_memory(job):
+    fastoffload.release(job.reference()[0])
+    state = 16 * sum(max(param.numel(), 1024) for param in job.source.parameters())
+    model, optimizer = job.prepare(host_memory=2 * state + job.gpu.total // 20)
+    with pytest.raises(torch.OutOfMemoryError, match="fastoffload: "):
+        train(model, optimizer, [torch.cat(job.data * 2)])
+
+
+def test_an_edit_of_a_spilled_tensor_is_refused_as_autograd_would(job):
+    fastoffload.release(job.reference()[0])
+    model, optimizer = job.prepare()
+    train(model, optimizer, job.data[:1])
+    kept = []
+    model.layers[0].register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0]))
+    loss = model(job.data[0])
+    assert hasattr(kept[0].untyped_storage(), "_fastoffload_copy")
+    kept[0].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
