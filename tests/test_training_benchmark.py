@@ -1,5 +1,7 @@
 """The training benchmark: its floor, its budget, its limits, and a tiny run of the whole."""
 
+import dataclasses
+import importlib.util
 import itertools
 import json
 import subprocess
@@ -8,13 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from fastoffload._planning import layout, planner
+
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
-from bench.training import budget, ceilings, cli  # noqa: E402
+from bench.training import budget, ceilings, chart, cli, suite, targets  # noqa: E402
 from bench.training.clock import MAX_SKIPPED_STEPS, StepClock  # noqa: E402
 from bench.training.floor import Rates, step_floor  # noqa: E402
 from bench.training.job import Budget, Job  # noqa: E402
+from bench.training.preloader import Preloader  # noqa: E402
 from bench.training.progress import Result  # noqa: E402
 from bench.training.shapes import SHAPES  # noqa: E402
 from bench.training.sizes import GIB, MIB  # noqa: E402
@@ -102,6 +107,15 @@ def test_floor_with_8_bit_moments_swaps_nothing_and_can_be_the_reduction():
     assert floor.seconds == floor.terms["reduction"]
 
 
+def test_floor_updates_in_ram_only_what_the_gpu_cannot_hold():
+    floor = floor_of_a_billion(ram_room=14 * GB, gpu_room=8 * GB)  # Half of the state.
+    assert floor.terms["backward_and_update"] == pytest.approx(0.1 + 0.13)
+
+
+def test_floor_swaps_what_the_job_asks_to_have_on_disk():
+    assert floor_of_a_billion(14 * GB, GB, least_swapped=10 * GB).swap_bytes == 20 * GB
+
+
 def test_a_term_without_its_ceiling_is_missing_rather_than_zero():
     floor = floor_of_a_billion(GB, GB, ceilings.rates([]))
     assert floor.terms == {"compute": 0.15, "link": None, "swap": None, "backward_and_update": None}
@@ -134,6 +148,133 @@ def test_budget_comes_from_the_earlier_runs_unless_it_is_given():
     with pytest.raises(ValueError, match="--host-memory"):
         budget.derive(Budget(), 116 * GIB, None, None)
     assert budget.derive(Budget(), 56 * GIB, compute, None, 4 * GIB).host_memory == 52 * GIB
+
+
+@pytest.mark.parametrize("moments", ["fp32", "8bit"])
+def test_the_disk_jobs_budget_makes_the_planner_swap_the_state_and_no_more(moments, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16))
+    job = dataclasses.replace(JOB, model="opt-1.3b", moments=moments)
+    given = budget.with_state_on_disk(Budget(), job, succeeded())
+    width = 2048
+    layer = [width**2] * 4 + [4 * width**2] * 2 + [4 * width] + [width] * 9
+    blocks = [[50272 * width], [2050 * width], [width] * 2, *[layer] * 24]
+    specs = [
+        layout.TensorSpec(count, 2, block, True, True, moments == "8bit")
+        for block, counts in enumerate(blocks)
+        for count in counts
+    ]
+    assert sum(spec.count for spec in specs) == job.shape.parameters
+    room = given.gpu_memory - given.activation_memory
+    plan = planner.make_plan(specs, planner.Budget(room, given.host_memory, True, 8 * MIB, 15))
+
+    def share(tier, *arrays):
+        return plan.homed_nbytes(tier, *arrays) / sum(s.nbytes(a) for s in specs for a in arrays)
+
+    assert share(layout.Tier.SWAP, *layout.STATE) > 0.999
+    assert share(layout.Tier.DEVICE, layout.Array.WEIGHT) == 1
+    assert share(layout.Tier.HOST, layout.Array.GRAD) > 0.99
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Systems that take set times and memory. It lists what each was given."""
+    calls = []
+    seconds = {"compute": 0.25, "fastoffload": 1.0, "fastoffload-8bit": 0.5}
+
+    def run_system(system, job, given, *, preloader, **limits):
+        calls.append((system, job, given))
+        ours = system.startswith("fastoffload")
+        result = succeeded(GIB if system == "compute" else 30 * GIB if ours else 60 * GIB)
+        step = {"kind": "measured", "seconds": seconds.get(system, 3.0), "loss": 11.0}
+        result.steps = [step | {"h2d_bytes": 100}] * job.steps
+        if job.then_accumulate:
+            result.steps.append(step | {"kind": "later", "seconds": 10.0, "h2d_bytes": 80})
+        result.facts["gpu_allocated_bytes"] = 9 * GIB if system == "fastoffload-8bit" else 8 * GIB
+        result.first_step_seconds, result.preloaded = 20.0 if ours else 50.0, bool(preloader)
+        if ours:
+            result.ranks = [{"homes": {"gpu_bytes": 26 * GIB, "host_bytes": 0, "swap_bytes": 0}}]
+        return result
+
+    monkeypatch.setattr(cli, "run_system", run_system)
+    monkeypatch.setattr(Preloader, "shared", lambda environment: "a preloader")
+    return calls
+
+
+def run_suite(folder, *arguments):
+    status = suite.main([str(folder), *arguments, "--no-ceilings"])
+    paths = [path for path in sorted(folder.glob("*.json")) if path.stem != "ceilings"]
+    summaries = [json.loads(path.read_text()) for path in paths]
+    return status, {(f.job, f.moments, f.what): f for f in targets.figures(summaries)}
+
+
+def test_the_suite_holds_both_moments_to_the_peer_and_judges_each_figure(stand_ins, tmp_path):
+    flags = ["--set", "threads=3", "--set", "activation_memory=3GiB"]
+    status, figures = run_suite(tmp_path, f"--swap-dir={tmp_path}", "--", *flags)
+    assert status == 0
+    assert [system for system, *_ in stand_ins].count("compute") == 4  # The 1.3B jobs share one.
+    for (_, job, given), moments in zip(stand_ins[2:4], ["fp32", "8bit"], strict=True):
+        assert (job.moments, given.gpu_memory, given.swap_dir) == (moments, 8 * GIB, None)
+        assert 58 * GIB < given.host_memory < 59 * GIB
+        assert (given.settings["threads"], given.activation_memory) == ("3", 3 * GIB)
+
+    scale = SHAPES["opt-1.3b"].parameters / SHAPES["opt-13b"].parameters
+    expected = {
+        ("reference-trainer", "fp32", "speed over zero2's"): (3, True),
+        ("reference-trainer", "fp32", "start to first step over zero2's"): (0.4, True),
+        ("reference-trainer", "8bit", "RAM or GPU memory over zero2's"): (9 / 8, False),
+        ("accumulate", "8bit", "link bytes of 8 micro-batches over one's"): (1.25, False),
+        ("disk", "8bit", "speed over zero3-disk's"): (6, True),
+        ("disk", "8bit", "bytes in swap over the optimizer's"): (0, False),
+        ("large", "8bit", "step over its floor"): (2, False),
+        ("large", "8bit", "tokens/s over compute alone's, 32 micro-batches"): (0.8, False),
+        ("scaling", "8bit", "step per parameter, opt-13b over opt-1.3b"): (scale, True),
+        ("fits", "fp32", "speed over stock's"): (3, True),
+    }
+    for key, (value, is_met) in expected.items():
+        assert (figures[key].value, figures[key].is_met) == (pytest.approx(value), is_met), key
+    assert ("reference-trainer", "8bit", "start to first step over zero2's") not in figures
+
+
+def test_fastoffload_is_run_again_alone_against_a_saved_peer(stand_ins, tmp_path):
+    _, before = run_suite(tmp_path / "first", "accumulate", "--")
+    stand_ins.clear()
+    _, after = run_suite(tmp_path / "again", "accumulate", f"--peers={tmp_path / 'first'}", "--")
+    assert [system for system, *_ in stand_ins] == ["fastoffload", "fastoffload-8bit"]
+    assert after == before
+    with pytest.raises(SystemExit, match="batch=1, not 2"):
+        cli.main(["accumulate", "--batch=2", f"--peer={tmp_path / 'first' / 'accumulate.json'}"])
+
+
+def test_failures_lose_no_other_figure(stand_ins, monkeypatch, tmp_path):
+    working = cli.run_system
+
+    def run_system(system, job, given, **limits):
+        if job.model == "opt-1.3b":
+            raise OSError("No space left on device")
+        result = working(system, job, given, **limits)
+        if system == "zero2" or job.then_accumulate:
+            result.error, result.steps = "exited", result.measured_steps * (system != "zero2")
+        return result
+
+    monkeypatch.setattr(cli, "run_system", run_system)
+    status, figures = run_suite(tmp_path, "fits", "reference-trainer", "large", "--")
+    assert status == 1
+    assert stand_ins[2][2].gpu_memory == int(8.2 * GIB)
+    assert figures["reference-trainer", "fp32", "seconds a step"].value == 1
+    assert figures["large", "8bit", "step over its floor"].value == 2
+
+
+def test_nothing_starts_after_the_deadline(stand_ins, tmp_path):
+    assert run_suite(tmp_path, "fits", "--deadline=0", "--") == (1, {})
+    assert stand_ins == []
+
+
+def test_the_chart_draws_the_jobs_that_have_a_peer(stand_ins, tmp_path):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    run_suite(tmp_path, "reference-trainer", "large", "--")
+    chart.main([*map(str, tmp_path.glob("*.json")), f"--output={tmp_path / 'speed.png'}"])
+    assert [bar.get_width() for bar in pyplot.gca().patches] == [3, 6]
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_later_row_reuses_the_ceilings_and_the_compute_run_of_its_job(monkeypatch, tmp_path):
@@ -189,6 +330,17 @@ def test_clock_counts_only_applied_steps_and_wants_no_untimed_update():
         clock.end_update(applied=updates.pop(0))
     kinds = [facts["kind"] for event, facts in events if event == "step"]
     assert kinds == ["skipped", "warm-up", "skipped", "measured", "measured"]
+
+
+def test_clock_goes_on_to_later_steps_of_another_length():
+    events, lengths = [], []
+    job = dataclasses.replace(JOB, then_accumulate=32, then_steps=2)
+    clock = StepClock(job, lambda event, facts: events.append((event, facts)))
+    while clock.end_backward(Loss()):
+        lengths.append(clock.micro_batches)
+    kinds = [facts["kind"] for event, facts in events if event == "step"]
+    assert kinds == ["warm-up", "measured", "measured", "later", "later"]
+    assert lengths == [1, 1, 1, 32, 32]
 
 
 def test_clock_gives_up_on_endless_overflow():
@@ -312,6 +464,11 @@ def test_a_failed_job_is_reported_with_the_end_of_its_output():
     [
         (["13b"], "--swap-dir"),
         (["c"], "--swap-dir"),
+        (["disk"], "--swap-dir"),
+        (["reference", "--accumulate=2"], "--loop trainer"),
+        (["fits", "--set=thread=2"], "threads"),
+        (["fits", "--set=threads=none"], "is not a count"),
+        (["fits", "--timeline=/no/such"], "not a directory"),
         (["reference", "--ranks=2"], "--systems"),
         (["reference", "--save"], "--loop trainer"),
         (["b", "--compare=/no/such.json"], "--json file"),
@@ -326,15 +483,13 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, remedy, capsy
     assert remedy in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("loop", ["manual", "trainer"])
-def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(loop, tmp_path):
+def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(tmp_path):
     path = tmp_path / "out.json"
     arguments = [
-        *("reference", "--systems", "compute", "fastoffload", f"--loop={loop}", f"--json={path}"),
+        *("reference", "--systems", "compute", "fastoffload", f"--json={path}"),
         *("--model=opt-tiny", "--batch=2", "--sequence=32", "--learning-rate=1e-3"),
         *("--warmup=1", "--steps=2", f"--swap-dir={tmp_path}"),
         *("--ceiling-seconds=0.02", "--ceiling-swap-size=16MiB"),
-        *(["--no-ceilings"] if loop == "trainer" else []),
     ]
     command = [sys.executable, "-m", "bench.training", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
@@ -347,9 +502,47 @@ def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(loop, 
     losses = [ours["facts"]["first_loss"], *(step["loss"] for step in ours["steps"])]
     assert losses[0] == pytest.approx(compute["facts"]["first_loss"], abs=2e-3)
     assert losses == sorted(set(losses), reverse=True)
-    if loop == "manual":
-        missing = [name for name, rate in summary["ceilings"]["gb_per_s"].items() if not rate]
-        assert missing == ["reduction"], summary["notes"]
+    missing = [name for name, rate in summary["ceilings"]["gb_per_s"].items() if not rate]
+    assert missing == ["reduction"], summary["notes"]
+
+
+def run_tiny_suite(folder, *jobs):
+    flags = ["--model=opt-tiny", "--sequence=16", "--learning-rate=1e-3", "--no-ceilings"]
+    flags += ["--warmup=1", "--steps=2", "--cold", f"--timeline={folder}"]
+    command = [sys.executable, "-m", "bench.training.suite", folder, *jobs]
+    command += [f"--swap-dir={folder}", "--", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    names = (job.split()[0] for job in jobs)
+    return [json.loads((folder / f"{name}.json").read_text())["systems"] for name in names]
+
+
+def test_preloaded_systems_accumulate_and_swap_under_trainer(tmp_path):
+    accumulate, disk = run_tiny_suite(
+        tmp_path,
+        "accumulate --accumulate 3 --systems compute fastoffload stock --set micro_batch_group=1 "
+        "--gpu-memory 512KiB",
+        "disk --systems compute fastoffload-8bit",
+    )
+    ours, stock = accumulate["fastoffload"], accumulate["stock"]
+    assert [step["kind"] for step in ours["steps"]][2:] == ["measured", "later", "later"]
+    assert ours["losses"][:4] == pytest.approx(stock["losses"], abs=3e-3)
+    assert ours["losses"][0] == pytest.approx(accumulate["compute"]["losses"][0], abs=2e-3)
+    assert ours["link_bytes_per_step"] > 2 * ours["later"]["link_bytes_per_step"]
+    assert ours["preloaded"]
+    assert 0 < ours["first_step_seconds"] < ours["wall_seconds"]
+    assert ours["facts"]["timeline"][0].startswith("Steps 3 to 4")
+    assert disk["fastoffload-8bit"]["swap_bytes_per_step"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeed_under_trainer_has_fastoffloads_losses(tmp_path):
+    for systems in run_tiny_suite(tmp_path, "reference-trainer", "accumulate", "disk"):
+        peer = systems["fastoffload"]["peer"]
+        assert systems[peer["system"]]["facts"]["optimizers"][1] == "DeepSpeedCPUAdam"
+        assert len(systems[peer["system"]]["losses"]) == 3
+        assert peer["loss_gap"] < 3e-3
 
 
 def run_row(row, path, *flags):

@@ -1,6 +1,5 @@
 """One rank of one system. It reports events to its parent as lines of JSON."""
 
-import ctypes
 import faulthandler
 import importlib
 import json
@@ -9,16 +8,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from . import ranks
 from .clock import StepClock
 from .job import Budget, Job
+from .preloader import die_with_parent
 from .systems import CHECKPOINT_WRITER, SYSTEMS
-
-_PR_SET_PDEATHSIG = 1
 
 
 def _train(request: dict[str, Any], events_fd: int) -> None:
@@ -49,14 +47,13 @@ def _train(request: dict[str, Any], events_fd: int) -> None:
         raise
 
 
-def main() -> None:
-    # This process leads its own session, so nothing else would end it if the parent were killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+def main(request: str, events_fd: int) -> NoReturn:
+    die_with_parent()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     status = 0
     try:
-        _train(json.loads(sys.argv[1]), int(sys.argv[2]))
+        _train(json.loads(request), events_fd)
     except Exception:
         traceback.print_exc()
         status = 1
@@ -65,4 +62,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], int(sys.argv[2]))

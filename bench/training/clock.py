@@ -18,14 +18,20 @@ class StepClock:
 
     That period holds one whole update and one whole forward and backward pass, however they
     overlap. N steps therefore take N + 1 passes, and no update is run that is not timed.
+
+    The job's later steps, of another number of micro-batches, follow on from the measured ones.
     """
 
     def __init__(self, job: Job, emit: Emit) -> None:
         self.warmup = job.warmup
         self.counters: Callable[[], dict[str, float]] = dict  # Totals, to report per step.
         self.state: Callable[[], dict[str, Any]] = dict  # Facts to renew after every pass.
-        self._steps = job.steps
+        self.after_steps: Callable[[], None] = lambda: None  # Not timed.
+        self.micro_batches = job.accumulate  # In the next step.
+        self._job = job
+        self._later_count = job.then_steps if job.then_accumulate else 0
         self._emit = emit
+        self._gpu_peaks: dict[str, int] = {}
         self._applied_count = 0
         self._skipped_count = 0
         self._was_applied = True
@@ -56,17 +62,29 @@ class StepClock:
             moved = {name: total - earlier.get(name, 0) for name, total in totals.items()}
             self._emit("step", {"seconds": now - then, "loss": value, **self._count(), **moved})
         self._previous = now, totals
-        self.note(**self.state())
-        if self._applied_count < self.warmup + self._steps:
+        beyond = self._applied_count - self.warmup - self._job.steps
+        # After every pass, since fastoffload resets torch's peaks to measure activations.
+        peaks = _gpu_peaks().items()
+        self._gpu_peaks = {name: max(n, self._gpu_peaks.get(name, 0)) for name, n in peaks}
+        self.note(**self._gpu_peaks, **(self.state() if beyond <= 0 else {}))
+        if beyond == 0 and self._was_applied:
+            self.after_steps()
+            self.micro_batches = self._job.then_accumulate
+            self._previous = time.perf_counter(), totals
+        if beyond < self._later_count:
             return True
         self.finish()
         return False
 
     def finish(self) -> None:
-        self._emit("done", _gpu_peaks())
+        self._emit("done", {})
 
     def end_update(self, *, applied: bool) -> None:
         self._was_applied = applied
+
+    def end_first_step(self) -> None:
+        """The first update is complete."""
+        self._emit("first_step", {"monotonic": time.monotonic()})
 
     def note(self, **facts: object) -> None:
         """Add `facts` to this system's result."""
@@ -75,6 +93,8 @@ class StepClock:
     def _count(self) -> dict[str, str]:
         if self._was_applied:
             self._applied_count += 1
+            if self._applied_count > self.warmup + self._job.steps:
+                return {"kind": "later"}
             return {"kind": "measured" if self._applied_count > self.warmup else "warm-up"}
         self._skipped_count += 1
         if self._skipped_count > MAX_SKIPPED_STEPS:
@@ -85,9 +105,10 @@ class StepClock:
 def _gpu_peaks() -> dict[str, int]:
     if not torch.cuda.is_available():
         return {}
+    stats = torch.cuda.memory_stats()
     return {
-        "gpu_allocated_bytes": torch.cuda.max_memory_allocated(),
-        "gpu_reserved_bytes": torch.cuda.max_memory_reserved(),
+        "gpu_allocated_bytes": stats.get("allocated_bytes.all.peak", 0),
+        "gpu_reserved_bytes": stats.get("reserved_bytes.all.peak", 0),
         # Each one stalls the GPU, so a count above zero means that the budget is too tight.
-        "gpu_allocator_retries": torch.cuda.memory_stats().get("num_alloc_retries", 0),
+        "gpu_allocator_retries": stats.get("num_alloc_retries", 0),
     }

@@ -13,6 +13,11 @@ GRADIENT = 2
 STATE = {"fp32": 14, "8bit": 8 + 4 / 64}
 
 
+def optimizer_nbytes(parameters: int, moments: str) -> int:
+    """The low halves and the moments."""
+    return int((STATE[moments] - WEIGHT - GRADIENT) * parameters)
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rates:
     """Ceilings in GB/s. ``None`` stands for one that was not measured."""
@@ -51,17 +56,20 @@ def step_floor(
     ranks: int = 1,
     links: int = 1,
     passes: int = 2,
+    least_swapped: int = 0,
 ) -> Floor:
     """`ram_room` and `gpu_room` are the bytes in which training state may live.
 
     `gpu_room` is each rank's. The ranks share `links` links to the host, and a step makes `passes`
-    passes over the weights: forward, backward and any evaluation.
+    passes over the weights: forward, backward and any evaluation. Micro-batches add none, since
+    they can go through each block together, and the two times are for all of them. The job itself
+    may ask that `least_swapped` bytes live on the disk.
     """
     state = STATE[moments]
     ram_room, gpu_room = max(0, ram_room), max(0, gpu_room)
-    h2d_bytes, d2h_bytes = _link_bytes(parameters, gpu_room, state, ranks, passes)
+    on_host, h2d_bytes, d2h_bytes = _link_bytes(parameters, gpu_room, state, ranks, passes)
     # What fits nowhere else is read once and written once.
-    swap_bytes = 2 * max(0, int(state * parameters) - ram_room - ranks * gpu_room)
+    swap_bytes = 2 * max(least_swapped, int(state * parameters) - ram_room - ranks * gpu_room)
     # Each rank but its owner sends every gradient once.
     reduced_bytes = (ranks - 1) * GRADIENT * parameters
 
@@ -71,7 +79,7 @@ def step_floor(
         _seconds((h2d_bytes + d2h_bytes) / links, rates.both),
     ]
     # All of the state is read, and all but the gradient is written.
-    update = _seconds((2 * state - GRADIENT) * parameters, rates.ram)
+    update = _seconds((2 * state - GRADIENT) * on_host, rates.ram)
     terms = {
         "compute": compute_seconds,
         "link": max((seconds for seconds in link if seconds is not None), default=None),
@@ -95,8 +103,8 @@ def step_floor(
 
 def _link_bytes(
     parameters: int, gpu_room: int, state: float, ranks: int, passes: int
-) -> tuple[int, int]:
-    """The fewest bytes to and from all GPUs together.
+) -> tuple[int, int, int]:
+    """The parameters that the host updates, and the fewest bytes to and from all GPUs together.
 
     A parameter updated on the host sends its gradient down and its new weight up, and its weight
     up again for each pass unless the GPU kept it. Keeping a weight saves a byte per byte of room,
@@ -104,7 +112,8 @@ def _link_bytes(
     """
     spare = gpu_room - WEIGHT * parameters
     on_host = max(0, parameters - int(ranks * max(0, spare) // (state - WEIGHT)))
-    return ranks * (WEIGHT * on_host + (passes - 1) * max(0, -spare)), GRADIENT * on_host
+    h2d_bytes = ranks * (WEIGHT * on_host + (passes - 1) * max(0, -spare))
+    return on_host, h2d_bytes, GRADIENT * on_host
 
 
 def _seconds(nbytes: float, gb_per_s: float | None) -> float | None:

@@ -62,15 +62,16 @@ def _for_training(model: PreTrainedModel, job: Job) -> PreTrainedModel:
 
 
 def build_tokens(job: Job) -> torch.Tensor:
-    """The sequences of all ranks."""
+    """The sequences of one step, on all ranks."""
     generator = torch.Generator().manual_seed(job.seed)
     first_word = 4  # Lower ids are padding and the like.
-    size = job.ranks * job.batch, job.sequence
+    size = job.ranks * job.accumulate * job.batch, job.sequence
     return torch.randint(first_word, job.shape.vocabulary, size, generator=generator)
 
 
-def build_device_batch(job: Job) -> dict[str, torch.Tensor]:
-    tokens = build_tokens(job).split(job.batch)[RANK].to(DEVICE)
+def build_device_batch(job: Job, index: int = 0) -> dict[str, torch.Tensor]:
+    """One of this rank's micro-batches."""
+    tokens = build_tokens(job).split(job.batch)[index * job.ranks + RANK].to(DEVICE)
     return {"input_ids": tokens, "labels": tokens}
 
 

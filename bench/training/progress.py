@@ -22,9 +22,11 @@ class Result:
     """What one system did. A failed one keeps whatever was measured before it failed.
 
     Attributes:
+        first_step_seconds: From the start of the process to the end of its first update.
+        preloaded: Whether it was forked with torch and transformers already imported.
         ram_by_phase: The peak ``pss_bytes`` and ``fall_bytes`` in each of rank 0's phases.
-        steps: Each step's ``seconds``, its ``kind`` (warm-up, measured or skipped), the ``loss``
-            after it, and for fastoffload the bytes that it moved and the seconds that it waited.
+        steps: Each step's ``seconds``, its ``kind`` (warm-up, measured, later or skipped), the
+            ``loss`` after it, and the bytes that it moved and the seconds that it waited, if known.
         facts: Everything else that was reported: settings, versions, GPU memory.
         ranks: Each rank's own facts. In `steps` and `facts` they are merged.
         output: The last lines that the ranks printed, fastoffload's plan among them.
@@ -33,6 +35,8 @@ class Result:
     error: str | None = None
     error_tail: list[str] = field(default_factory=list)
     startup_seconds: float | None = None
+    first_step_seconds: float | None = None
+    preloaded: bool = False
     wall_seconds: float = 0.0
     peak_pss_bytes: int = 0
     peak_available_fall_bytes: int = 0
@@ -57,6 +61,10 @@ class Result:
         return [step for step in self.steps if step["kind"] == "measured"]
 
     @property
+    def later_steps(self) -> list[Facts]:
+        return [step for step in self.steps if step["kind"] == "later"]
+
+    @property
     def step_seconds(self) -> float:
         return float(statistics.median(step["seconds"] for step in self.measured_steps))
 
@@ -70,7 +78,9 @@ class Result:
 class Progress:
     """Follows the events and the output of each rank."""
 
-    def __init__(self, label: str, events: Sequence[BinaryIO], outputs: Sequence[BinaryIO]) -> None:
+    def __init__(
+        self, label: str, events: Sequence[BinaryIO], outputs: Sequence[BinaryIO], start: float
+    ) -> None:
         self.result = Result(error="unfinished", ranks=[{} for _ in events])
         self.phase = "start"
         self._label = label
@@ -79,7 +89,7 @@ class Progress:
         self._tails: list[deque[str]] = [deque(maxlen=_TAIL_LINES) for _ in events]
         self._steps: list[list[Facts]] = [[] for _ in events]
         self._done: set[int] = set()
-        self._start = self._last_read = time.monotonic()
+        self._start = self._last_read = start
 
     @property
     def seconds(self) -> float:
@@ -123,6 +133,9 @@ class Progress:
             self._steps[rank].append(facts)
             if min(map(len, self._steps)) > (index := len(result.steps)):
                 self._add_step([steps[index] for steps in self._steps])
+            return
+        if event == "first_step":
+            result.first_step_seconds = facts["monotonic"] - self._start
             return
         result.ranks[rank] |= facts
         for name in facts:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .sizes import GIB, gib
-from .systems import SYSTEMS
+from .systems import OURS, SYSTEMS
 
 Summary = dict[str, Any]
 
@@ -17,7 +17,10 @@ _TERMS = {
 
 
 def render(summary: Summary) -> str:
-    sections = [part(summary) for part in (_heading, _systems, _floors, _ours, _remarks)]
+    sections = [_heading(summary), _systems(summary)]
+    for name in [name for name in OURS if name in summary["systems"]] or OURS[:1]:
+        sections += [part(summary, name) for part in (_floors, _ours, _comparison)]
+    sections.append(_remarks(summary))
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
@@ -33,12 +36,13 @@ def _heading(summary: Summary) -> list[str]:
         ", ".join(hardware + versions),
         f"The shape of {job['model']} ({job['parameters']:,} parameters) with seeded random "
         f"weights, {job['dtype']}, {job['batch']} x {job['sequence']} tokens"
+        + (f" in each of {job['accumulate']} micro-batches" if job["accumulate"] > 1 else "")
         + (f" on each of {job['ranks']} ranks" if job["ranks"] > 1 else "")
         + (", which share a GPU" if 0 < (machine["cards"] or 0) < job["ranks"] else ""),
         ("Gradient checkpointing" if job["checkpointing"] else "No gradient checkpointing")
         + f", {job['moments']} moments, clipping at {job['clip']:g}, one repeated batch"
         + (", evaluation after every step" if job["evaluate"] else "")
-        + (", fastoffload under Trainer" if job["loop"] == "trainer" else "")
+        + (", under Trainer" if job["loop"] == "trainer" else "")
         + (f", RAM cap {gib(cap)}" if cap else ""),
         f"Median of {job['steps']} applied steps after {job['warmup']} to warm up. Memory in GiB.",
     ]
@@ -46,10 +50,13 @@ def _heading(summary: Summary) -> list[str]:
 
 def _systems(summary: Summary) -> list[str]:
     rows = [
-        ["", "", "", "start", "RAM", "RAM", "GPU", "GPU", "swap", "loss", "loss", "fastoffload"],
         [
-            *("System", "s/step", "tokens/s", "s", "PSS", "fall", "alloc.", "reserved"),
-            *("per step", "first", "last", "speed-up"),
+            *("", "", "", "start", "to first", "RAM", "RAM", "GPU", "GPU"),
+            *("link", "swap", "loss", "loss", "fastoffload"),
+        ],
+        [
+            *("System", "s/step", "tokens/s", "s", "step, s", "PSS", "fall", "alloc.", "reserved"),
+            *("per step", "per step", "first", "last", "speed-up"),
         ],
     ]
     for name, entry in summary["systems"].items():
@@ -59,28 +66,33 @@ def _systems(summary: Summary) -> list[str]:
             entry["peak_available_fall_bytes"],
             facts.get("gpu_allocated_bytes"),
             facts.get("gpu_reserved_bytes"),
+            entry.get("link_bytes_per_step") or None,
             entry.get("swap_bytes_per_step"),
         ]
         rows.append(
             [
                 SYSTEMS[name].title,
-                "failed" if entry["error"] else _cell(entry["step_seconds"], "{:.3f}"),
+                _cell(entry.get("step_seconds"), "{:.3f}", "failed"),
                 _cell(entry.get("tokens_per_second"), "{:.0f}"),
                 _cell(entry["startup_seconds"], "{:.0f}"),
+                _cell(entry["first_step_seconds"], "{:.1f}"),
                 *(_cell(nbytes and nbytes / GIB, "{:.2f}") for nbytes in memory),
                 _cell(facts.get("first_loss"), "{:.3f}"),
                 _cell(steps[-1]["loss"] if steps else None, "{:.3f}"),
                 _cell(entry.get("fastoffload_speedup"), "{:.2f}x"),
             ]
         )
-    return _table(rows)
+    return table(rows)
 
 
-def _floors(summary: Summary) -> list[str]:
+def _floors(summary: Summary, name: str) -> list[str]:
+    entry = summary["systems"].get(name, {})
     if not summary["floors"]:
         return ["No floor: it needs the compute run."]
-    floors = [summary["floors"][name] for name in ("net", "strict")]
-    rows = [["Floor under fastoffload's caps", "net of compute's memory", "strict: whole caps"]]
+    if name != OURS[0] and "floors" not in entry:
+        return []
+    floors = [entry.get("floors", summary["floors"])[label] for label in ("net", "strict")]
+    rows = [[f"Floor under {name}'s caps", "net of compute's memory", "strict: whole caps"]]
     for key, title in [
         ("ram_room_bytes", "room in RAM"),
         ("gpu_room_bytes", "room on each GPU"),
@@ -93,29 +105,31 @@ def _floors(summary: Summary) -> list[str]:
         cells = (_cell(floor["terms"][key], "{:.3f} s", "not measured") for floor in floors)
         rows.append([_TERMS[key], *cells])
     rows.append(["floor", *(f"{floor['seconds']:.3f} s" for floor in floors)])
-    if ratios := summary["systems"].get("fastoffload", {}).get("steps_over_floor"):
+    if ratios := entry.get("steps_over_floor"):
         spans = (f"{min(each):.2f}x to {max(each):.2f}x" for each in ratios.values())
-        rows.append(["fastoffload's steps over it", *spans])
+        rows.append([f"{name}'s steps over it", *spans])
     rates = summary["ceilings"]["gb_per_s"].items()
     measured = ", ".join(f"{name} {rate:.3g}" for name, rate in rates if rate)
-    return [*_table(rows), f"Ceilings in GB/s: {measured or 'none measured'}"]
+    return [*table(rows), f"Ceilings in GB/s: {measured or 'none measured'}"]
 
 
-def _ours(summary: Summary) -> list[str]:
-    entry = summary["systems"].get("fastoffload")
+def _ours(summary: Summary, name: str) -> list[str]:
+    entry = summary["systems"].get(name)
     if not entry or not entry["ram_by_phase"]:
         return []
-    rows = [["fastoffload's phases", "s", "PSS", "fall"]]
+    rows = [[f"{name}'s phases", "s", "PSS", "fall"]]
     for phase, peaks in entry["ram_by_phase"].items():
         seconds = entry["seconds_by_phase"].get(phase, 0)
         rows.append([phase, f"{seconds:.1f}", *(f"{n / GIB:.2f}" for n in peaks.values())])
-    lines = [*_table(rows), f"Peak RAM: {gib(entry['peak_ram_bytes'])}, in {entry['peak_phase']}"]
+    lines = [*table(rows), f"Peak RAM: {gib(entry['peak_ram_bytes'])}, in {entry['peak_phase']}"]
     if homes := entry.get("homes"):
         lines.append(
             f"The engine holds {gib(homes['gpu_bytes'])} on GPUs, {gib(homes['host_bytes'])} in "
             f"RAM and {gib(homes['swap_bytes'])} in swap. The rest of the peak is "
             f"{gib(entry['process_memory_bytes'])}."
         )
+    if summary["job"]["state_on_disk"] and "optimizer_bytes" in entry:
+        lines.append(f"The low halves and moments are {gib(entry['optimizer_bytes'])}.")
     if entry["losses"]:
         lines.append("Loss: " + ", ".join(f"{loss:.5f}" for loss in entry["losses"]))
     if gaps := entry.get("loss_gaps"):
@@ -125,11 +139,35 @@ def _ours(summary: Summary) -> list[str]:
         lines.append(f"A step reduces {gib(reduced)} and waits {waited:.2f} s for that.")
     if saved := entry["facts"].get("saved_bytes"):
         lines.append(f"save_model wrote {gib(saved)}.")
+    return lines + list(entry["facts"].get("timeline", ()))
+
+
+def _comparison(summary: Summary, name: str) -> list[str]:
+    entry, lines = summary["systems"].get(name, {}), []
+    if peer := entry.get("peer"):
+        parts = {"ram": "RAM", "gpu_allocated": "GPU allocated", "gpu_reserved": "GPU reserved"}
+        shares = (f"{v} {peer[f'{k}_share']:.0%}" for k, v in parts.items() if f"{k}_share" in peer)
+        lines += [
+            f"{name} is {peer['speedup']:.2f}x as fast as {SYSTEMS[peer['system']].title}.",
+            f"It used {'no more' if peer['memory_held'] else 'MORE'} memory: {', '.join(shares)}.",
+        ]
+        if ratio := peer.get("first_step_ratio"):
+            lines.append(f"From its start to the end of its first step took {ratio:.2f}x as long.")
+    if later := entry.get("later"):
+        lines.append(
+            f"With {summary['job']['then_accumulate']} in each step, micro-batches make "
+            f"{later['tokens_per_second']:.0f} tokens/s, "
+            f"{_cell(later.get('share_of_compute'), '{:.0%}')} of compute alone. A step takes "
+            f"{later['step_seconds']:.3f} s, {gib(later['link_bytes_per_step'])} of the link and "
+            f"{gib(later['swap_bytes_per_step'])} of swap."
+        )
     return lines
 
 
 def _remarks(summary: Summary) -> list[str]:
     lines = list(summary["notes"])
+    if forked := [name for name, entry in summary["systems"].items() if entry["preloaded"]]:
+        lines.append(f"Started with torch and transformers imported: {', '.join(forked)}.")
     for name, entry in summary["systems"].items():
         if retries := entry["facts"].get("gpu_allocator_retries"):
             lines.append(f"{name} had to empty torch's GPU cache to fit, {retries} times.")
@@ -143,6 +181,6 @@ def _cell(value: float | None, template: str, missing: str = "-") -> str:
     return missing if value is None else template.format(value)
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def table(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]

@@ -11,6 +11,14 @@ def write_json(path: Path, value: object) -> None:
     partial.replace(path)
 
 
+def read_summary(path: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads(path.read_text())
+        return {key: summary[key] for key in ("preset", "machine", "job", "ceilings", "systems")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not the --json file of a run ({error!r})") from None
+
+
 class Saved:
     """Measurements under a description of what was measured. Without a path, none is kept."""
 

@@ -19,6 +19,10 @@ class Shape:
         return attention + feed_forward + norms
 
     @property
+    def largest_block_parameters(self) -> int:
+        return max(self.layer_parameters, max(self.vocabulary, self.positions + 2) * self.width)
+
+    @property
     def parameters(self) -> int:
         # OPT reserves two extra positions, and its output layer is tied to the token embedding.
         embeddings = (self.vocabulary + self.positions + 2) * self.width

@@ -16,10 +16,11 @@ from typing import Any
 from .activity import Activity
 from .job import Budget, Job
 from .memory import MemoryMonitor, settled_used_bytes
+from .preloader import Forked, Preloader
 from .progress import Progress, Result
 from .sizes import gib
 
-Child = subprocess.Popen[bytes]
+Child = subprocess.Popen[bytes] | Forked
 
 _SAMPLE_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 10
@@ -44,29 +45,36 @@ def supervise(
     timeout: float,
     idle_timeout: float | None = None,
     ranks: int = 1,
+    preloader: Preloader | None = None,
     on_news: Callable[[Result], None] = lambda result: None,
 ) -> Result:
     """Run `command` on each rank, with one more argument: the descriptor for its events.
 
-    `on_news` is given the unfinished result whenever that has grown.
+    `on_news` is given the unfinished result whenever that has grown. A `preloader` takes the place
+    of the interpreter in a `command` that runs the child module, on one rank.
     """
     baseline_bytes = settled_used_bytes()
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        children, events, outputs = [], [], []
+        children: list[Child] = []
+        events, outputs, start = [], [], time.monotonic()
         for rank in range(ranks):
             # Files rather than pipes, so that a child never waits for this process.
             event_path, output_path = Path(scratch, f"events{rank}"), Path(scratch, f"output{rank}")
             with event_path.open("ab") as event_sink, output_path.open("ab") as output_sink:
-                child = subprocess.Popen(
-                    [*command, str(event_sink.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output_sink,
-                    stderr=output_sink,
-                    pass_fds=[event_sink.fileno()],
-                    env=_environment(scratch, rank, ranks),
-                    start_new_session=True,
-                )
+                child: Child
+                if preloader:
+                    child = preloader.fork(command[-1], event_path, output_path, scratch)
+                else:
+                    child = subprocess.Popen(
+                        [*command, str(event_sink.fileno())],
+                        stdin=subprocess.DEVNULL,
+                        stdout=output_sink,
+                        stderr=output_sink,
+                        pass_fds=[event_sink.fileno()],
+                        env=environment(ranks, rank) | {"TMPDIR": scratch},
+                        start_new_session=True,
+                    )
             stack.callback(child.wait)
             children.append(child)
             events.append(stack.enter_context(event_path.open("rb")))
@@ -74,7 +82,8 @@ def supervise(
         for child in children:
             stack.callback(_kill_group, child)
 
-        progress = Progress(label, events, outputs)
+        progress = Progress(label, events, outputs, start)
+        progress.result.preloaded = preloader is not None
         monitor = MemoryMonitor({child.pid for child in children}, baseline_bytes, ram_cap)
         error = _watch(children, progress, monitor, timeout, idle_timeout, on_news)
         if error and not monitor.over_cap:
@@ -82,11 +91,10 @@ def supervise(
         return progress.finish(error)
 
 
-def _environment(scratch: str, rank: int, ranks: int) -> dict[str, str]:
+def environment(ranks: int = 1, rank: int = 0) -> dict[str, str]:
     settings: dict[str, object] = {
         "OMP_NUM_THREADS": max(len(os.sched_getaffinity(0)) // ranks, 1),
         "PYTHONUNBUFFERED": 1,
-        "TMPDIR": scratch,
     }
     if ranks > 1:  # As torchrun sets them. The port is never opened.
         settings |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks}

@@ -17,7 +17,8 @@ def run(job: Job, budget: Budget, clock: StepClock) -> None:
         model = build_model(job)
     if job.loop == "trainer":  # Its autocast keeps more activations.
         model.forward = torch.autocast(DEVICE.type, DTYPES[job.dtype])(model.forward)
-    batch = build_device_batch(job)
+    batches = [build_device_batch(job, index) for index in range(job.accumulate)]
+    batch = batches[0]
     scale = job.loss_scale if job.dtype == "fp16" else 1.0
     if job.ranks > 1:
         _drop_gradients(model)  # Ranks that share a card have no room for them.
@@ -29,13 +30,17 @@ def run(job: Job, budget: Budget, clock: StepClock) -> None:
         if job.evaluate:
             with torch.no_grad():
                 model(**batch)
-        loss = model(**batch).loss
-        (loss * scale).backward()
+        losses = []
+        for each in batches:
+            loss = model(**each).loss
+            (loss * scale).backward()
+            losses.append(loss.detach())
         model.zero_grad()
-        if not clock.end_backward(loss):
+        if not clock.end_backward(torch.stack(losses).mean()):
             break
 
-    clock.note(backward_seconds=min(_time_backward(model, batch, scale) for _ in range(2)))
+    backward_seconds = min(_time_backward(model, batch, scale) for _ in range(2))
+    clock.note(backward_seconds=job.accumulate * backward_seconds)
     clock.note(activation_bytes=_activation_peak(model, batch) if DEVICE.type == "cuda" else 0)
 
 

@@ -5,9 +5,12 @@ import torch
 from ..clock import StepClock
 from ..job import Budget, Job
 from ..model import build_model
+from ..ranks import DEVICE
 from .trainer import train
 
 
 def run(job: Job, budget: Budget, clock: StepClock) -> None:
     clock.phase("load")
-    train(build_model(job, torch.float32), job, clock, on_ready=lambda optimizer: clock.start())
+    with DEVICE:
+        model = build_model(job, torch.float32)
+    train(model, job, clock, on_ready=lambda optimizer: clock.start())
