@@ -86,12 +86,6 @@ def train(
     if deepspeed is not None:  # Its first pass already holds an update.
         clock.warmup = max(clock.warmup - 1, 0)
 
-    class Trainer(transformers.Trainer):
-        def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-            loss = super().training_step(*args, **kwargs)
-            timing.losses.append(loss)
-            return loss
-
     # An epoch is one step, so every step sees the same rows however they are shuffled. If the
     # steps have two lengths, Trainer is built for the longer, and the shorter ends its epoch early.
     longest = max(job.accumulate, job.then_accumulate)
@@ -99,7 +93,7 @@ def train(
     epoch = list(itertools.islice(itertools.cycle(rows), longest * job.ranks * job.batch))
     # The supervisor removes TMPDIR, which the ranks share.
     folder = Path(tempfile.gettempdir(), "trained")
-    trainer = Trainer(
+    trainer = transformers.Trainer(
         model,
         _arguments(job, folder, longest, deepspeed),
         train_dataset=epoch,
@@ -107,6 +101,14 @@ def train(
         callbacks=[timing],
         optimizers=(optimizer, None),
     )
+    # Not in an override of training_step, beside which groups would not turn themselves on.
+    backward = trainer.accelerator.backward
+
+    def recording_backward(loss: torch.Tensor, **kwargs: Any) -> None:
+        timing.losses.append(loss.detach())
+        backward(loss, **kwargs)
+
+    trainer.accelerator.backward = recording_backward
     with contextlib.suppress(_Finished):
         trainer.train()
     if job.save:
