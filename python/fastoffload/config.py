@@ -159,6 +159,9 @@ class Config(_Origins):
     micro_batch_group: int | str = _setting(
         "auto", _count(1024, auto=True), "how many of Trainer's micro-batches pass a block together"
     )
+    update_in_backward: bool = _setting(
+        False, _switch, "keep no gradients, where there is no clipping, scaling or accumulation"
+    )
     threads: int | str = _setting("auto", _count(2048, auto=True), "threads that run Adam")
     isa: str = _setting("auto", _choice(*_ISAS), "the instruction set for Adam")
     io_backend: str = _setting("auto", _choice(*_IO_BACKENDS), "how swap is read and written")

@@ -12,6 +12,7 @@ import torch
 from torch._C import DisableTorchFunctionSubclass
 
 from fastoffload._engine import device_update, scope, sinks, turns
+from fastoffload._engine.early_update import EarlyUpdate, Planner
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
 from fastoffload._engine.group import Group
@@ -47,6 +48,7 @@ class Engine:
         self.weights = Weights(entries, pipeline, plan)
         self.gradients = Gradients(entries, pipeline, plan.outbox_nbytes, ranks, self.wire)
         self.headroom: Headroom | None = None
+        self.early: EarlyUpdate | None = None
         largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.on_release: list[Callable[[], object]] = []
@@ -68,6 +70,11 @@ class Engine:
         self.weights.timeline = Timeline(path, self.entries, source, stalls, self.ranks.rank)
         self.on_release.append(weakref.finalize(self, self.weights.timeline.finish))
 
+    def update_in_backward(self, planner: Planner) -> None:
+        self.require_state()
+        self.early = EarlyUpdate(self, planner)
+        self.weights.before_refetch = self.early.check_unused
+
     def run_group(self, steps: Sequence[Callable[[], Any]], model: torch.nn.Module) -> list[Any]:
         """Call each of `steps`, a micro-batch's forward and backward, block by block."""
         if len(steps) == 1:
@@ -82,6 +89,8 @@ class Engine:
         """What stands for the parameter in forward and backward."""
         if self._half_loaded:
             self.check_whole(entry, Array.WEIGHT)
+        if self.early:
+            self.early.check_unused(entry)
         weights = self.weights
         if weights.here != (entry.block, scope.backward_id()):
             weights.reach(entry.block)
@@ -109,6 +118,9 @@ class Engine:
         return weight
 
     def take_gradient(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
+        if self.early and entry.is_trained:
+            self.early.take(entry, grad)
+            return
         if not self._first_to_arrive:
             self._first_to_arrive = entry
             self.pipeline.read_ahead(self.weights.forward_order())
@@ -202,6 +214,8 @@ class Engine:
         return self.loading([entry for entry in self.entries if entry.is_trained], *STATE)
 
     def check_whole(self, entry: Entry, array: Array) -> None:
+        if self.early:
+            self.early.check_finished()
         if (entry, array) in self._half_loaded:
             what = "weight" if array is Array.WEIGHT else "optimizer state"
             raise EngineError(
@@ -273,7 +287,7 @@ class Engine:
             entry.param.data = copy
         self.gradients.close()
         self.entries = ()
-        self.headroom = self._sharing = None
+        self.headroom = self.early = self._sharing = None
         del self.homes, self.pipeline, self.weights, self.gradients
         self.on_release.clear()
         self.sinks.clear()

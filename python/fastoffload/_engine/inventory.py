@@ -40,12 +40,15 @@ def list_entries(
     return entries
 
 
-def list_specs(entries: Sequence[Entry], moments: str, rank_count: int) -> list[TensorSpec]:
+def list_specs(
+    entries: Sequence[Entry], moments: str, rank_count: int, *, update_in_backward: bool = False
+) -> list[TensorSpec]:
     in_8_bits = moments == "8bit"
-    specs = [
-        TensorSpec(e.shape.numel(), e.dtype.itemsize, e.block, e.has_grad, e.is_trained, in_8_bits)
-        for e in entries
-    ]
+    specs = []
+    for e in entries:
+        keeps_grad = e.has_grad and not (update_in_backward and e.is_trained)
+        form = e.shape.numel(), e.dtype.itemsize, e.block
+        specs.append(TensorSpec(*form, keeps_grad, e.is_trained, in_8_bits))
     return assign_owners(specs, rank_count)
 
 

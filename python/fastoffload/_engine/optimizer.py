@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fastoffload._engine import masters, optimizer_state
+from fastoffload._engine import early_update, masters, optimizer_state
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import link_of
@@ -47,6 +47,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._scale_rule: Hysteresis | None = None
         self._loss_is_scaled = False
         self._loss_watch = LossWatch()
+        self._groups: dict[torch.Tensor, dict[str, Any]] = {}  # During an update in backward.
         if adam.state:
             self.load_state_dict(adam.state_dict())
             adam.state.clear()
@@ -97,6 +98,10 @@ class OffloadOptimizer(torch.optim.Optimizer):
         """
         entries = list(dict.fromkeys(self._entries(parameters)))
         norm = math.sqrt(self._engine.gradients.sum_squares(entries)) * self._unscale
+        if early := self._engine.early:
+            if max_norm != math.inf:
+                raise early_update.refusal(f"the update came before clipping at {max_norm:g}")
+            norm = math.hypot(norm, early.norm(entries))
         factor = max_norm / (norm + 1e-6)
         if not factor >= 1 and max_norm != math.inf:  # A NaN spreads, as it does in torch.
             self._engine.gradients.scale(entries, factor)
@@ -107,6 +112,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._engine.gradients.settle()
+        if self._engine.early:
+            self._engine.early.end_step()
         if self._engine.weights.timeline:
             self._engine.weights.timeline.end_step()
         if self._engine.headroom:
@@ -118,16 +125,30 @@ class OffloadOptimizer(torch.optim.Optimizer):
         if self.step_was_skipped:
             return loss
 
-        decoupled = isinstance(self._adam, torch.optim.AdamW)
         steps: dict[Entry, AdamStep | None] = dict.fromkeys(due)
-        mine = {entry: group for entry, group in due.items() if entry.has_state}
-        for entry, group in mine.items():
-            state = self.state[entry.param]
-            self._views.adopt(entry, state)
+        counters = []
+        for entry in (entry for entry in due if entry.has_state):
             grad_scale = self._engine.gradients.factor(entry) * unscale
-            steps[entry] = adam_step(group, int(state["step"]) + 1, grad_scale, decoupled)
-        self._engine.update(steps, [self.state[entry.param]["step"] for entry in mine])
+            steps[entry], counter = self._plan(entry, due[entry], grad_scale)
+            counters.append(counter)
+        self._engine.update(steps, counters)
         return loss
+
+    def _plan(
+        self, entry: Entry, group: dict[str, Any], grad_scale: float
+    ) -> tuple[AdamStep, torch.Tensor]:
+        """Its next step, and the counter of its steps."""
+        state, decoupled = self.state[entry.param], isinstance(self._adam, torch.optim.AdamW)
+        self._views.adopt(entry, state)
+        return adam_step(group, int(state["step"]) + 1, grad_scale, decoupled), state["step"]
+
+    def _plan_early(self, entry: Entry) -> tuple[AdamStep, torch.Tensor] | None:
+        if not (self._engine.early and self._engine.early.norms):
+            self._groups = {p: group for group in self.param_groups for p in group["params"]}
+        if (group := self._groups.get(entry.param)) is None:
+            return None
+        check_group(group)
+        return self._plan(entry, group, 1.0)
 
     def _overflows(self, entries: Collection[Entry]) -> bool:
         """Also moves the loss scale."""

@@ -47,8 +47,8 @@ def _describe(entry: Entry) -> tuple[object, ...]:
     code = masters.DTYPE_CODES.get(entry.dtype, masters.BYTES_CODE)
     count = entry.weight.nbytes if code == masters.BYTES_CODE else entry.weight.numel()
     homes = dict(entry.homes)
-    if Array.EXP_AVG not in homes:  # The core takes state whole or not at all.
-        homes.pop(Array.LOW, None)
+    if not homes.keys() >= {Array.EXP_AVG, Array.GRAD}:  # The core takes state whole or not at all.
+        homes = {array: home for array, home in homes.items() if array not in STATE}
     return (code, count, *(home and _place(home) for home in map(homes.get, Array)))
 
 

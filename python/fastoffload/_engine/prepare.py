@@ -61,7 +61,8 @@ def _fit(
     micro_batches: int | None,
 ) -> Fitting:
     """The machine's first rank speaks for it, so that all agree on where the weights go."""
-    specs = list_specs(entries, config.moments, ranks.size)
+    early = config.update_in_backward
+    specs = list_specs(entries, config.moments, ranks.size, update_in_backward=early)
     for entry, spec in zip(entries, specs, strict=True):
         entry.owner = spec.owner
         entry.has_state = entry.is_trained and spec.owner == ranks.rank
@@ -110,6 +111,9 @@ def _start(
     with ranks.together():
         dtypes = survey.choose_dtypes(model, dtype)
         refusals.check_dtypes(model, dtypes, device, train=optimized is not None)
+        if config.update_in_backward and optimized is not None:
+            trained = [dtypes[param] for param in dtypes if param in optimized]
+            refusals.check_early_update(trained, ranks.size, micro_batches)
         isa = isa_code(config)
         if _engines:
             gc.collect()  # An engine is a cycle with its model, and a dropped one may hold it all.
@@ -217,7 +221,10 @@ def prepare(
     refusals.check_optimizer(optimizer, model)
     optimized = {param for group in optimizer.param_groups for param in group["params"]}
     engine = _start(model, optimized, config, dtype, chosen, accumulation_steps)
-    return model, OffloadOptimizer(optimizer, engine, config.initial_loss_scale)
+    offloaded = OffloadOptimizer(optimizer, engine, config.initial_loss_scale)
+    if config.update_in_backward:
+        engine.update_in_backward(offloaded._plan_early)
+    return model, offloaded
 
 
 def release(model: _Model) -> _Model:

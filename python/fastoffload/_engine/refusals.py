@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
-from fastoffload._engine import masters
+from fastoffload._engine import early_update, masters
 from fastoffload._engine.cpu_adam import CPUAdam
 from fastoffload._engine.hyperparameters import check_group
 from fastoffload._engine.modules import is_compiled
@@ -82,6 +82,19 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
 def check_accumulation(steps: int | None) -> None:
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ConfigError(f"accumulation_steps={steps!r} is not a count. Give 1 or more, or None.")
+
+
+def check_early_update(
+    dtypes: Sequence[torch.dtype], rank_count: int, micro_batches: int | None
+) -> None:
+    obstacles = {
+        "fp16 must skip a whole step when any gradient overflows": torch.float16 in dtypes,
+        f"the gradients of {rank_count} ranks must be averaged first": rank_count > 1,
+        f"a step sums {micro_batches} backward passes": (micro_batches or 1) > 1,
+    }
+    for cause, applies in obstacles.items():
+        if applies:
+            raise early_update.refusal(cause)
 
 
 def check_alike(descriptions: Sequence[Sequence[str]]) -> None:

@@ -60,9 +60,7 @@ def computing() -> bool:
 class SlotSource(Protocol):
     generation: int  # Counts the changes to the weights.
 
-    def reach(self, block: int) -> None: ...
-
-    def slot(self, block: int) -> torch.Tensor: ...
+    def refetch(self, block: int, offset: int) -> torch.Tensor: ...
 
 
 def mark_slot(slot: torch.Tensor, source: SlotSource, block: int) -> None:
@@ -103,8 +101,8 @@ def _unpack(saved: _SavedWeight | _SavedTensor | Spilled) -> torch.Tensor:
         if (tensor := saved.restore()) is not None:
             return tensor
     elif saved.source.generation == saved.generation:
-        saved.source.reach(saved.block)
-        return saved.source.slot(saved.block).view(saved.dtype).as_strided(*saved.geometry)
+        slot = saved.source.refetch(saved.block, saved.geometry[2] * saved.dtype.itemsize)
+        return slot.view(saved.dtype).as_strided(*saved.geometry)
     # Autograd leaves this check to the hooks.
     raise RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "

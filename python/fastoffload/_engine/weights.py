@@ -5,7 +5,7 @@ whoever still holds a view keeps it valid, and its memory is reused only by a la
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -62,6 +62,7 @@ class Weights:
         self.generation = 0
         self.group: Group | None = None  # While one runs.
         self.timeline: Timeline | None = None
+        self.before_refetch: Callable[[Entry], None] | None = None
         self._pipeline = pipeline
         self._blocks: dict[int, _Block] = {}
         self._offsets: dict[Entry, int] = {}
@@ -122,14 +123,22 @@ class Weights:
             self._await(index)
             self.at_hand = {entry: entry.weight for entry in block.entries}
         else:
-            self.slot(index)
+            self._slot(index)
             self.at_hand = self._slots[index].views
         self.here = index, scope.backward_id()
 
     def _leave(self) -> None:
         self.here, self.at_hand, self.grafted = None, {}, {}
 
-    def slot(self, block: int) -> torch.Tensor:
+    def refetch(self, block: int, offset: int) -> torch.Tensor:
+        """The slot of `block`, for a saved view that starts at byte `offset`."""
+        if self.before_refetch:
+            entries = self._blocks[block].entries
+            self.before_refetch([e for e in entries if self._offsets[e] <= offset][-1])
+        self.reach(block)
+        return self._slot(block)
+
+    def _slot(self, block: int) -> torch.Tensor:
         if self._itinerary.visit(block) or block not in self._slots:
             self._fetch_window(block)
         self._await(block)

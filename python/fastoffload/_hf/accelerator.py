@@ -1,5 +1,6 @@
 """The Accelerator that Trainer talks to: the engine in place of device moves and GradScaler."""
 
+import math
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from fastoffload._engine import early_update
 from fastoffload._engine.loss_scale import Hysteresis
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of, prepare
@@ -59,6 +61,10 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         trainer = self._trainer()
         group = GroupSize.of(self.offload_config).most or 1  # Its gradients leave as one.
         steps = -(-trainer.args.gradient_accumulation_steps // group) if trainer else None
+        if self.offload_config.update_in_backward and trainer:
+            steps = trainer.args.gradient_accumulation_steps
+            if (limit := trainer.args.max_grad_norm) and limit != math.inf:
+                raise early_update.refusal(f"max_grad_norm={limit:g} needs the whole gradient")
         with self._companions.what_is_left(self.offload_config) as config:
             dtype, device = self.offload_dtype, self.device
             _, offloaded = prepare(

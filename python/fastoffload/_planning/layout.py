@@ -57,7 +57,7 @@ class TensorSpec:
     count: int
     itemsize: int
     block: int
-    has_grad: bool
+    has_grad: bool  # That needs a home.
     has_state: bool
     wants_8bit: bool = False
     owner: int = 0  # The rank that holds its gradient and state.

@@ -87,7 +87,8 @@ class _Planner:
         self.budget = budget
         self.seat = seat
         self.weights = block_sizes(placement.tensors, Array.WEIGHT)
-        self.outbox = max(block_sizes(placement.tensors, Array.GRAD).values())
+        learning = [tensor for tensor in placement.tensors if tensor.has_grad or tensor.has_state]
+        self.outbox = max(block_sizes(learning, Array.WEIGHT).values(), default=0)
         self.exchange = EXCHANGE_BLOCKS * self.outbox * seat.shares_weights
         self.slots = min(SLOT_BLOCKS * max(self.weights.values()), sum(self.weights.values()))
         self.kept: list[int] = []

@@ -1,0 +1,110 @@
+"""Updating each tensor as backward finishes its gradient, which then needs no home.
+
+That is Adam only if nothing depends on the whole gradient, and if no pass reads the weight again
+before the step. The first is refused at the start, and the second when it happens.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch._C import DisableTorchFunctionSubclass
+
+from fastoffload._engine import device_update, scope
+from fastoffload._engine.entry import Entry, Home
+from fastoffload._engine.pipeline import AdamStep
+from fastoffload._engine.uninterrupted import uninterrupted
+from fastoffload._planning.layout import Array, Tier
+from fastoffload.errors import EngineError, UnsupportedError
+
+if TYPE_CHECKING:
+    from fastoffload._engine.engine import Engine
+
+_ANY_NODE = -1
+# An entry's step, and the counter that then gains 1. None if the optimizer has dropped the entry.
+Planner = Callable[[Entry], tuple[AdamStep, torch.Tensor] | None]
+
+
+def refusal(cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"update_in_backward=True cannot be used here: {cause}. Set update_in_backward=False."
+    )
+
+
+class EarlyUpdate:
+    def __init__(self, engine: Engine, planner: Planner) -> None:
+        self.norms: dict[Entry, torch.Tensor] = {}  # Of the gradients applied since the last step.
+        self._engine = engine
+        self._planner = weakref.WeakMethod(planner)
+        self._borrowed: deque[Entry] = deque()  # The core still reads their gradients.
+        self._borrowed_nbytes = 0
+        self._is_open = False  # A backward pass has updated some tensors, and has not ended.
+
+    def check_unused(self, entry: Entry) -> None:
+        if entry in self.norms:
+            self.check_finished()
+            raise refusal(
+                f"{entry.name} is used again after its update and before optimizer.step(), as in "
+                "gradient accumulation or under a reentrant checkpoint that shares it"
+            )
+
+    def check_finished(self) -> None:
+        if self._is_open and not scope.in_backward():
+            raise EngineError(
+                "A backward pass broke off under update_in_backward=True, so the model is half "
+                "updated and can be neither trained nor saved. Load it again, and resume from the "
+                "last checkpoint."
+            )
+
+    def take(self, entry: Entry, grad: torch.Tensor) -> None:
+        if not scope.in_backward():
+            raise refusal(f"the gradient of {entry.name} does not come from backward()")
+        self.check_unused(entry)
+        planner = self._planner()
+        if not (planned := planner and planner(entry)):
+            return
+        engine, (adam, counter) = self._engine, planned
+        grad = grad.detach().to_dense().to(engine.device).contiguous()
+        self._give_back(engine.plan.outbox_nbytes - grad.nbytes)
+        engine.weights.flush(entry)
+        engine.pipeline.wait([entry.index])
+        if not self._is_open:
+            self._is_open = True
+            scope.at_end_of_backward(self._end_backward)
+        self.norms[entry] = torch.linalg.vector_norm(grad, dtype=torch.float32)
+        with uninterrupted(), engine.pipeline.indivisible("an optimizer step"):
+            entry.homes[Array.GRAD] = Home(grad, Tier.DEVICE, _ANY_NODE, grad.data_ptr())
+            self._borrowed.append(entry)
+            self._borrowed_nbytes += grad.nbytes
+            engine.pipeline.rehome([entry])
+            device_update.update(engine.pipeline, {entry: adam}, engine.plan.outbox_nbytes, 0)
+            counter.add_(1)
+            with DisableTorchFunctionSubclass():
+                torch.autograd.graph.increment_version([entry.param, entry.weight])
+
+    def _give_back(self, allowed: int) -> None:
+        pipeline = self._engine.pipeline
+        while self._borrowed and self._borrowed_nbytes > allowed:
+            with pipeline.stalls.on("gradients"):
+                pipeline.wait([self._borrowed[0].index])
+            with uninterrupted():
+                entry = self._borrowed.popleft()
+                self._borrowed_nbytes -= entry.homes.pop(Array.GRAD).tensor.nbytes
+                pipeline.rehome([entry])
+
+    def _end_backward(self) -> None:
+        self._give_back(-1)
+        self._is_open = False
+
+    def norm(self, entries: list[Entry]) -> float:
+        """It is summed by torch, and nothing but the logs depends on it."""
+        norms = [self.norms[entry] for entry in entries if entry in self.norms]
+        return float(torch.stack(norms).double().norm()) if norms else 0.0
+
+    def end_step(self) -> None:
+        self.check_finished()
+        self.norms.clear()
