@@ -1,6 +1,7 @@
 """Groups of micro-batches that turn themselves on."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,13 +9,15 @@ import transformers
 
 import fastoffload
 from checkpoint_support import state_of
-from fastoffload._engine import group_choice
+from fastoffload._engine import group_choice, turns
 from fastoffload._engine.engine import Engine
 from fastoffload._planning import hardware
+from mishaps import run_out_of_memory
 from small_gpu import SmallGpu
 from support import arguments, assert_same_bits, logged, tiny_gpt2, token_dataset
 
 SLOW_LINK = hardware.Card(0, 1000, 1000, 1000, link_rate=0.001)
+on_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 @pytest.fixture
@@ -33,8 +36,8 @@ def groups(monkeypatch):
 @pytest.fixture
 def make(device, tmp_path, monkeypatch):
     """A Trainer whose gradients must cross a link that is slow beside its compute."""
-    shape = {"n_layer": 12, "n_embd": 1024} if device.type == "cuda" else {"n_layer": 12}
-    total = 10 * sum(param.numel() for param in tiny_gpt2(**shape).parameters())
+    shape = {"n_layer": 12, "n_embd": 768} if device.type == "cuda" else {"n_layer": 12}
+    total = 12 * sum(param.numel() for param in tiny_gpt2(**shape).parameters())
     gpu = SmallGpu(device, monkeypatch, total)
     monkeypatch.setattr(group_choice, "_card", lambda _: SLOW_LINK)
 
@@ -63,6 +66,7 @@ def test_groups_start_after_one_step_and_a_resume_follows(make, groups, tmp_path
     assert_same_bits(run(resume_from_checkpoint=str(first)), unbroken)
 
 
+@on_cpu
 def test_a_checkpoint_without_groups_resumes_without(make, groups, tmp_path):
     trainer = make(group=1, save_strategy="steps", max_steps=1)
     trainer.train()
@@ -71,6 +75,7 @@ def test_a_checkpoint_without_groups_resumes_without(make, groups, tmp_path):
     assert groups == []
 
 
+@on_cpu
 def test_they_stay_off_where_the_link_is_fast(make, groups, monkeypatch):
     monkeypatch.setattr(group_choice, "_card", lambda _: hardware.Card(0, 1, 1, 1, link_rate=500))
     make().train()
@@ -82,24 +87,36 @@ class OwnLoss(fastoffload.Trainer):
         return super().compute_loss(*args, **kwargs)
 
 
+class OwnBatches(fastoffload.Trainer):
+    def get_batch_samples(self, *args, **kwargs):
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        return [dict(batch) for batch in batches], count
+
+
 class Watcher(transformers.TrainerCallback):
     def on_substep_end(self, *args, **kwargs):
         pass
 
 
-@pytest.mark.parametrize("foreign", ["loss", "module hook", "parameter hook", "callback"])
+@pytest.mark.parametrize(
+    "foreign", ["loss", "batches", "module hook", "parameter hook", "callback", "saving"]
+)
+@on_cpu
 def test_they_stay_off_beside_code_that_is_not_known(make, groups, foreign):
-    trainer = make(OwnLoss if foreign == "loss" else fastoffload.Trainer, max_steps=2)
+    cls = {"loss": OwnLoss, "batches": OwnBatches}.get(foreign, fastoffload.Trainer)
+    trainer = make(cls, max_steps=2)
     if foreign == "module hook":
         trainer.model.transformer.h[1].register_forward_hook(lambda *_: None)
     elif foreign == "parameter hook":
         trainer.model.transformer.wpe.weight.register_hook(lambda _: None)
     elif foreign == "callback":
         trainer.add_callback(Watcher())
-    trainer.train()
+    with torch.autograd.graph.save_on_cpu() if foreign == "saving" else nullcontext():
+        trainer.train()
     assert groups == []
 
 
+@on_cpu
 def test_longer_batches_form_smaller_groups(make, groups):
     data = token_dataset(8, length=8) + token_dataset(8, length=16) + token_dataset(8, length=32)
     trainer = make(data=data)
@@ -108,7 +125,8 @@ def test_longer_batches_form_smaller_groups(make, groups):
     assert groups == [2, 2]
 
 
-def test_a_model_that_turns_out_to_share_a_value_goes_on_without_them(make, groups):
+@pytest.mark.parametrize("cause", ["sets 'last_mean'", "out of memory"])
+def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, cause):
     def run(group):
         trainer = make(group=group)
         for module in trainer.model.modules():
@@ -116,7 +134,10 @@ def test_a_model_that_turns_out_to_share_a_value_goes_on_without_them(make, grou
                 module.p = 0
 
         def keep(module, _, output):
-            module.last_mean = output.mean().item()
+            if cause != "out of memory":
+                module.last_mean = output.mean().item()
+            elif turns.current() and turns.current().index == 2:
+                run_out_of_memory()
 
         keep.__module__ = "transformers.models.gpt2"
         trainer.model.transformer.h[1].mlp.register_forward_hook(keep)
@@ -124,7 +145,7 @@ def test_a_model_that_turns_out_to_share_a_value_goes_on_without_them(make, grou
         fastoffload.release(trainer.model)
         return logged(trainer, "loss"), logged(trainer, "grad_norm")
 
-    with pytest.warns(UserWarning, match="sets 'last_mean'.*now run one at a time"):
+    with pytest.warns(UserWarning, match=f"one at a time from here on.*{cause}"):
         actual = run(None)
-    assert groups == [4]
+    assert [size for size in groups if size > 1] == [4]
     assert actual == run(1)

@@ -111,6 +111,14 @@ def test_a_checkpoint_recomputes_with_each_micro_batchs_own_dropout(device, tmp_
     torch.testing.assert_close(results[1:], results[:1] * 2)
 
 
+def test_micro_batches_run_under_the_callers_autocast(device, tmp_path):
+    model, optimizer = offload(Net(), device, tmp_path)
+    steps = [lambda: model.head(model.hidden(batches(1, device)[0])).dtype] * 2
+    with torch.autocast(device.type, torch.bfloat16):
+        assert run_group(model, optimizer, steps) == [torch.bfloat16] * 2
+    assert run_group(model, optimizer, steps) == [torch.float32] * 2
+
+
 def test_eight_micro_batches_move_the_bytes_of_one(device, tmp_path):
     def moved(accumulation, group):
         trainer = make_trainer(

@@ -73,11 +73,26 @@ def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
     assert_same_bits(gradients(*job.prepare()), expected)
 
 
+def test_a_first_pass_leaves_room_for_its_logits(job):
+    boundaries = job.data[0].numel() * job.width * 4 * job.depth
+    job.gpu.total = int(1.5 * boundaries)
+    vocabulary = job.width * job.depth // 3  # The loss then peaks at as much again.
+    job.source = Net(job.width, job.depth, vocabulary, reentrant=False)
+    model, optimizer = job.prepare()
+
+    def count_logits(_, __, logits):
+        job.gpu.count(torch.empty(3 * logits.nbytes, dtype=torch.uint8))
+
+    model.head.register_forward_hook(count_logits)
+    train(model, optimizer, job.data[:1])
+    assert optimizer._engine.headroom.spill.most_nbytes > boundaries / 2
+
+
 def test_spilling_stays_within_host_memory(job):
     fastoffload.release(job.reference()[0])
     state = 16 * sum(max(param.numel(), 1024) for param in job.source.parameters())
     model, optimizer = job.prepare(host_memory=2 * state + job.gpu.total // 20)
-    with pytest.raises(torch.OutOfMemoryError, match="fastoffload: "):
+    with pytest.raises(torch.OutOfMemoryError, match="more of host_memory free"):
         train(model, optimizer, [torch.cat(job.data * 2)])
 
 

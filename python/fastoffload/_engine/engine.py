@@ -51,6 +51,7 @@ class Engine:
         self.early: EarlyUpdate | None = None
         largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
+        self.gradient_count = 0  # That have been handed in, ever.
         self.on_release: list[Callable[[], object]] = []
         self.sinks = sinks.Sinks(self.device, self._take_from_sink)
         self._bundles = sinks.bundles(entries)
@@ -118,6 +119,7 @@ class Engine:
         return weight
 
     def take_gradient(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
+        self.gradient_count += 1
         if self.early and entry.is_trained:
             self.early.take(entry, grad)
             return

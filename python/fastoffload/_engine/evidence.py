@@ -29,6 +29,11 @@ class Size(NamedTuple):
                 )
         return cls(torch.is_grad_enabled(), frozenset(arguments.items()))
 
+    @property
+    def tokens(self) -> int:
+        counts = (count for (_, dtype, _), (count, _) in self.arguments if dtype == torch.int64)
+        return max(counts, default=0)
+
     def beside(self, other: "Size") -> "Size":
         """Of two passes that hold their activations at once."""
         arguments = dict(self.arguments)

@@ -30,12 +30,8 @@ class _Place(NamedTuple):
     layer: int = 0
 
 
-class RefusedInTime(UnsupportedError):
-    """Before any gradient of the group, so its micro-batches may be run again."""
-
-
-def refusal(name: str, holder: str, *, in_time: bool = False) -> UnsupportedError:
-    return (RefusedInTime if in_time else UnsupportedError)(
+def refusal(name: str, holder: str) -> UnsupportedError:
+    return UnsupportedError(
         f"A training step sets {name!r} on {holder}, which a group of micro-batches would share. "
         "Set micro_batch_group=1."
     )
@@ -64,7 +60,7 @@ class Group:
         self._backward_pass = backward_pass
         self._places: dict[turns.Turn, _Place] = {}
         self._sums: dict[Entry, Tensor] = {}
-        self._has_company = self._has_gradients = False
+        self._has_company = False
 
     def reach(self, block: int) -> None:
         """Before a micro-batch uses a weight of `block`, or hands in a gradient of it."""
@@ -89,7 +85,7 @@ class Group:
         turn.give_way()
 
     def add(self, entry: Entry, grad: Tensor) -> None:
-        grad, self._has_gradients = grad.detach().to_dense(), True
+        grad = grad.detach().to_dense()
         if entry in self._sums:
             self._sums[entry].add_(grad)
         else:
@@ -130,7 +126,7 @@ class Group:
         def checked(module: nn.Module, name: str, value: Any) -> None:
             watched = self._has_company and id(module) in names and turns.current()
             if watched and _changes(module, name, value):
-                raise refusal(name, names[id(module)], in_time=not self._has_gradients)
+                raise refusal(name, names[id(module)])
             original(module, name, value)
 
         nn.Module.__setattr__ = checked  # type: ignore[assignment]

@@ -2,15 +2,18 @@
 
 import torch
 
+from fastoffload._engine import sinks
 from fastoffload._engine.engine import Engine
 from fastoffload._planning import hardware
 from fastoffload._planning.layout import Array
 from fastoffload._planning.planner import block_sizes
 from fastoffload._planning.step_time import transfer_seconds
+from fastoffload._sizes import MIB
 
 # Transfers overlap compute, and only those beyond this share of it are worth a change of dropout.
 _HIDDEN_SHARE = 0.25
 _TURN_SECONDS = 0.5e-3  # For a micro-batch to give way at a layer, in forward and in backward.
+_WORKSPACE_NBYTES = 33 * MIB  # cuBLAS's, for each thread.
 _FLOPS_PER_PARAMETER = 6  # For each token.
 
 
@@ -26,15 +29,18 @@ def _card(device: torch.device) -> hardware.Card:
     return hardware.CARDS[name or hardware.USUAL_CARD]
 
 
-def _sums_nbytes(engine: Engine) -> int:
-    """A block's gradients in fp32."""
-    return 2 * max(block_sizes(engine.plan.tensors, Array.GRAD).values())
+def _extra_nbytes(engine: Engine, size: int) -> int:
+    """Beside activations: a block's sums in fp32, and what each thread holds when it gives way."""
+    sums = 2 * max(block_sizes(engine.plan.tensors, Array.GRAD).values())
+    bundles = sinks.bundles(entry for entry in engine.entries if entry.has_grad).values()
+    waiting = max((sum(entry.weight.nbytes for entry in each) for each in bundles), default=0)
+    return sums + size * (waiting + _WORKSPACE_NBYTES * (engine.device.type == "cuda"))
 
 
 def best_size(engine: Engine, count: int, tokens: int) -> int:
     """After a step of `count` micro-batches of `tokens` each, run one at a time. It reads no clock,
     so the same job on the same machine always gets the same answer."""
-    if not engine.headroom:
+    if count < 2 or not engine.headroom:
         return 1
     card = _card(engine.device)
     flops = _FLOPS_PER_PARAMETER * tokens * sum(spec.count for spec in engine.plan.tensors)
@@ -43,7 +49,7 @@ def best_size(engine: Engine, count: int, tokens: int) -> int:
     price = count * (compute * _HIDDEN_SHARE + layers * _TURN_SECONDS)
     costs = {}
     for size in sorted({even_size(count, most) for most in range(1, count + 1)}):
-        plan = engine.headroom.plan_for_group(size, _sums_nbytes(engine))
+        plan = engine.headroom.plan_for_group(size, _extra_nbytes(engine, size))
         if plan is None:
             break
         costs[size] = transfer_seconds(plan, -(-count // size), card) + price * (size > 1)
@@ -52,4 +58,4 @@ def best_size(engine: Engine, count: int, tokens: int) -> int:
 
 def make_room(engine: Engine, size: int) -> None:
     if engine.headroom and size > 1:
-        engine.headroom.expect_group(size, _sums_nbytes(engine))
+        engine.headroom.expect_group(size, _extra_nbytes(engine, size))

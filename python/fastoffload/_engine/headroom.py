@@ -33,6 +33,7 @@ _UNMEASURED_GROWTH = 2  # Generation grows with every token, and is measured aga
 _FRAGMENT_SHARE = 4  # Of the need. torch's allocator strands up to a fifth as much again.
 _DOUBT_SHARE = 16  # Of a need that is only predicted.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
+_LOGIT_NBYTES = 12  # At a loss's peak: the log-probability and two gradients, in fp32.
 _GROUP_SHARE = 0.75  # Of the GPU: the most that a group which nobody asked for may take.
 
 
@@ -60,13 +61,20 @@ def with_margin(need: int, total: int, largest_block: int = 0) -> int:
 
 class Headroom:
     def __init__(
-        self, engine: Engine, fitting: Fitting, room: DeviceBudget, gauge: Gauge, verbose: bool
+        self,
+        engine: Engine,
+        fitting: Fitting,
+        room: DeviceBudget,
+        gauge: Gauge,
+        widest_output: int,
+        verbose: bool,
     ) -> None:
         assert room.total is not None
         self.watching = False  # A pass that no earlier one vouches for is under way.
         self._engine = engine
         self._fitting = fitting
         self._gauge = gauge
+        self._widest_output = widest_output
         self._total = room.total
         self._room = room
         self._asked = room.activations + room.taken
@@ -115,16 +123,18 @@ class Headroom:
         self._visited.clear()
 
     def visit(self, entry: Entry) -> None:
-        """Partway through a forward pass, its growth so far tells where it will end."""
+        """Partway through a forward pass, its growth so far tells where it will end, but for the
+        logits, which come all at once."""
         self._note_held()
         if entry.block in self._visited or scope.in_backward() or not self._measured:
             return
         done = sum(self._blocks[block] for block in self._visited) / sum(self._blocks.values())
         self._visited.add(entry.block)
-        before = self._measured[1]
+        size, before = self._measured
         grown = self._in_use() - before
-        if done and self._is_tight(2 * (before + grown)):
-            need = before + int(grown / done)
+        head = size.training * size.tokens * self._widest_output * _LOGIT_NBYTES
+        if done and self._is_tight(2 * (before + grown) + head):
+            need = before + int(grown / done) + head
             if self._is_tight(need):
                 # Autograd holds the resident weights that it has used, wherever their homes go.
                 weights = self._engine.weights
@@ -193,6 +203,11 @@ class Headroom:
         return max(fullest.total_nbytes(Tier.SWAP) - self._engine.plan.total_nbytes(Tier.SWAP), 0)
 
     def remedy(self) -> str:
+        if self.spill.lacks_ram:
+            return f"{self._remedy_on_gpu()}, or leave more of host_memory free for activations"
+        return self._remedy_on_gpu()
+
+    def _remedy_on_gpu(self) -> str:
         if self._room.from_evidence and self._room.activations + self._room.taken >= self._asked:
             return "set activation_memory higher than it was measured"
         if self._room.from_evidence and self._homed < max(self._blocks.values()):

@@ -140,7 +140,9 @@ def _start(
     if config.timeline and span_capacity:
         engine.record_timeline(Path(config.timeline))
     if gauge := budgets.gauge_for(device):
-        engine.headroom = Headroom(engine, fitting, room, gauge, config.verbose)
+        widths = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
+        widest = max(widths, default=0)
+        engine.headroom = Headroom(engine, fitting, room, gauge, widest, config.verbose)
     if ranks.size > 1:
         _share_buffers(model, ranks)
     engine.on_release += guard_parameters(engine)

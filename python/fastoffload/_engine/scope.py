@@ -110,7 +110,7 @@ def _unpack(saved: _SavedWeight | _SavedTensor | Spilled) -> torch.Tensor:
     )
 
 
-def _hooks_are_set() -> bool:
+def hooks_are_set() -> bool:
     if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
         return top(True) is not None
     try:  # Before torch 2.8 the only way to ask is this slow one.
@@ -126,7 +126,7 @@ def forward() -> Iterator[None]:
     outer = thread.in_forward
     # Only the innermost hooks apply, and ours inside a non-reentrant checkpoint would silently
     # turn its recomputation off. It saves nothing anyway.
-    with nullcontext() if outer or _hooks_are_set() else saved_tensors_hooks(_pack, _unpack):
+    with nullcontext() if outer or hooks_are_set() else saved_tensors_hooks(_pack, _unpack):
         thread.in_forward = True
         try:
             yield

@@ -104,6 +104,7 @@ class Spill:
         self.wanted = 0  # How many bytes should be away from the device.
         self.nbytes = 0  # How many are.
         self.most_nbytes = 0  # Since the pass began.
+        self.lacks_ram = False
         self.free_pages: list[_Page] = []
         self._homes = homes
         self._pools: list[_native.Pipeline] = []
@@ -156,6 +157,7 @@ class Spill:
         allowed = (self._spare_ram() - staging_nbytes) // PAGE_NBYTES
         count = min(allowed - len(self._pools) * _POOL_PAGES, _POOL_PAGES)
         if count <= 0:
+            self.lacks_ram = True
             return False
         _warn_fallbacks(
             "the GPU is short of memory, so some saved activations wait in RAM. To avoid the "

@@ -6,7 +6,7 @@ Each also has its own random numbers, since a checkpoint rewinds them for its re
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from queue import SimpleQueue
 from typing import Any
 
@@ -64,6 +64,9 @@ class Turn:
         self.is_running = False
         self._changed = threading.Condition()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        kind = device.type
+        autocast = torch.is_autocast_enabled(kind)  # The caller's. A thread inherits none.
+        self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind)) if autocast else None
         self._generators = _generators(device)
         seed = int(torch.randint(_SEEDS, (), device="cpu"))
         self._states = [
@@ -89,7 +92,7 @@ class Turn:
                 torch.cuda.set_device(self._stream.device)
                 torch.cuda.set_stream(self._stream)
             # Or every backward pass would run on autograd's one thread for the GPU.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), self._autocast or nullcontext():
                 self.result = self._function()
         except BaseException as error:
             self._error, self._has_failed = error, True

@@ -1,6 +1,7 @@
 """How many of Trainer's micro-batches form a group: as set, as saved, or chosen after one step."""
 
 import json
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastoffload._checkpoint import manifest, paths
 from fastoffload._checkpoint.files import damaged, reading, writing
-from fastoffload._engine import group_choice
-from fastoffload._engine.engine import Engine
+from fastoffload._engine import group_choice, scope
 from fastoffload._engine.ranks import Ranks
 from fastoffload.config import Config
 
@@ -26,6 +26,7 @@ _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", 
 
 def _code_of_a_step(trainer: Any) -> Iterator[object]:
     yield from (trainer.training_step, trainer.compute_loss, trainer._prepare_inputs)
+    yield trainer.get_batch_samples
     yield from filter(None, [trainer.compute_loss_func])
     yield from (callback.on_substep_end for callback in trainer.callback_handler.callbacks)
     for module in trainer.model.modules():
@@ -39,17 +40,20 @@ def _code_of_a_step(trainer: Any) -> Iterator[object]:
 
 def _is_safe(trainer: Any) -> bool:
     """Other code may keep a micro-batch's values where the engine cannot see them shared."""
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    if modes or scope.hooks_are_set():  # They would not reach the threads of a group.
+        return False
     origins = (getattr(getattr(f, "func", f), "__module__", "") for f in _code_of_a_step(trainer))
     return all(str(origin).partition(".")[0] in _KNOWN_PACKAGES for origin in origins)
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:
-    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    plain = dict(batch) if isinstance(batch, Mapping) else batch  # Such as a BatchEncoding.
     return [leaf for leaf in tree_leaves(plain) if isinstance(leaf, torch.Tensor)]
 
 
 def _elements(batches: Sequence[Any]) -> int:
-    return max(1, *(sum(tensor.numel() for tensor in _tensors(batch)) for batch in batches))
+    return max([1, *(sum(tensor.numel() for tensor in _tensors(batch)) for batch in batches)])
 
 
 @dataclass(slots=True)
@@ -57,27 +61,42 @@ class GroupSize:
     most: int | None  # None: it is yet to be chosen.
     # Of a size that was chosen: the elements that a group's batches may have between them.
     elements: int | None = None
+    _first_batches: Sequence[Any] = ()
 
     @classmethod
     def of(cls, config: Config) -> "GroupSize":
         setting = config.micro_batch_group
         return cls(setting if isinstance(setting, int) else None)
 
-    def for_step(self, batches: Sequence[Any]) -> int:
+    def begin_step(self, batches: Sequence[Any]) -> int:
         """On every rank. Batches longer than those that were measured form smaller groups."""
-        if self.elements is None:
-            return self.most or 1
-        fitting = min(self.most or 1, self.elements // _elements(batches))
-        return group_choice.even_size(len(batches), max(min(Ranks.current().gather(fitting)), 1))
+        if self.most is None:
+            self._first_batches = batches
+        size = self.most or 1
+        if self.elements:
+            fitting = min(Ranks.current().gather(min(size, self.elements // _elements(batches))))
+            size = group_choice.even_size(max(len(batches), 1), max(fitting, 1))
+        return min(size, len(batches))
 
-    def choose(self, trainer: Any, engine: Engine, batches: Sequence[Any]) -> None:
-        """On every rank, once `batches` have run one at a time."""
-        counts = [t.numel() for t in _tensors(batches[0]) if not t.is_floating_point()]
+    def end_step(self, trainer: Any, *, verbose: bool) -> None:
+        """On every rank. Only the first step chooses, so that every checkpoint has the choice."""
+        if self.most is not None:
+            return
+        engine, batches, self._first_batches = trainer.optimizer._engine, self._first_batches, ()
+        counts = [t.numel() for b in batches for t in _tensors(b) if not t.is_floating_point()]
         best = group_choice.best_size(engine, len(batches), max(counts, default=1))
         self.most = min(engine.ranks.gather(best if best > 1 and _is_safe(trainer) else 1))
-        if self.most > 1:
-            self.elements = self.most * max(engine.ranks.gather(_elements(batches)))
-            group_choice.make_room(engine, self.most)
+        if self.most == 1:
+            return
+        self.elements = self.most * max(engine.ranks.gather(_elements(batches)))
+        group_choice.make_room(engine, self.most)
+        if verbose and not engine.ranks.local_rank:
+            print(
+                f"fastoffload: from the next step, {self.most} micro-batches pass each layer "
+                "together (micro_batch_group='auto').",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def save(self, checkpoint: Path) -> None:
         """It decides rounding and dropout. A checkpoint without the file had no groups."""

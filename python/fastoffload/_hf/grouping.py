@@ -1,6 +1,5 @@
 """Running a step's micro-batches in groups, under a loop that asks for them one at a time."""
 
-import sys
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from fastoffload._engine import group
 from fastoffload._hf import hooks
 from fastoffload._hf.group_size import GroupSize
+from fastoffload.errors import UnsupportedError
 
 _NAME = "training_step"
 
@@ -23,12 +23,11 @@ class GroupedSteps:
     The call for a group's first micro-batch runs them all. The others collect their losses.
     """
 
-    def __init__(self, trainer: Any, batches: Sequence[Any], sizing: GroupSize) -> None:
+    def __init__(self, trainer: Any, batches: Sequence[Any], size: int, sizing: GroupSize) -> None:
         self._trainer = trainer
-        self._whole_step = batches
         self._batches = deque(batches)
         self._sizing = sizing
-        self._size = sizing.for_step(batches)
+        self._size = size
         self._losses: deque[Any] = deque()
         self._step = trainer.training_step
         self._displaced = vars(trainer).get(_NAME)
@@ -53,34 +52,24 @@ class GroupedSteps:
         self._batches.popleft()
         if not self._batches:
             self.remove_from(self._trainer)
-            if self._sizing.most is None:
-                self._choose_size()
         return self._losses.popleft()
-
-    def _choose_size(self) -> None:
-        trainer = self._trainer
-        self._sizing.choose(trainer, trainer.optimizer._engine, self._whole_step)
-        if self._sizing.elements and trainer._offload.verbose and trainer.is_local_process_zero():
-            print(
-                f"fastoffload: from the next step, {self._sizing.most} micro-batches pass each "
-                "layer together (micro_batch_group='auto').",
-                file=sys.stderr,
-                flush=True,
-            )
 
     def _run_group(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         batches = list(self._batches)[: self._size]
         steps = [partial(self._step, model, batch, *args, **kwargs) for batch in batches]
-        if self._size == 1:
-            return [steps[0]()]
-        before = dict(vars(self._trainer))
+        engine, before = self._trainer.optimizer._engine, dict(vars(self._trainer))
+        gradient_count = engine.gradient_count
         try:
-            losses: list[Any] = self._trainer.optimizer._engine.run_group(steps, model)
-        except group.RefusedInTime as refusal:
-            if not self._sizing.elements:
+            losses: list[Any] = engine.run_group(steps, model)
+        except (UnsupportedError, torch.OutOfMemoryError) as error:
+            # Nobody asked for a group that was chosen, and one that left no gradient can be redone.
+            is_chosen = len(steps) > 1 and self._sizing.elements
+            if not is_chosen or engine.gradient_count != gradient_count:
                 raise
-            cause = str(refusal).partition(". Set ")[0]
-            warnings.warn(f"fastoffload: {cause}. They now run one at a time.", stacklevel=2)
+            cause = str(error).partition(". ")[0]
+            warnings.warn(
+                f"fastoffload: micro-batches run one at a time from here on. {cause}.", stacklevel=2
+            )
             self._size = self._sizing.most = 1
             losses = []
         if not losses:  # Outside the handler, which holds the activations of the whole group.

@@ -219,11 +219,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._figures.start_step(self.optimizer)
         grouping.GroupedSteps.remove_from(self)
         samples = super().get_batch_samples(*args, **kwargs)
-        sizing = self._group_size
-        if len(samples[0]) > 1 and (sizing.most != 1 or sizing.elements):
-            grouping.GroupedSteps(self, samples[0], sizing)
-        elif sizing.most is None:  # Later than the first step, a resumed run would not follow.
-            sizing.most = 1
+        if (size := self._group_size.begin_step(samples[0])) > 1:
+            grouping.GroupedSteps(self, samples[0], size, self._group_size)
         return samples
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -239,6 +236,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Each step ends here, on every rank. log() itself may be called by one alone."""
         self._figures.end_step(self.optimizer, will_log=self.control.should_log)
+        self._group_size.end_step(self, verbose=self._offload.verbose)
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
