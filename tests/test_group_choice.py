@@ -36,7 +36,7 @@ def groups(monkeypatch):
 @pytest.fixture
 def make(device, tmp_path, monkeypatch):
     """A Trainer whose gradients must cross a link that is slow beside its compute."""
-    shape = {"n_layer": 12, "n_embd": 768} if device.type == "cuda" else {"n_layer": 12}
+    shape = {"n_layer": 12, "n_embd": 1024} if device.type == "cuda" else {"n_layer": 12}
     total = 12 * sum(param.numel() for param in tiny_gpt2(**shape).parameters())
     gpu = SmallGpu(device, monkeypatch, total)
     monkeypatch.setattr(group_choice, "_card", lambda _: SLOW_LINK)

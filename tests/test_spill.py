@@ -39,7 +39,9 @@ class Job:
 
 @pytest.fixture
 def job(device, monkeypatch, tmp_path):
-    return Job(device, monkeypatch, tmp_path)
+    torch.use_deterministic_algorithms(True)  # Or a GPU sums an embedding's gradient in any order.
+    yield Job(device, monkeypatch, tmp_path)
+    torch.use_deterministic_algorithms(False)
 
 
 def trained(model, optimizer, data):

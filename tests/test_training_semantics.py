@@ -225,6 +225,14 @@ def test_an_old_optimizer_does_not_keep_its_memory(device, tmp_path):
     assert moment() is None
 
 
+def test_a_model_with_a_parametrization_is_freed(tmp_path):
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)))
+    engine = weakref.ref(fastoffload.prepare(model, adamw(model), device="cpu")[1]._engine)
+    del model
+    gc.collect()
+    assert engine() is None
+
+
 def test_dropping_the_model_frees_threads_and_swap(device, tmp_path):
     def resources():
         gc.collect()

@@ -37,7 +37,8 @@ SHAPES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "glm": ("glm", "bfloat16", {}),  # transformers' defaults are GLM-4-9B.
     "glm-tiny": ("glm", "float32", _TINY | {"intermediate_size": 128, "head_dim": 16}),
     "flan_t5": ("t5", "float32", _flan_t5(4096, 24, 64, 10240, 32128)),
-    "flan_t5-tiny": ("t5", "float32", _flan_t5(64, 2, 1, 128, 256)),
+    # A GPU draws other dropout for each dtype, and this one's runs are compared across dtypes.
+    "flan_t5-tiny": ("t5", "float32", _flan_t5(64, 2, 1, 128, 256) | {"dropout_rate": 0.0}),
     "opt-tiny": ("opt", "float32", _TINY | {"ffn_dim": 128, "word_embed_proj_dim": 64}),
 }
 

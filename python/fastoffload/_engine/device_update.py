@@ -18,7 +18,7 @@ from fastoffload._sizes import MIB
 
 # Below this, dozens of kernel launches cost more than a trip to the core. The bits are the same.
 LEAST_COUNT = {"cuda": 1 << 18}
-_PIECE_COUNT_RANGE = (1 << 16, 1 << 23)
+_PIECE_COUNT_RANGE = (1 << 16, 1 << 25)
 _TURNS = 4
 # A piece must outlast the launch of its kernels, yet the CPU's chunks queue behind it on the link.
 _PIECE_NBYTES = 32 * MIB

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._engine import scope, survey
@@ -197,4 +198,6 @@ def bind_modules(
         exact = all(param in in_fp32 for param in module.parameters())
         module._compiled_call_impl = _Caller(module, device, exact, passes)
         module._parameters = _Parameters(module._parameters)
-        module.__class__ = _adapted(module.__class__, device, module in cast)  # type: ignore[arg-type]
+        # A parametrized module has a class of its own, through which a cache would keep it alive.
+        adapt = _adapted.__wrapped__ if is_parametrized(module) else _adapted
+        module.__class__ = adapt(module.__class__, device, module in cast)  # type: ignore[arg-type]

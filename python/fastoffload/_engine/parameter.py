@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import masters, scope
+from fastoffload._engine import masters, scope, sinks
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
@@ -112,6 +112,9 @@ def _fold_gradient(param: nn.Parameter) -> None:
         Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
     if grad is not None and (link := link_of(param)):
         link.engine.take_gradient(link.entry, grad)
+
+
+sinks.ONLY_FOR_AUTOGRAD.append(_fold_gradient)
 
 
 def _unguard(param: nn.Parameter) -> None:

@@ -14,6 +14,8 @@ from fastoffload._engine.entry import Entry
 from fastoffload._sizes import MIB
 
 Take = Callable[[int, Tensor], None]
+# The engine's own hooks on a parameter. From a sink, they would race with autograd's CPU thread.
+ONLY_FOR_AUTOGRAD: list[Callable[..., None]] = []
 _BUNDLE_NBYTES = 64 * MIB  # Of gradients that may wait on the device for a neighbour's.
 
 
@@ -85,4 +87,5 @@ def run_hooks_after(entry: Entry) -> None:
     with DisableTorchFunctionSubclass():
         hooks = list((entry.param._post_accumulate_grad_hooks or {}).values())
     for hook in hooks:
-        hook(entry.param)
+        if hook not in ONLY_FOR_AUTOGRAD:
+            hook(entry.param)

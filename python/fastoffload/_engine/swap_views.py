@@ -6,6 +6,7 @@ before the core next uses the file.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -46,6 +47,7 @@ class SwapViews:
         self._trusted: set[tuple[_native.Swap, int]] = set()
         self._unsealed: dict[tuple[_native.Swap, int], tuple[Entry, Home]] = {}
         self._swaps: set[_native.Swap] = set()
+        self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
 
     def __bool__(self) -> bool:
         return bool(self._swaps)
@@ -53,19 +55,21 @@ class SwapViews:
     def enter(self, entry: Entry, home: Home, *, verify: bool, may_write: bool) -> None:
         assert home.swap is not None
         place = home.swap, home.address
-        self._swaps.add(home.swap)
-        if verify and place not in self._trusted:
-            _scan(_native.verify_swap_view, entry, home)
-        self._trusted.add(place)
-        if may_write:
-            self._unsealed[place] = entry, home
+        with self._lock:
+            self._swaps.add(home.swap)
+            if verify and place not in self._trusted:
+                _scan(_native.verify_swap_view, entry, home)
+            self._trusted.add(place)
+            if may_write:
+                self._unsealed[place] = entry, home
 
     def leave(self) -> None:
         """Write out and drop all that was touched. After an interrupt, it can be called again."""
-        for place, (entry, home) in list(self._unsealed.items()):
-            seal(entry, home)
-            del self._unsealed[place]
-        self._trusted.clear()
-        for swap in list(self._swaps):
-            _native.sync_swap_view(swap)
-            self._swaps.remove(swap)
+        with self._lock:
+            for place, (entry, home) in list(self._unsealed.items()):
+                seal(entry, home)
+                del self._unsealed[place]
+            self._trusted.clear()
+            for swap in list(self._swaps):
+                _native.sync_swap_view(swap)
+                self._swaps.remove(swap)

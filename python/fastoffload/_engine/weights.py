@@ -54,7 +54,9 @@ def allocate_slot(nbytes: int, device: torch.device) -> torch.Tensor:
     stream = _slot_stream(device)
     apart = nullcontext() if stream is None else torch.cuda.stream(stream)
     with apart, torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        # torch.empty would fill it in deterministic mode, on a stream that nothing waits for.
+        storage = torch.UntypedStorage(nbytes, device=device)
+        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
 class Weights:
