@@ -1,6 +1,7 @@
 """Micro-batches that go through each block together."""
 
 import dataclasses
+import os
 import tempfile
 import threading
 from functools import partial
@@ -14,7 +15,7 @@ from torch import nn
 import fastoffload
 import rank_support
 from checkpoint_support import state_of, tiny_mixtral
-from fastoffload._engine import turns
+from fastoffload._engine import affinity, turns
 from launch import launch
 from mishaps import press_ctrl_c, run_out_of_memory
 from support import (
@@ -307,3 +308,13 @@ def _reduce_the_loss_after_backward(folder):
 def test_ranks_that_skip_other_layers_may_use_a_collective_after_backward(tmp_path):
     for apart, grouped in launch(_reduce_the_loss_after_backward, 2, tmp_path):
         torch.testing.assert_close(grouped, apart)
+
+
+def test_a_thread_that_starts_during_a_group_is_not_left_on_its_one_cpu():
+    allowed, done = os.sched_getaffinity(0), threading.Event()
+    thread = threading.Thread(target=done.wait, daemon=True)
+    with affinity.on_one_cpu():
+        thread.start()
+        assert len(os.sched_getaffinity(thread.native_id)) == 1
+    assert os.sched_getaffinity(thread.native_id) == os.sched_getaffinity(0) == allowed
+    done.set()

@@ -3,6 +3,7 @@
 import copy
 import io
 import multiprocessing
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import fastoffload
 from fastoffload import _native
+from fastoffload._engine.scalar import as_scalar
 from support import (
     Net,
     adamw,
@@ -173,12 +175,22 @@ def test_code_written_for_one_device_works(device, tmp_path):
         model(first.to(next(model.parameters()).device)).backward()
         norms = torch.stack([param.grad.norm() for param in model.parameters()])
         held = model.embed.weight.grad
+        direction = 0.1 * held / (held.norm() + 1e-8)
         snapshot = [value.cpu() for value in model.state_dict().values()]
         optimizer.step()
         optimizer.zero_grad()
         model(second.to(device)).backward()
-        seen.append((norms, held.cpu(), snapshot))
+        seen.append((norms, held.cpu(), direction.cpu(), snapshot))
     torch.testing.assert_close(seen[1], seen[0], rtol=1e-4, atol=2e-5)
+
+
+def test_a_norm_that_goes_with_either_device_is_otherwise_a_plain_tensor(device):
+    norm = as_scalar(torch.tensor(2.0, device=device))
+    for place in ("cpu", device):
+        assert_same_bits(torch.ones(3, device=place) / norm**2, torch.full([3], 0.25, device=place))
+    norm += 1
+    assert (f"{norm:.2f}", repr(norm)) == ("3.00", repr(torch.tensor(3.0, device=device)))
+    assert b"fastoffload" not in pickle.dumps(norm)
 
 
 def shrink(module, _):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastoffload._engine import split
+from fastoffload._engine import split, split_trial
 
 GIGA = 10**9
 
@@ -72,3 +72,28 @@ def test_a_huge_last_tensor_is_left_to_the_cpu(monkeypatch):
     core, taken = share(monkeypatch, [10**7] * 100 + [GIGA], 4 * GIGA, 3 * GIGA, lead=0)
     assert taken
     assert 100 in core.ends
+
+
+def ways_taken(monkeypatch, seconds_of, count):
+    clock, ways = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(split_trial, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    trial = split_trial.SplitTrial()
+    for step in range(count):
+        ways.append(trial.begin())
+        clock.now += seconds_of(step, ways[-1])
+        trial.end()
+    return ways
+
+
+@pytest.mark.parametrize("pays", [True, False])
+def test_the_faster_way_is_kept_through_a_slow_start_and_a_save(monkeypatch, pays):
+    def seconds_of(step, shares):
+        return (1 if shares == pays else 1.1) + 60 * (step in (0, 10))
+
+    ways = ways_taken(monkeypatch, seconds_of, 70)
+    assert [step for step, way in enumerate(ways) if step > 2 and way != pays] == [32, 64]
+
+
+def test_a_change_in_the_machine_changes_the_way(monkeypatch):
+    ways = ways_taken(monkeypatch, lambda step, shares: 1 + shares * (1 if step < 9 else -0.5), 60)
+    assert ways[3:] == [False] * 29 + [True] * 28

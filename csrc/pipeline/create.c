@@ -78,7 +78,6 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
 
     pipeline->track_count = options->tensor_count;
     pipeline->buffer_count = fo_pool_nbytes(options->staging) / buffer_nbytes;
-    runs_per_lane = fo_max(runs_per_lane, fo_min(pipeline->buffer_count, 4 * runs_per_lane));
     pipeline->fence_count = options->tensor_count * FO_OPS_PER_TENSOR;
     pipeline->tracks = fo_os_calloc(pipeline->track_count, sizeof(fo_track));
     pipeline->buffers = fo_os_calloc(pipeline->buffer_count, sizeof(fo_buffer));

@@ -20,8 +20,8 @@ from fastoffload._sizes import MIB
 LEAST_COUNT = {"cuda": 1 << 18}
 _PIECE_COUNT_RANGE = (1 << 16, 1 << 25)
 _TURNS = 4
-# A piece must outlast the launch of its kernels, yet the CPU's chunks queue behind it on the link.
-_PIECE_NBYTES = 32 * MIB
+# A piece must outlast the launch of its kernels, which busy workers make several times slower.
+_PIECE_NBYTES = 384 * MIB
 _LEAST_ROOM_TO_SHARE = 128 * MIB
 
 
@@ -57,17 +57,20 @@ def _update_tensor(pipeline: Pipeline, entry: Entry, adam: AdamStep, room: int) 
     pipeline.wait([entry.index])
 
 
-def update(pipeline: Pipeline, steps: Mapping[Entry, AdamStep], room: int, lead: float) -> None:
+def update(
+    pipeline: Pipeline, steps: Mapping[Entry, AdamStep], room: int, lead: float | None = None
+) -> None:
     """Do the GPU's part within `room` bytes, and leave the rest to the core.
 
-    `steps` are in forward order. The GPU stops `lead` seconds before the core would.
+    `steps` are in forward order. With a `lead`, the GPU takes a share of the state in RAM too, and
+    stops that many seconds before the core would.
     """
     least = LEAST_COUNT.get(pipeline.device.type, float("inf"))
     large = [entry for entry in steps if entry.shape.numel() >= least]
     resident = [entry for entry in large if set(_away(entry)) <= {Array.WEIGHT}]
     # A disk is slower than either processor, so there the GPU could only delay the forward pass.
-    may_share = not pipeline.uses_swap and room >= _LEAST_ROOM_TO_SHARE
-    split = Split(pipeline, steps, resident, large if may_share else (), lead)
+    may_share = lead is not None and not pipeline.uses_swap and room >= _LEAST_ROOM_TO_SHARE
+    split = Split(pipeline, steps, resident, large if may_share else (), lead or 0)
     turns: deque[Iterator[None]] = deque()
     with pipeline.stalls.on("gpu_update"), torch.no_grad():
         while True:

@@ -81,7 +81,7 @@ class EarlyUpdate:
             self._borrowed.append(entry)
             self._borrowed_nbytes += grad.nbytes
             engine.pipeline.rehome([entry])
-            device_update.update(engine.pipeline, {entry: adam}, engine.plan.outbox_nbytes, 0)
+            device_update.update(engine.pipeline, {entry: adam}, engine.plan.outbox_nbytes)
             counter.add_(1)
             with DisableTorchFunctionSubclass():
                 torch.autograd.graph.increment_version([entry.param, entry.weight])

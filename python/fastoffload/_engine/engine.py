@@ -22,6 +22,7 @@ from fastoffload._engine.pipeline import AdamStep, Pipeline
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
+from fastoffload._engine.split_trial import SplitTrial
 from fastoffload._engine.stand_in import graft, stand_in
 from fastoffload._engine.timeline import Timeline
 from fastoffload._engine.uninterrupted import uninterrupted
@@ -57,6 +58,7 @@ class Engine:
         self._bundles = sinks.bundles(entries)
         self._first_to_arrive: Entry | None = None  # Of this step's gradients.
         self._backward_began = time.monotonic()  # The last such pass.
+        self._trial = SplitTrial()
         self._half_loaded: set[tuple[Entry, Array]] = set()
 
     @property
@@ -125,6 +127,7 @@ class Engine:
             return
         if not self._first_to_arrive:
             self._first_to_arrive = entry
+            self._trial.end()
             self.pipeline.read_ahead(self.weights.forward_order())
         if entry is self._first_to_arrive:
             self._backward_began = time.monotonic()
@@ -185,13 +188,14 @@ class Engine:
         mine = {entry: step for entry in order if (step := steps[entry])}
         room = self.plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
         forward_seconds = (time.monotonic() - self._backward_began) / _BACKWARD_OVER_FORWARD
+        lead = forward_seconds if self._trial.begin() else None
         indivisible = partial(self.pipeline.indivisible, "an optimizer step")
         with uninterrupted(), ExitStack() as begun:
             # Until the ranks have met, a failure harms nothing. After it, the pipeline must fail
             # before they are told that the weights are written.
             with self._changing("taking a step", order), indivisible():
                 begun.enter_context(indivisible())
-                device_update.update(self.pipeline, mine, room, forward_seconds)
+                device_update.update(self.pipeline, mine, room, lead)
             for counter in counters:
                 counter.add_(1)
             self._first_to_arrive = None

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fastoffload._engine import scope
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
+from fastoffload._engine.scalar import as_scalar
 from fastoffload._planning.layout import Array
 from fastoffload.errors import UnsupportedError
 
@@ -158,7 +159,7 @@ def _run_on_one_device(call: _Call, links: dict[Tensor, Link], device: torch.dev
     if call.asks_for_cpu():  # It is how people take a snapshot.
         return result.clone() if result in links else result
     is_reduction = result.ndim == 0 and not result._is_view() and all(t.ndim for t in links)
-    return result.to(device) if is_reduction else result  # So that norms can be stacked.
+    return as_scalar(result.to(device)) if is_reduction and result.is_cpu else result
 
 
 def _run_once(call: _Call, links: dict[Tensor, Link], device: torch.device) -> Any:

@@ -3,19 +3,18 @@
 Each also has its own random numbers, since a checkpoint rewinds them for its recomputation.
 """
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
+from fastoffload._engine import affinity
+
 _SEEDS = 1 << 62
-_current_cpu = ctypes.CDLL(None).sched_getcpu
-PIN = True
 
 
 class _Cancelled(BaseException):
@@ -38,12 +37,6 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *on_gpu]
 
 
-def _confine(cpus: set[int]) -> None:
-    """This thread. It is only a hint."""
-    with suppress(OSError):
-        os.sched_setaffinity(0, cpus)
-
-
 class _Runner:
     """Kept between steps, since torch keeps cuDNN's plans and cuBLAS's workspace by thread."""
 
@@ -63,10 +56,8 @@ os.register_at_fork(after_in_child=_idle_runners.clear)
 
 
 class Turn:
-    def __init__(
-        self, index: int, function: Callable[[], Any], device: torch.device, cpus: set[int]
-    ) -> None:
-        self._cpus = cpus
+    def __init__(self, index: int, function: Callable[[], Any], device: torch.device) -> None:
+        self._cpus = os.sched_getaffinity(0)
         self.index = index
         self.is_done = False
         self.result: Any = None
@@ -100,7 +91,7 @@ class Turn:
         """On its thread."""
         _here.turn = self
         try:
-            _confine(self._cpus)
+            affinity.confine(self._cpus)
             if self._stream:
                 torch.cuda.set_device(self._stream.device)
                 torch.cuda.set_stream(self._stream)
@@ -157,14 +148,10 @@ def taking_turns(
     functions: Sequence[Callable[[], Any]], device: torch.device
 ) -> Iterator[list[Turn]]:
     """The caller's random numbers advance by one draw for each function."""
-    # Only one runs, and on one CPU none has to wake another or start with cold caches. Threads that
-    # are started meanwhile inherit that, so it is not done where the CPU itself computes.
-    allowed = os.sched_getaffinity(0)
-    cpus = {_current_cpu()} if device.type == "cuda" and PIN else allowed
-    turns = [Turn(index, function, device, cpus) for index, function in enumerate(functions)]
     with ExitStack() as endings:
-        endings.callback(_confine, allowed)
-        _confine(cpus)
+        if device.type == "cuda":  # Not where the CPU itself computes, with threads of its own.
+            endings.enter_context(affinity.on_one_cpu())
+        turns = [Turn(index, function, device) for index, function in enumerate(functions)]
         for generator in _generators(device):
             endings.callback(generator.set_state, generator.get_state())
         for turn in turns:
