@@ -160,7 +160,8 @@ def on_machines(device, swap_dir):
     results = {}
     for placement in ("ram", "all-swap", "device-state"):
         source = Net(seed=dist.get_rank())
-        model, optimizer = offload(source, device, swap_dir, placement, torch.bfloat16)
+        # A rank with more CPUs to itself would have more staging buffers.
+        model, optimizer = offload(source, device, swap_dir, placement, torch.bfloat16, threads=1)
         results[placement] = train(model, optimizer, my_batches(4, device), accumulate=2)
         with torch.no_grad():
             model.layers[0][1].weight.mul_(2)
