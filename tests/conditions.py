@@ -25,10 +25,12 @@ _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 1, 32, 1 << 12, 1 << 1
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 4, 22, 38
 _X86_64_CALLS = {
     "execve": 59,
+    "sched_setscheduler": 144,
     "mbind": 237,
     "set_mempolicy": 238,
     "get_mempolicy": 239,
     "fallocate": 285,
+    "sched_setattr": 314,
     "io_uring_setup": 425,
     "io_uring_enter": 426,
     "io_uring_register": 427,

@@ -151,6 +151,35 @@ def test_training_goes_on_with_the_same_bits(condition, folder):
     in_child(trains_as_ever, folder, condition)
 
 
+def schedules_its_workers(folder, denied):
+    """Returns their policies and nice values."""
+    calm = Calm(folder)
+    os.nice(3)
+    deny(denied)
+    drop_privileges()
+    others = set(os.listdir("/proc/self/task"))
+    with calm.warns():
+        pair = prepared(folder, threads=1)
+        assert_same_bits(run(pair, folder / "saved"), calm.state)
+    return [
+        (os.sched_getscheduler(int(task)), os.getpriority(os.PRIO_PROCESS, int(task)) - os.nice(0))
+        for task in set(os.listdir("/proc/self/task")) - others
+        if Path("/proc/self/task", task, "comm").read_text() == "fo-worker\n"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("denied", "policy"),
+    [
+        pytest.param([], os.SCHED_BATCH, marks=pytest.mark.slow),
+        (["sched_setattr"], os.SCHED_BATCH),
+        (["sched_setattr", "sched_setscheduler"], os.SCHED_OTHER),
+    ],
+)
+def test_workers_give_way_where_they_may_and_keep_the_jobs_nice_value(denied, policy, folder):
+    assert in_child(schedules_its_workers, folder, denied) == [(policy, 0)]
+
+
 def meets_bad_directories(folder):
     calm, mounts = Calm(folder), Mounts()
     turned = mounts.disk(folder / "turned")

@@ -2,8 +2,11 @@
 
 import gc
 import itertools
+import math
 import os
 import threading
+import warnings
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +16,9 @@ import torch.distributed as dist
 
 import fastoffload
 import rank_support
+from features import share_updates, spill_activations
 from launch import Job, until
-from mishaps import InterruptAt, ends_quietly, ignores_late_scopes
+from mishaps import InterruptAt, ends_quietly, ignores_late_scopes, run_out_of_memory
 from support import Net, adamw, assert_same_bits, batches, budget, offload, train
 
 CPU = torch.device("cpu")
@@ -75,4 +79,37 @@ def drops_half_built_engines(swap_dir, stride):
 @pytest.mark.parametrize("stride", [331, pytest.param(7, marks=pytest.mark.slow)])
 def test_a_prepare_that_fails_part_way_leaves_nothing_but_the_model(stride, tmp_path):
     with Job(drops_half_built_engines, 1, tmp_path, stride) as job:
+        assert job.end_of(0) == (0, "")
+
+
+def releases_all(swap_dir):
+    """The models and optimizers are kept. Exit then meets activations that are still away."""
+
+    def used(early):
+        model, optimizer = offload(Net(depth=1), CPU, swap_dir, "ram", update_in_backward=early)
+        with model.head.register_forward_hook(run_out_of_memory), suppress(torch.OutOfMemoryError):
+            model(*data)
+        train(model, optimizer, data * 2, clip=math.inf)
+        spill = optimizer._engine.headroom.spill
+        assert spill.most_nbytes
+        fastoffload.release(model)
+        return weakref.ref(spill), model, optimizer
+
+    warnings.filterwarnings("ignore", "fastoffload. the GPU is short")
+    data, patch = batches(1, CPU, shape=(1, 6)), pytest.MonkeyPatch()
+    share_updates(patch)
+    spill_activations(patch)
+    used(early=False)
+    before, kept = resources(), [used(early) for early in (False, True)]
+    # A model's weights keep their device, with its two copy threads.
+    expected = before[0], before[1] + 2 * len(kept), before[2]
+    until(lambda: resources() == expected, f"{expected} descriptors, threads and mappings", 10)
+    assert [spill() for spill, *_ in kept] == [None, None]
+    kept.clear()
+    until(lambda: resources() == before, f"{before} descriptors, threads and mappings", 10)
+    return offload(Net(depth=1), CPU, swap_dir, "ram")[0](*data)
+
+
+def test_a_release_leaves_nothing_of_a_spill_or_of_a_shared_or_early_update(tmp_path):
+    with Job(releases_all, 1, tmp_path) as job:
         assert job.end_of(0) == (0, "")

@@ -156,11 +156,17 @@ def test_the_fuzzer_starts_from_a_call_that_works_for_every_function(tmp_path):
             os.close(made)
 
 
-def test_memory_lives_as_long_as_the_core_may_touch_it(tmp_path):
+def piece(weight, first=0, count=COUNT, **others):
+    names = ("low", "exp_avg", "exp_avg_sq", "grad", "scales")
+    return first, count, weight, *map(others.get, names)
+
+
+@pytest.mark.parametrize(("name", "value_of"), [("put_weight", lambda x: x), ("check_in", piece)])
+def test_memory_lives_as_long_as_the_core_may_touch_it(name, value_of, tmp_path):
     calls = valid_calls(tmp_path)
     pipeline, slot = calls["traffic"][0], torch.ones(COUNT)
     lent, home = weakref.ref(slot), weakref.ref(calls["rehome"][2][2][2])
-    _native.put_weight(pipeline, [0], [slot], None)
+    getattr(_native, name)(pipeline, [0], [value_of(slot)], None)
     del calls, slot
     gc.collect()
     assert lent() is not None
@@ -170,8 +176,18 @@ def test_memory_lives_as_long_as_the_core_may_touch_it(tmp_path):
 
     _native.close_pipeline(pipeline)
     assert home() is None
-    with pytest.raises(fastoffload.EngineError, match="released"):
-        _native.update(pipeline, [0], [ADAM], None)
+
+
+def test_a_closed_pipeline_refuses_all_work(tmp_path):
+    calls = valid_calls(tmp_path)
+    (pipeline,) = calls.pop("close_pipeline")
+    _native.close_pipeline(pipeline)
+    uses = [name for name, arguments in calls.items() if arguments and arguments[0] is pipeline]
+    assert {"check_out", "check_in", "update"} < set(uses)
+    no_work = {"abandon", "rehome", "traffic", "take_spans", "is_busy", "grad_sum_squares"}
+    for name in set(uses) - no_work:
+        with pytest.raises(fastoffload.EngineError, match="released"):
+            getattr(_native, name)(*calls[name])
 
 
 @pytest.mark.parametrize(
@@ -187,3 +203,29 @@ def test_memory_lives_as_long_as_the_core_may_touch_it(tmp_path):
 def test_memory_that_does_not_fit_is_refused(slot, words, tmp_path):
     with pytest.raises((TypeError, ValueError), match=re.escape(words)):
         _native.fetch(valid_calls(tmp_path)["traffic"][0], [0], [slot], None)
+
+
+@pytest.mark.parametrize("name", ["check_out", "check_in"])
+def test_a_piece_that_breaks_a_rule_is_refused_and_moves_nothing(name, tmp_path):
+    calls, slot = valid_calls(tmp_path), torch.ones(COUNT)
+    pipeline, home = calls["traffic"][0], calls["rehome"][2][2][2]
+    for tensors, pieces, words in [
+        ([0], [piece(slot, count=COUNT + 1)], "past the tensor's end"),
+        ([0], [piece(slot, first=1 << 19, count=0)], "past the tensor's end"),
+        ([0], [piece(slot, first=(1 << 64) - (1 << 19), count=1 << 19)], "past the tensor's end"),
+        ([0], [piece(slot, first=1, count=COUNT - 1)], "multiple of"),
+        ([0], [piece(slot, count=COUNT - 1, exp_avg_sq=slot)], "multiple of"),  # It is in swap.
+        ([0], [piece(slot, low=slot)], "tensor lacks"),
+        ([0], [piece(slot, scales=slot)], "tensor lacks"),
+        ([0], [piece(slot, grad=(slot, 4))], "11996 bytes cannot hold"),
+        ([0], [piece(slot, exp_avg=slot.half())], "6000 bytes cannot hold"),
+        ([0], [piece(slot)[:-1]], "six places"),
+        ([1], [piece(slot)], "no tensor 1"),
+        ([0, 0], [piece(slot)] * 2, "no tensor"),
+        ([0], [], "0 values for 1 tensors"),
+        ([], [], "no tensor"),
+    ]:
+        with pytest.raises(REFUSALS, match=words):
+            getattr(_native, name)(pipeline, tensors, pieces, None)
+    _native.wait(pipeline)
+    assert (_native.traffic(pipeline), slot.sum(), home.sum()) == ((0, 0, 0, 0), COUNT, 0)

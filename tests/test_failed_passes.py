@@ -1,7 +1,9 @@
 """An error or an interrupt in forward or backward leaves the engine usable."""
 
 import collections
+import io
 import itertools
+import math
 import sys
 from contextlib import suppress
 
@@ -13,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastoffload
 import rank_support
 from checkpoint_support import whole_state
-from fastoffload._engine import line
+from fastoffload._engine import device_update, line, spill
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.wire import Wire
+from features import spill_activations
 from launch import launch
 from mishaps import InterruptAt, ignores_late_scopes
 from support import PLACEMENTS, Net, assert_same_bits, batches, offload, train
@@ -99,6 +102,90 @@ def test_no_moment_of_a_pass_is_unsafe(failure, placement, reentrant, tmp_path, 
     count = fails_then_trains(failure, 1, placement, reentrant, CPU, tmp_path)
     record_property("moments", count)
     assert count > 30
+
+
+def strides(*quick):
+    """For each of the two failures: a sample, and every moment."""
+    failures = (OutOfMemoryAt, InterruptAt)
+    every = [pytest.param(each, 1, marks=pytest.mark.slow) for each in failures]
+    return pytest.mark.parametrize(
+        ("failure", "stride"), [*zip(failures, quick, strict=True), *every]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
+@pytest.mark.parametrize("reentrant", [None, False, pytest.param(True, marks=pytest.mark.slow)])
+@strides(7, 257)
+def test_a_failed_pass_that_spills_changes_no_later_bit(
+    failure, stride, reentrant, tmp_path, monkeypatch
+):
+    def trained(*pair):
+        return train(*pair, data[1:]), whole_state(*pair)
+
+    net, data = Net(width=16, depth=1, reentrant=reentrant), batches(2, CPU, shape=(1, 6))
+    expected = trained(*offload(net, CPU, tmp_path, "ram"))
+    spill_activations(monkeypatch)
+    for nth in itertools.count(0, stride):
+        model, optimizer = offload(net, CPU, tmp_path, "ram")  # Its first pass makes the pools.
+        chance, spilling = failure(nth), optimizer._engine.headroom.spill
+        with suppress(failure.error), chance:
+            model(data[0]).backward()
+        optimizer.zero_grad()
+        assert_same_bits(trained(model, optimizer), expected)
+        assert spilling.nbytes == 0, nth
+        if failure is OutOfMemoryAt:
+            assert len(spilling.free_pages) == len(spilling._pools) * spill._POOL_PAGES > 0, nth
+        if chance.left >= 0:
+            break
+    assert spilling.most_nbytes and nth > 5 * stride
+
+
+@pytest.mark.parametrize("placement", ["part-swap", "device-state"])
+@strides(7, 211)
+def test_a_failed_pass_that_updates_leaves_a_whole_step_or_refuses(
+    failure, stride, placement, tmp_path, monkeypatch
+):
+    net, data = Net(width=16, depth=1), batches(2, CPU, shape=(1, 6))
+    reference, states = offload(net, CPU, tmp_path, "ram"), []
+    for batch in (*data, data[1]):
+        train(*reference, [batch], clip=math.inf)
+        states.append(whole_state(*reference))
+    monkeypatch.setitem(device_update.LEAST_COUNT, "cpu", 1000)  # Only the embedding.
+    endings = collections.Counter()
+    for nth in itertools.count(0, stride):
+        model, optimizer = offload(net, CPU, tmp_path, placement, update_in_backward=True)
+        train(model, optimizer, data[:1], clip=math.inf)
+        chance = failure(nth)
+        with suppress(failure.error), chance:
+            model(data[1]).backward()
+        endings[goes_on_or_refuses(model, optimizer, data[1:], states, tmp_path / "saved")] += 1
+        if chance.left >= 0:
+            break
+    assert endings.keys() == {"not begun", "refused", "finished"}
+
+
+def goes_on_or_refuses(model, optimizer, data, states, folder):
+    """`states` are those before the step that failed, after it, and after another."""
+    optimizer.zero_grad()
+    try:
+        found = whole_state(model, optimizer)
+    except fastoffload.EngineError:
+        for use in (
+            optimizer.step,
+            lambda: train(model, optimizer, data, clip=math.inf),
+            lambda: fastoffload.save_checkpoint(folder, model, optimizer),
+            lambda: torch.save(model.state_dict(), io.BytesIO()),
+            lambda: torch.save(optimizer.state_dict(), io.BytesIO()),
+        ):
+            with pytest.raises(fastoffload.EngineError, match="resume from the last checkpoint"):
+                use()
+        return "refused"
+    is_finished = int(found["embed.weight/step"] == 2)
+    assert_same_bits(found, states[is_finished])
+    optimizer.step()
+    train(model, optimizer, data, clip=math.inf)
+    assert_same_bits(whole_state(model, optimizer), states[is_finished + 1])
+    return "finished" if is_finished else "not begun"
 
 
 def fail_in_layers(swap_dir):

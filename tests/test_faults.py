@@ -4,6 +4,7 @@ import copy
 import errno
 import gc
 import itertools
+import math
 import os
 import threading
 import warnings
@@ -17,6 +18,7 @@ import faulty_core
 from checkpoint_support import whole_state
 from fastoffload import _native, errors
 from fastoffload._engine import homes
+from features import share_updates, spill_activations
 from support import Net, adamw, assert_same_bits, batches, budget, train
 
 CPU = torch.device("cpu")
@@ -31,6 +33,13 @@ FAULTS = [
     ("cuda", CUDA_OUT_OF_MEMORY),
     ("cuda", CUDA_LAUNCH_FAILED),
 ]
+# A placement that each can work in, and the kinds of call that it makes there.
+FEATURES = {
+    "shared": ("ram", ["cuda"]),
+    "spill": ("ram", ["call", "cuda"]),
+    "early": ("all-swap", ["transfer", "cuda"]),
+}
+FEATURE_KINDS = [(name, kind) for name, (_, kinds) in FEATURES.items() for kind in kinds]
 
 
 @pytest.fixture
@@ -67,9 +76,10 @@ def arm(controls, kind, code, nth, persistent):
 class Run:
     """Two steps, each saved, and a third in a new engine that resumes."""
 
-    def __init__(self, folder, placement, backend):
+    def __init__(self, folder, placement, backend, loop=None, **settings):
         self.checkpoint = folder / "checkpoint"
-        settings = {"io_backend": backend, "swap_queue_depth": 2, "threads": 1}
+        self.loop = loop or {"accumulate": 2}
+        settings |= {"io_backend": backend, "swap_queue_depth": 2, "threads": 1}
         self.config = budget(placement, START, CPU, folder / "swap", torch.bfloat16, **settings)
         self.engine = None
         self.saved_steps = 0
@@ -82,7 +92,7 @@ class Run:
         )
 
     def step(self, index):
-        train(*self.engine, DATA[2 * index : 2 * index + 2], accumulate=2)
+        train(*self.engine, DATA[2 * index :][: self.loop["accumulate"]], **self.loop)
 
     def whole(self):
         self.start()
@@ -105,8 +115,8 @@ def steps_in(state):
     return int(max((value for key, value in state.items() if key.endswith("/step")), default=0))
 
 
-def unbroken_states(folder):
-    run = Run(folder, "ram", "auto")
+def unbroken_states(folder, loop=None):
+    run = Run(folder, "ram", "auto", loop)
     run.start()
     states = [whole_state(*run.engine)]
     for index in range(3):
@@ -158,7 +168,7 @@ def try_one(controls, run, expected, fault):
     retried = kind == "transfer" and code in (-errno.EINTR, -errno.EAGAIN, SHORT)
     if message is None:
         assert_same_bits(final, expected[3])
-        assert told or retried or not fired
+        assert retried or not fired or any("GPU is short" not in line for line in told)
         return "went on" if fired else None
     assert fired and (persistent or not retried) and code != SHORT, message
     assert "; " in message or ". " in message, f"no remedy in: {message}"
@@ -171,18 +181,18 @@ def try_one(controls, run, expected, fault):
     return "stopped"
 
 
-def sweep(controls, tmp_path, placement, backend, faults):
+def sweep(controls, tmp_path, placement, backend, faults, expected=None, **settings):
     """Each of `faults` is a kind, a code, which call and whether it persists."""
-    expected = unbroken_states(tmp_path)
+    expected = expected or unbroken_states(tmp_path)
     before, endings = descriptors_and_threads(), Counter()
     for index, fault in enumerate(faults):
         (folder := tmp_path / str(index)).mkdir()
         try:
-            ending = try_one(controls, Run(folder, placement, backend), expected, fault)
+            ending = try_one(controls, Run(folder, placement, backend, **settings), expected, fault)
             assert descriptors_and_threads() == before
             assert controls.fake_os_live_resources() == controls.mock_cuda_live_resources() == 0
             assert set(os.listdir(folder)) <= {"swap", "checkpoint", "late"}
-            assert os.listdir(folder / "swap") == []
+            assert list(folder.glob("swap/*")) == []
         except BaseException:
             print(f"under the fault {fault}")
             raise
@@ -192,11 +202,45 @@ def sweep(controls, tmp_path, placement, backend, faults):
     return endings
 
 
+def sample(kind, stride):
+    codes = itertools.cycle(code for each, code in FAULTS if each == kind)
+    return ((kind, next(codes), 1 + turn * stride, turn % 4 > 1) for turn in itertools.count())
+
+
 @pytest.mark.parametrize(("kind", "stride"), [("call", 9), ("transfer", 17), ("cuda", 41)])
 def test_a_sample_of_faults(kind, stride, controls, tmp_path):
-    codes = itertools.cycle(code for each, code in FAULTS if each == kind)
-    faults = ((kind, next(codes), 1 + turn * stride, turn % 4 > 1) for turn in itertools.count())
-    assert sweep(controls, tmp_path, "part-swap", "auto", faults)["stopped"] > 2
+    assert sweep(controls, tmp_path, "part-swap", "auto", sample(kind, stride))["stopped"] > 2
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("feature", "kind", "stride"),
+    [
+        ("shared", "cuda", 71),
+        ("spill", "call", 13),
+        ("spill", "cuda", 97),
+        ("early", "transfer", 37),
+        *(pytest.param(*each, 1, marks=pytest.mark.slow) for each in FEATURE_KINDS),
+    ],
+)
+def test_faults_in_other_ways_of_training(feature, kind, stride, controls, tmp_path, monkeypatch):
+    """The bits to expect come from the usual way."""
+    loop = {"accumulate": 1, "clip": math.inf if feature == "early" else 0.5}
+    expected, moves = unbroken_states(tmp_path, loop), Counter()
+
+    def check_in(*args, real=_native.check_in):
+        moves["in"] += 1
+        real(*args)
+
+    monkeypatch.setattr(_native, "check_in", check_in)
+    if feature != "early":
+        {"shared": share_updates, "spill": spill_activations}[feature](monkeypatch)
+    settings = {"loop": loop, "update_in_backward": feature == "early"}
+    placement, faults = FEATURES[feature][0], sample(kind, stride)
+    endings = sweep(controls, tmp_path, placement, "auto", faults, expected, **settings)
+    print(dict(endings))
+    assert endings["stopped"] > 2
+    assert bool(moves) == (feature != "early")
 
 
 @pytest.mark.slow

@@ -22,8 +22,9 @@ from torch import nn
 
 import fastoffload
 import mutations
-from checkpoint_support import CPU, whole_state
-from support import offload, train
+from checkpoint_support import CPU, make_trainer, whole_state
+from fastoffload._engine.engine import Engine
+from support import offload, tiny_gpt2, train, weights_of
 
 MANIFEST, WEIGHTS, EXTRA = "fastoffload.json", "model.safetensors", "extra.json"
 STATE, INDEX = "optimizer/state-00001-of-00001.safetensors", f"{WEIGHTS}.index.json"
@@ -491,3 +492,45 @@ def test_an_adapter_that_does_not_fit_changes_nothing(change, named, tmp_path):
     with pytest.raises(fastoffload.ConfigError, match=named):
         fastoffload.load_checkpoint(tmp_path / "saved", pair[0])
     assert_equal_values(whole_state(*pair), before)
+
+
+def test_a_forged_limit_on_groups_is_refused_or_only_sizes_them(tmp_path, monkeypatch):
+    def trainer(**settings):
+        model = tiny_gpt2(n_layer=1, n_embd=4, n_head=1)
+        return make_trainer(model, tmp_path, "ram", gradient_accumulation_steps=4, **settings)
+
+    def resume(resumed, **saved):
+        forged = {
+            "fastoffload_settings.json": json.dumps({"micro_batch_group": 4} | saved).encode()
+        }
+        for name, data in sealed(files | forged).items():
+            (path / name).write_bytes(data)
+        groups.clear()
+        resumed.train(str(path))
+        return [size for size in groups if size > 1]
+
+    def recorded(engine, steps, model, real=Engine.run_group):
+        groups.append(len(steps))
+        return real(engine, steps, model)
+
+    trainer(max_steps=1).train()
+    path, groups = tmp_path / "out" / "checkpoint-1", []
+    files = {n: (path / n).read_bytes() for n in json.loads((path / MANIFEST).read_text())["files"]}
+    monkeypatch.setattr(Engine, "run_group", recorded)
+    for value in (0, -1, 0.5, 256.0, float("inf"), float("nan"), "256", None, True, [256], {}):
+        refusing = trainer(max_steps=2)
+        before = weights_of(refusing.model)
+        with pytest.raises(fastoffload.ConfigError, match=f"{path}.*no valid group_elements"):
+            resume(refusing, group_elements=value)
+        assert_equal_values(weights_of(refusing.model), before)
+    # A micro-batch has 64 elements.
+    for value, sizes in [
+        (1, []),
+        (127, []),
+        (128, [2, 2]),
+        (255, [2, 2]),
+        (256, [4]),
+        (9**99, [4]),
+    ]:
+        assert resume(trainer(max_steps=2), group_elements=value) == sizes, value
+    assert resume(trainer(max_steps=2), group_elements=9**99, micro_batch_group=9**99) == [4]
