@@ -1,17 +1,21 @@
 """Groups of micro-batches that turn themselves on."""
 
+import functools
 import json
 from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 import fastoffload
 from checkpoint_support import state_of
 from fastoffload._engine import group_choice, turns
 from fastoffload._engine.engine import Engine
+from fastoffload._hf import group_size
 from fastoffload._planning import hardware
+from launch import launch
 from mishaps import run_out_of_memory
 from small_gpu import SmallGpu
 from support import arguments, assert_same_bits, logged, tiny_gpt2, token_dataset
@@ -35,7 +39,15 @@ def groups(monkeypatch):
 
 @pytest.fixture
 def make(device, tmp_path, monkeypatch):
-    """A Trainer whose gradients must cross a link that is slow beside its compute."""
+    return maker(device, tmp_path, monkeypatch)
+
+
+def trust_this_file(monkeypatch):
+    monkeypatch.setattr(group_size, "_KNOWN_PACKAGES", {__name__, *group_size._KNOWN_PACKAGES})
+
+
+def maker(device, tmp_path, monkeypatch):
+    """Of a Trainer whose gradients must cross a link that is slow beside its compute."""
     shape = {"n_layer": 12, "n_embd": 1024} if device.type == "cuda" else {"n_layer": 12}
     total = 12 * sum(param.numel() for param in tiny_gpt2(**shape).parameters())
     gpu = SmallGpu(device, monkeypatch, total)
@@ -99,7 +111,8 @@ class Watcher(transformers.TrainerCallback):
 
 
 @pytest.mark.parametrize(
-    "foreign", ["loss", "batches", "module hook", "parameter hook", "callback", "saving"]
+    "foreign",
+    ["loss", "batches", "module hook", "parameter hook", "callback", "saving", "global", "wraps"],
 )
 @on_cpu
 def test_they_stay_off_beside_code_that_is_not_known(make, groups, foreign):
@@ -111,9 +124,46 @@ def test_they_stay_off_beside_code_that_is_not_known(make, groups, foreign):
         trainer.model.transformer.wpe.weight.register_hook(lambda _: None)
     elif foreign == "callback":
         trainer.add_callback(Watcher())
-    with torch.autograd.graph.save_on_cpu() if foreign == "saving" else nullcontext():
+    elif foreign == "wraps":
+        layer = trainer.model.transformer.h[1]
+        forward = layer.forward
+        layer.forward = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    around = {
+        "saving": torch.autograd.graph.save_on_cpu,
+        "global": lambda: torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+    }
+    with around.get(foreign, nullcontext)():
         trainer.train()
     assert groups == []
+
+
+class HookForEachStep(transformers.TrainerCallback):
+    def on_step_begin(self, *args, model, **kwargs):
+        self.hook = model.transformer.h[1].register_forward_hook(lambda *_: None)
+
+    def on_step_end(self, *args, **kwargs):
+        self.hook.remove()
+
+
+@on_cpu
+def test_they_stop_for_code_that_comes_after_the_choice(make, groups):
+    trainer = make()
+    trainer.add_callback(HookForEachStep())
+    with pytest.warns(UserWarning, match="one at a time from here on. The step now runs code"):
+        trainer.train()
+    assert set(groups) == {1}
+
+
+@pytest.mark.parametrize("kind", ["opt", "llama"])
+@on_cpu
+def test_transformers_own_wrappers_are_known(device, tmp_path, kind):
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 300}
+    config = transformers.AutoConfig.for_model(kind, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    args = arguments(tmp_path, device, max_steps=1, bf16=True, gradient_checkpointing=True)
+    trainer = fastoffload.Trainer(model, args, train_dataset=token_dataset())
+    trainer.train()
+    assert group_size.is_safe(trainer, trainer.training_step)
 
 
 @on_cpu
@@ -126,7 +176,9 @@ def test_longer_batches_form_smaller_groups(make, groups):
 
 
 @pytest.mark.parametrize("cause", ["sets 'last_mean'", "out of memory"])
-def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, cause):
+def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, monkeypatch, cause):
+    trust_this_file(monkeypatch)
+
     def run(group):
         trainer = make(group=group)
         for module in trainer.model.modules():
@@ -139,7 +191,6 @@ def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, ca
             elif turns.current() and turns.current().index == 2:
                 run_out_of_memory()
 
-        keep.__module__ = "transformers.models.gpt2"
         trainer.model.transformer.h[1].mlp.register_forward_hook(keep)
         trainer.train()
         fastoffload.release(trainer.model)
@@ -149,3 +200,46 @@ def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, ca
         actual = run(None)
     assert [size for size in groups if size > 1] == [4]
     assert actual == run(1)
+
+
+def fail_a_group_in_backward_of(module):
+    def fail(_):
+        if turns.current():
+            run_out_of_memory()
+
+    def arm(_, inputs, output):
+        output.register_hook(fail)
+
+    module.register_forward_hook(arm)
+
+
+@on_cpu
+def test_one_that_cannot_be_redone_names_the_setting(make, monkeypatch):
+    trust_this_file(monkeypatch)
+    trainer = make()
+    fail_a_group_in_backward_of(trainer.model.transformer.h[1].mlp)
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)^CUDA out.*Set micro_batch_group=1"):
+        trainer.train()
+
+
+def one_rank_gives_up(folder):
+    monkeypatch = pytest.MonkeyPatch()
+    trust_this_file(monkeypatch)
+    make, norms = maker(torch.device("cpu"), folder, monkeypatch), []
+    for group in (1, None):
+        trainer = make(group=group, save_strategy="steps", save_steps=1)
+        for module in trainer.model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0
+        if dist.get_rank() == 1:
+            fail_a_group_in_backward_of(trainer.model.transformer.ln_f)
+        trainer.train()
+        norms.append(logged(trainer, "grad_norm"))
+        fastoffload.release(trainer.model)
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
+
+
+def test_one_rank_may_give_up_alone_and_the_next_checkpoint_knows(tmp_path):
+    launch(one_rank_gives_up, 2, tmp_path)
+    saved = tmp_path.glob("out/*/fastoffload_settings.json")
+    assert [path.parent.name for path in saved] == ["checkpoint-1"]

@@ -97,8 +97,14 @@ class Reducer:
     @contextmanager
     def as_one_pass(self) -> Iterator[None]:
         """For gradients that are added from outside autograd, which would tell of their end."""
-        self._watched_pass = _GROUP_PASS
-        yield
+        self._watched_pass, started_count = _GROUP_PASS, self._wire.started_count
+        try:
+            yield
+        except BaseException:
+            is_untouched = not self._held and self._wire.started_count == started_count
+            if is_untouched and self._watched_pass == _GROUP_PASS:  # So it can be run again.
+                self._watched_pass = -1
+            raise
         self._backward_ended()
 
     def settle(self) -> None:

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,18 @@ from fastoffload.config import Config
 
 _SETTING, _LIMIT = "micro_batch_group", "group_elements"
 _FILE_NAME = "fastoffload_settings.json"
-_KNOWN_PACKAGES = {"torch", "transformers", "peft", "accelerate", "fastoffload"}
+# transformers wraps its attention modules with `kernels`.
+_KNOWN_PACKAGES = {"torch", "transformers", "kernels", "peft", "accelerate", "fastoffload"}
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def _code_of_a_step(trainer: Any) -> Iterator[object]:
-    yield from (trainer.training_step, trainer.compute_loss, trainer._prepare_inputs)
+def _code_of_a_step(trainer: Any, training_step: object) -> Iterator[object]:
+    yield from (training_step, trainer.compute_loss, trainer._prepare_inputs)
     yield trainer.get_batch_samples
     yield from filter(None, [trainer.compute_loss_func])
     yield from (callback.on_substep_end for callback in trainer.callback_handler.callbacks)
+    for kind in _MODULE_HOOKS:
+        yield from getattr(torch.nn.modules.module, f"_global{kind}").values()
     for module in trainer.model.modules():
         yield module.forward
         yield from (hook for kind in _MODULE_HOOKS for hook in getattr(module, kind).values())
@@ -38,13 +42,23 @@ def _code_of_a_step(trainer: Any) -> Iterator[object]:
         yield from (hook for kind in hooks if kind for hook in kind.values())
 
 
-def _is_safe(trainer: Any) -> bool:
+def _is_known(code: Any) -> bool:
+    """functools.wraps copies `__module__`, so each layer is judged by where it was written."""
+    if isinstance(code, partial):
+        return _is_known(code.func)
+    origin = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
+    package = origin.partition(".")[0]
+    if (inner := getattr(code, "__wrapped__", None)) is None:
+        return package in _KNOWN_PACKAGES
+    return (package in _KNOWN_PACKAGES or package in sys.stdlib_module_names) and _is_known(inner)
+
+
+def is_safe(trainer: Any, training_step: object) -> bool:
     """Other code may keep a micro-batch's values where the engine cannot see them shared."""
     modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
     if modes or scope.hooks_are_set():  # They would not reach the threads of a group.
         return False
-    origins = (getattr(getattr(f, "func", f), "__module__", "") for f in _code_of_a_step(trainer))
-    return all(str(origin).partition(".")[0] in _KNOWN_PACKAGES for origin in origins)
+    return all(map(_is_known, _code_of_a_step(trainer, training_step)))
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:
@@ -81,11 +95,14 @@ class GroupSize:
     def end_step(self, trainer: Any, *, verbose: bool) -> None:
         """On every rank. Only the first step chooses, so that every checkpoint has the choice."""
         if self.most is not None:
+            if self.elements:  # One rank may have given up alone, and another saves the size.
+                self.most = min(Ranks.current().gather(self.most))
             return
         engine, batches, self._first_batches = trainer.optimizer._engine, self._first_batches, ()
         counts = [t.numel() for b in batches for t in _tensors(b) if not t.is_floating_point()]
         best = group_choice.best_size(engine, len(batches), max(counts, default=1))
-        self.most = min(engine.ranks.gather(best if best > 1 and _is_safe(trainer) else 1))
+        is_wanted = best > 1 and is_safe(trainer, trainer.training_step)
+        self.most = min(engine.ranks.gather(best if is_wanted else 1))
         if self.most == 1:
             return
         self.elements = self.most * max(engine.ranks.gather(_elements(batches)))

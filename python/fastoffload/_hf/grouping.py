@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastoffload._engine import group
 from fastoffload._hf import hooks
-from fastoffload._hf.group_size import GroupSize
+from fastoffload._hf.group_size import GroupSize, is_safe
 from fastoffload.errors import UnsupportedError
 
 _NAME = "training_step"
@@ -54,7 +54,18 @@ class GroupedSteps:
             self.remove_from(self._trainer)
         return self._losses.popleft()
 
+    def _give_up(self, cause: str) -> None:
+        """On a size that was chosen, which nobody asked for."""
+        warnings.warn(
+            f"fastoffload: micro-batches run one at a time from here on. {cause}.", stacklevel=3
+        )
+        self._size = self._sizing.most = 1
+
     def _run_group(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        is_chosen = self._sizing.elements and min(self._size, len(self._batches)) > 1
+        # A callback may add a hook for this step alone.
+        if is_chosen and not is_safe(self._trainer, self._step):
+            self._give_up("The step now runs code that may keep a value of one of them")
         batches = list(self._batches)[: self._size]
         steps = [partial(self._step, model, batch, *args, **kwargs) for batch in batches]
         engine, before = self._trainer.optimizer._engine, dict(vars(self._trainer))
@@ -62,15 +73,15 @@ class GroupedSteps:
         try:
             losses: list[Any] = engine.run_group(steps, model)
         except (UnsupportedError, torch.OutOfMemoryError) as error:
-            # Nobody asked for a group that was chosen, and one that left no gradient can be redone.
-            is_chosen = len(steps) > 1 and self._sizing.elements
-            if not is_chosen or engine.gradient_count != gradient_count:
+            if not is_chosen or len(steps) == 1:
                 raise
-            cause = str(error).partition(". ")[0]
-            warnings.warn(
-                f"fastoffload: micro-batches run one at a time from here on. {cause}.", stacklevel=2
-            )
-            self._size = self._sizing.most = 1
+            if engine.gradient_count != gradient_count:  # Only without one can it be redone.
+                error.args = (
+                    f"{error}\nfastoffload: micro_batch_group='auto' ran {len(steps)} "
+                    "micro-batches together. Set micro_batch_group=1.",
+                )
+                raise
+            self._give_up(str(error).partition(". ")[0])
             losses = []
         if not losses:  # Outside the handler, which holds the activations of the whole group.
             return [steps[0]()]
