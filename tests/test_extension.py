@@ -219,6 +219,7 @@ def test_a_piece_that_breaks_a_rule_is_refused_and_moves_nothing(name, tmp_path)
         ([0], [piece(slot, scales=slot)], "tensor lacks"),
         ([0], [piece(slot, grad=(slot, 4))], "11996 bytes cannot hold"),
         ([0], [piece(slot, exp_avg=slot.half())], "6000 bytes cannot hold"),
+        ([0], [piece(slot, exp_avg=torch.empty(0))], "0 bytes cannot hold"),
         ([0], [piece(slot)[:-1]], "six places"),
         ([1], [piece(slot)], "no tensor 1"),
         ([0, 0], [piece(slot)] * 2, "no tensor"),

@@ -93,6 +93,7 @@ static void check_memory(const call *c)
 typedef struct piece {
     uint64_t first, count;
     fo_py_memory places[FO_ARRAY_COUNT];
+    bool is_given[FO_ARRAY_COUNT]; /* An empty tensor has address 0, as None has. */
 } piece;
 
 static int to_piece(PyObject *tuple, void *out)
@@ -104,8 +105,11 @@ static int to_piece(PyObject *tuple, void *out)
     }
     bool parsed = fo_py_to_u64(PyTuple_GetItem(tuple, 0), &p->first) &&
                   fo_py_to_u64(PyTuple_GetItem(tuple, 1), &p->count);
-    for (Py_ssize_t i = 0; parsed && i < FO_ARRAY_COUNT; i++)
-        parsed = fo_py_to_memory(PyTuple_GetItem(tuple, 2 + i), &p->places[i]);
+    for (Py_ssize_t i = 0; parsed && i < FO_ARRAY_COUNT; i++) {
+        PyObject *place = PyTuple_GetItem(tuple, 2 + i);
+        p->is_given[i] = place != Py_None;
+        parsed = fo_py_to_memory(place, &p->places[i]);
+    }
     return parsed;
 }
 
@@ -113,7 +117,7 @@ static void check_piece(const call *c)
 {
     const piece *p = c->values;
     for (size_t i = 0; c->count && i < FO_ARRAY_COUNT; i++)
-        if (p->places[i].address && !has_room(c, c->tensors[0], i, p->count, &p->places[i]))
+        if (p->is_given[i] && !has_room(c, c->tensors[0], i, p->count, &p->places[i]))
             return;
 }
 
