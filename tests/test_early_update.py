@@ -89,6 +89,22 @@ def test_a_loop_that_accumulates_or_clips_is_refused(tmp_path, loop, cause):
         train(*offload(Net(), CPU, tmp_path, **EARLY), batches(2, CPU), **{"clip": math.inf} | loop)
 
 
+@pytest.mark.parametrize(
+    ("meddle", "cause"),
+    [
+        (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1), "read or set after"),
+        (lambda model, _: setattr(model.embed.weight, "grad", None), "read or set after"),
+        (lambda _, optimizer: optimizer.param_groups[0].update(lr=1), "a rate or a group changed"),
+    ],
+)
+def test_what_would_come_too_late_to_count_is_refused(tmp_path, meddle, cause):
+    model, optimizer = offload(Net(), CPU, tmp_path, **EARLY)
+    model(batches(1, CPU)[0]).backward()
+    with pytest.raises(fastoffload.UnsupportedError, match=cause):
+        meddle(model, optimizer)
+        optimizer.step()
+
+
 class Twice(nn.Module):
     """Its first layer's weight is read again after autograd has finished its gradient."""
 
@@ -100,13 +116,15 @@ class Twice(nn.Module):
         shared = self.layers[0]
         if self.how == "detached":
             x = self.layers[1](x) @ shared.weight.detach()
+        elif self.how == "data":
+            x = self.layers[1](x) @ shared.weight.data
         else:
             x = checkpoint(shared, self.layers[1](x), use_reentrant=True)
         return shared(self.layers[3](self.layers[2](x))).sum()
 
 
 @pytest.mark.parametrize("placement", ["ram", "device"])
-@pytest.mark.parametrize("how", ["detached", "reentrant"])
+@pytest.mark.parametrize("how", ["detached", "data", "reentrant"])
 def test_no_pass_reads_a_weight_that_was_updated_too_early(tmp_path, how, placement):
     model, _ = offload(Twice(how), CPU, tmp_path, placement, **EARLY)
     with pytest.raises(RuntimeError, match=r"used again|modified by an inplace"):

@@ -74,6 +74,18 @@ def test_a_failed_pass_changes_no_later_bit(
     assert fails_then_trains(failure, stride, placement, reentrant, device, tmp_path, first) > 2
 
 
+@pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
+def test_a_pass_that_is_interrupted_as_it_begins_does_not_hide_the_next(tmp_path, monkeypatch):
+    spill_activations(monkeypatch)
+    data = batches(1, CPU)
+    for nth in range(30):
+        model, optimizer = offload(Net(width=16, depth=1), CPU, tmp_path, "ram")
+        with pytest.raises(KeyboardInterrupt), InterruptAt(nth):
+            model(*data)
+        model(*data)
+        assert optimizer._engine.headroom.spill.most_nbytes, nth
+
+
 @pytest.mark.parametrize("hook", ["_filled", "_fold_gradient"])
 def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
     def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
@@ -133,8 +145,7 @@ def test_a_failed_pass_that_spills_changes_no_later_bit(
         optimizer.zero_grad()
         assert_same_bits(trained(model, optimizer), expected)
         assert spilling.nbytes == 0, nth
-        if failure is OutOfMemoryAt:
-            assert len(spilling.free_pages) == len(spilling._pools) * spill._POOL_PAGES > 0, nth
+        assert len(spilling.free_pages) == len(spilling._pools) * spill._POOL_PAGES > 0, nth
         if chance.left >= 0:
             break
     assert spilling.most_nbytes and nth > 5 * stride
@@ -166,7 +177,8 @@ def test_a_failed_pass_that_updates_leaves_a_whole_step_or_refuses(
 
 def goes_on_or_refuses(model, optimizer, data, states, folder):
     """`states` are those before the step that failed, after it, and after another."""
-    optimizer.zero_grad()
+    with suppress(fastoffload.UnsupportedError):  # Too late, if the pass had finished.
+        optimizer.zero_grad()
     try:
         found = whole_state(model, optimizer)
     except fastoffload.EngineError:

@@ -15,6 +15,7 @@ from fastoffload import EngineError
 from fastoffload._checkpoint import filling
 from fastoffload._checkpoint.homes import State
 from fastoffload._engine import device_adam, device_update, uninterrupted
+from features import share_updates
 from launch import launch
 from mishaps import press_ctrl_c, run_out_of_memory
 from support import Net, assert_same_bits, batches, offload, train
@@ -171,3 +172,15 @@ def test_the_other_ranks_cannot_save_what_one_left_half_updated(tmp_path):
     first, second = launch(_one_rank_breaks_off, 2, tmp_path)
     assert "another rank" in first
     assert "broke off" in second
+
+
+def test_ctrl_c_leaves_the_rest_of_a_shared_update_to_the_cpu(tmp_path, monkeypatch):
+    data, reference = batches(1, CPU), offload(Net(), CPU, tmp_path, "ram")
+    train(*reference, data)
+    share_updates(monkeypatch)
+    model, optimizer = offload(Net(), CPU, tmp_path, "ram")
+    before_call(monkeypatch, device_adam, "update", 1, press_ctrl_c)
+    before_call(monkeypatch, device_adam, "update", device_update._TURNS + 1, run_out_of_memory)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, optimizer, data)
+    assert_same_bits(whole_state(model, optimizer), whole_state(*reference))

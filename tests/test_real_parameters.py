@@ -4,6 +4,8 @@ import copy
 import io
 import multiprocessing
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -191,6 +193,22 @@ def test_a_norm_that_goes_with_either_device_is_otherwise_a_plain_tensor(device)
     norm += 1
     assert (f"{norm:.2f}", repr(norm)) == ("3.00", repr(torch.tensor(3.0, device=device)))
     assert b"fastoffload" not in pickle.dumps(norm)
+    learnt = nn.Parameter(norm)
+    (learnt * learnt).backward()
+    assert learnt.grad == 6
+    assert norm.unsqueeze_(0).shape == norm.shape == (1,)
+
+
+def test_threads_may_run_one_model_that_is_all_on_the_device(tmp_path):
+    cpu, usual = torch.device("cpu"), sys.getswitchinterval()
+    (model, _), (batch,) = offload(Net(), cpu, tmp_path, "device"), batches(1, cpu)
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            losses = set(pool.map(torch.no_grad()(lambda x: model(x).item()), [batch] * 600))
+    finally:
+        sys.setswitchinterval(usual)
+    assert losses == {Net()(batch).item()}
 
 
 def shrink(module, _):

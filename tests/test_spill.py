@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 import fastoffload
 from fastoffload._engine import spill
+from features import spill_activations
 from small_gpu import SmallGpu
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
 
@@ -109,3 +111,25 @@ def test_an_edit_of_a_spilled_tensor_is_refused_as_autograd_would(job):
     kept[0].detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Awkward(nn.Module):
+    """It saves a lazy conjugate, and parts of one storage that are then edited in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.cell = nn.Linear(32, 32), nn.GRUCell(32, 32)
+
+    def forward(self, x):
+        first, second = torch.fft.rfft(self.mix(x)), torch.fft.rfft(self.mix(x * x))
+        return self.cell(torch.fft.irfft(first * second.conj()) / 8, self.mix(x)).square().sum()
+
+
+def test_tensors_that_are_more_than_their_bytes_give_torchs_gradients(tmp_path, monkeypatch):
+    spill_activations(monkeypatch)
+    reference, x = Awkward(), torch.randn(16, 32)
+    model, optimizer = offload(reference, torch.device("cpu"), tmp_path, "ram")
+    for each in (reference, model):
+        each(x).backward()
+    assert optimizer._engine.headroom.spill.most_nbytes
+    assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))

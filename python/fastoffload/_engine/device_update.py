@@ -5,7 +5,8 @@ tensors take turns, so that both directions of the link work while the GPU does.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,13 @@ _TURNS = 4
 # A piece must outlast the launch of its kernels, which busy workers make several times slower.
 _PIECE_NBYTES = 384 * MIB
 _LEAST_ROOM_TO_SHARE = 128 * MIB
+
+
+class Share(NamedTuple):
+    """Asks the GPU to take some of the state in RAM too."""
+
+    lead: float  # It stops this many seconds before the core would.
+    is_called_off: Callable[[], bool]  # The core then gets the rest, so that the step can return.
 
 
 def _away(entry: Entry) -> list[Array]:
@@ -58,22 +66,23 @@ def _update_tensor(pipeline: Pipeline, entry: Entry, adam: AdamStep, room: int) 
 
 
 def update(
-    pipeline: Pipeline, steps: Mapping[Entry, AdamStep], room: int, lead: float | None = None
+    pipeline: Pipeline, steps: Mapping[Entry, AdamStep], room: int, share: Share | None = None
 ) -> None:
     """Do the GPU's part within `room` bytes, and leave the rest to the core.
 
-    `steps` are in forward order. With a `lead`, the GPU takes a share of the state in RAM too, and
-    stops that many seconds before the core would.
+    `steps` are in forward order.
     """
     least = LEAST_COUNT.get(pipeline.device.type, float("inf"))
     large = [entry for entry in steps if entry.shape.numel() >= least]
     resident = [entry for entry in large if set(_away(entry)) <= {Array.WEIGHT}]
     # A disk is slower than either processor, so there the GPU could only delay the forward pass.
-    may_share = lead is not None and not pipeline.uses_swap and room >= _LEAST_ROOM_TO_SHARE
-    split = Split(pipeline, steps, resident, large if may_share else (), lead or 0)
+    may_share = share and not pipeline.uses_swap and room >= _LEAST_ROOM_TO_SHARE
+    split = Split(pipeline, steps, resident, large if may_share else (), share.lead if share else 0)
     turns: deque[Iterator[None]] = deque()
     with pipeline.stalls.on("gpu_update"), torch.no_grad():
         while True:
+            if share and share.is_called_off():
+                split.leave_rest_to_cpu()
             split.feed_cpu()
             while len(turns) < _TURNS and (entry := split.take_for_gpu()):
                 turns.appendleft(_update_tensor(pipeline, entry, steps[entry], room))

@@ -6,6 +6,7 @@ before the step. The first is refused at the start, and the second when it happe
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from fastoffload._engine import device_update, scope
 from fastoffload._engine.entry import Entry, Home
+from fastoffload._engine.homes import ANY_NODE
 from fastoffload._engine.pipeline import AdamStep
 from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._planning.layout import Array, Tier
@@ -24,7 +26,6 @@ from fastoffload.errors import EngineError, UnsupportedError
 if TYPE_CHECKING:
     from fastoffload._engine.engine import Engine
 
-_ANY_NODE = -1
 # An entry's step, and the counter that then gains 1. None if the optimizer has dropped the entry.
 Planner = Callable[[Entry], tuple[AdamStep, torch.Tensor] | None]
 
@@ -43,6 +44,7 @@ class EarlyUpdate:
         self._borrowed: deque[Entry] = deque()  # The core still reads their gradients.
         self._borrowed_nbytes = 0
         self._is_open = False  # A backward pass has updated some tensors, and has not ended.
+        self._lock = threading.Lock()  # Autograd has a thread for the GPU and one for the CPU.
 
     def check_unused(self, entry: Entry) -> None:
         if entry in self.norms:
@@ -52,8 +54,17 @@ class EarlyUpdate:
                 "gradient accumulation or under a reentrant checkpoint that shares it"
             )
 
+    def check_gradient_unapplied(self, entry: Entry) -> None:
+        if entry in self.norms and not self._broke_off():  # A handler may call zero_grad().
+            raise refusal(
+                f"the gradient of {entry.name} is read or set after its update, as in clipping"
+            )
+
+    def _broke_off(self) -> bool:
+        return self._is_open and not scope.in_backward()
+
     def check_finished(self) -> None:
-        if self._is_open and not scope.in_backward():
+        if self._broke_off():
             raise EngineError(
                 "A backward pass broke off under update_in_backward=True, so the model is half "
                 "updated and can be neither trained nor saved. Load it again, and resume from the "
@@ -63,6 +74,10 @@ class EarlyUpdate:
     def take(self, entry: Entry, grad: torch.Tensor) -> None:
         if not scope.in_backward():
             raise refusal(f"the gradient of {entry.name} does not come from backward()")
+        with self._lock:
+            self._apply(entry, grad)
+
+    def _apply(self, entry: Entry, grad: torch.Tensor) -> None:
         self.check_unused(entry)
         planner = self._planner()
         if not (planned := planner and planner(entry)):
@@ -77,7 +92,7 @@ class EarlyUpdate:
             scope.at_end_of_backward(self._end_backward)
         self.norms[entry] = torch.linalg.vector_norm(grad, dtype=torch.float32)
         with uninterrupted(), engine.pipeline.indivisible("an optimizer step"):
-            entry.homes[Array.GRAD] = Home(grad, Tier.DEVICE, _ANY_NODE, grad.data_ptr())
+            entry.homes[Array.GRAD] = Home(grad, Tier.DEVICE, ANY_NODE, grad.data_ptr())
             self._borrowed.append(entry)
             self._borrowed_nbytes += grad.nbytes
             engine.pipeline.rehome([entry])

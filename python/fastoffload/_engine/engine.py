@@ -95,29 +95,33 @@ class Engine:
         if self.early:
             self.early.check_unused(entry)
         weights = self.weights
-        if weights.here != (entry.block, scope.backward_id()):
+        at_hand = weights.at_hand  # Once, since threads may share a model that is all resident.
+        if weights.here != (entry.block, scope.backward_id()) or entry not in at_hand:
             weights.reach(entry.block)
             if self.headroom and self.headroom.watching:
                 self.headroom.visit(entry)
-            weights.take_up(entry.block)
+            at_hand = weights.take_up(entry.block)
         with DisableTorchFunctionSubclass():
             tracked = torch.is_grad_enabled() and entry.param.requires_grad
-            weight = self._tracked(entry) if tracked else weights.at_hand[entry].detach()
-        return stand_in(entry.param, weight, partial(weights.assume_edited, entry))
+            weight = self._tracked(entry, at_hand) if tracked else at_hand[entry].detach()
+        made = stand_in(entry.param, weight, partial(weights.assume_edited, entry))
+        if self.early:
+            made.may_change_in_backward = True
+        return made
 
-    def _tracked(self, entry: Entry) -> torch.Tensor:
+    def _tracked(self, entry: Entry, at_hand: Mapping[Entry, torch.Tensor]) -> torch.Tensor:
         """A call into autograd costs more than a kernel launch, so neighbours share one.
 
         Each read still has an output of its own, so the sums do not depend on who shares.
         """
-        weights = self.weights
-        if (weight := weights.grafted.get(entry)) is None:
-            bundle = [entry] if entry in weights.grafted else self._bundles[entry]
+        grafted = self.weights.grafted
+        if (weight := grafted.get(entry)) is None:
+            bundle = [entry] if entry in grafted else self._bundles[entry]
             bundle = [each for each in bundle if each.param.requires_grad]
-            made = graft([weights.at_hand[e] for e in bundle], map(self.sinks.of, bundle))
-            weights.grafted.update(zip(bundle, made, strict=True))
+            made = graft([at_hand[each] for each in bundle], map(self.sinks.of, bundle))
+            grafted.update(zip(bundle, made, strict=True))
             weight = made[bundle.index(entry)]
-        weights.grafted[entry] = None
+        grafted[entry] = None
         return weight
 
     def take_gradient(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
@@ -176,7 +180,7 @@ class Engine:
     def update(
         self, steps: Mapping[Entry, AdamStep | None], counters: Iterable[torch.Tensor]
     ) -> None:
-        """Start the update and return. Whatever needs a weight waits for that weight.
+        """Do the GPU's part, and start the core's. Whatever needs a weight waits for that weight.
 
         None stands for the step of a tensor that another rank owns. `counters` each gain 1.
         """
@@ -186,16 +190,17 @@ class Engine:
         self.weights.forget_all()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
         mine = {entry: step for entry in order if (step := steps[entry])}
-        room = self.plan.outbox_nbytes + (self.headroom.nbytes if self.headroom else 0)
+        room = self.plan.outbox_nbytes + (self.headroom.unused_nbytes() if self.headroom else 0)
         forward_seconds = (time.monotonic() - self._backward_began) / _BACKWARD_OVER_FORWARD
-        lead = forward_seconds if self._trial.begin() else None
+        shares = self._trial.begin()
         indivisible = partial(self.pipeline.indivisible, "an optimizer step")
-        with uninterrupted(), ExitStack() as begun:
+        with uninterrupted() as is_interrupted, ExitStack() as begun:
+            share = device_update.Share(forward_seconds, is_interrupted) if shares else None
             # Until the ranks have met, a failure harms nothing. After it, the pipeline must fail
             # before they are told that the weights are written.
             with self._changing("taking a step", order), indivisible():
                 begun.enter_context(indivisible())
-                device_update.update(self.pipeline, mine, room, lead)
+                device_update.update(self.pipeline, mine, room, share)
             for counter in counters:
                 counter.add_(1)
             self._first_to_arrive = None

@@ -96,7 +96,13 @@ class Headroom:
     def nbytes(self) -> int:
         return self._room.activations
 
+    def unused_nbytes(self) -> int:
+        """Of the room, between passes. Something may stay in it, as a teacher model does."""
+        free = self._total - self._gauge.allocated() - self._engine.plan.outbox_nbytes
+        return max(min(self.nbytes, free), 0)
+
     def begin_pass(self, inputs: tuple[Sequence[Any], Mapping[str, Any]]) -> None:
+        self.spill.reclaim()
         size, before = Size.of(*inputs), self._in_use()
         if self._measured and (turn := turns.current()) and turn.index:
             size, before = size.beside(self._measured[0]), self._measured[1]  # A group is one pass.
@@ -177,6 +183,7 @@ class Headroom:
 
     def before_step(self) -> None:
         self._end_pass()
+        self.spill.reclaim()
         self._engine.weights.keep_extra(0)
         if self._highest is None or not self._room.from_evidence:
             self.require_state()

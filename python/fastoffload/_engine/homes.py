@@ -25,7 +25,7 @@ from fastoffload._planning.layout import (
 from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
-_ANY_NODE = -1
+ANY_NODE = -1
 _HOST_DEVICE = -1
 
 # A pool is the unit of NUMA placement, of pinning (which fails for very large ranges on some
@@ -50,7 +50,7 @@ class Extent(NamedTuple):
     storage: torch.UntypedStorage
     tier: Tier
     address: int
-    node: int = _ANY_NODE
+    node: int = ANY_NODE
     swap: _native.Swap | None = None
 
     def cut(self, sizes: Sequence[int]) -> Iterator[Extent]:
@@ -125,7 +125,7 @@ class Homes:
     ) -> tuple[_native.Pool, Extent]:
         node = _native.place(self._topology, _native.device_node(self.device), nbytes)
         if not populate:
-            node = _ANY_NODE  # The rank that touches it first has chosen.
+            node = ANY_NODE  # The rank that touches it first has chosen.
         workers = self.workers if populate else None
         pool = _native.create_pool(nbytes, node, workers, self.device, shared_fd)
         base = _native.pool_base(pool)

@@ -58,9 +58,10 @@ class _Passes(threading.local):
 
     @contextmanager
     def outermost(self, inputs: Any) -> Iterator[None]:
-        self.inside, outer = True, scope.thread.spill
+        outer = scope.thread.spill
         headroom = None if scope.in_backward() else self.headroom
         try:
+            self.inside = True
             if headroom:
                 headroom.begin_pass(inputs)
                 scope.thread.spill = headroom.spill

@@ -48,6 +48,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._loss_is_scaled = False
         self._loss_watch = LossWatch()
         self._groups: dict[torch.Tensor, dict[str, Any]] = {}  # During an update in backward.
+        self._early_rules: list[AdamStep] = []  # Those of the groups when it began.
         if adam.state:
             self.load_state_dict(adam.state_dict())
             adam.state.clear()
@@ -108,12 +109,15 @@ class OffloadOptimizer(torch.optim.Optimizer):
         return torch.tensor(norm, dtype=torch.float32, device="cpu")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Start the update and return. In fp16, a gradient that overflowed skips it."""
+        """Start the update; its CPU part runs on. In fp16, a gradient that overflowed skips it."""
         with torch.enable_grad():
             loss = closure() if closure else None
         self._engine.gradients.settle()
-        if self._engine.early:
-            self._engine.early.end_step()
+        if early := self._engine.early:
+            was_applied = bool(early.norms)
+            early.end_step()
+            if was_applied and self._rules() != self._early_rules:
+                raise early_update.refusal("a rate or a group changed between backward and step()")
         if self._engine.weights.timeline:
             self._engine.weights.timeline.end_step()
         if self._engine.headroom:
@@ -142,9 +146,13 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._views.adopt(entry, state)
         return adam_step(group, int(state["step"]) + 1, grad_scale, decoupled), state["step"]
 
+    def _rules(self) -> list[AdamStep]:
+        return [adam_step(group, 1, 1.0, decoupled=False) for group in self.param_groups]
+
     def _plan_early(self, entry: Entry) -> tuple[AdamStep, torch.Tensor] | None:
         if not (self._engine.early and self._engine.early.norms):
             self._groups = {p: group for group in self.param_groups for p in group["params"]}
+            self._early_rules = self._rules()
         if (group := self._groups.get(entry.param)) is None:
             return None
         check_group(group)

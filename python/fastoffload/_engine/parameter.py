@@ -74,6 +74,8 @@ class OffloadedParameter(Guarded, nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         engine, entry, _ = vars(self)[LINK]
+        if engine.early:
+            engine.early.check_gradient_unapplied(entry)
         if not engine.gradients.exists(entry):
             if not scope.in_backward():  # Module.zero_grad() will not come to the setter.
                 engine.sinks.drop_stray(entry)
@@ -84,6 +86,8 @@ class OffloadedParameter(Guarded, nn.Parameter):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         engine, entry, _ = vars(self)[LINK]
+        if engine.early:
+            engine.early.check_gradient_unapplied(entry)
         link = Link(engine, entry, Array.GRAD)
         if value is not None:
             if _describe(value) != _describe(self):

@@ -49,24 +49,34 @@ def _wait(pages: list[_Page]) -> None:
         _native.wait(page.pipeline, (page.tensor,))
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Its bytes and geometry are all there is to it, and one version counter watches them all.
+
+    The parts from unsafe_chunk() share a storage, and each has a counter of its own.
+    """
+    whole = tensor if tensor._base is None else tensor._base
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return not is_lazy and whole.nbytes == tensor.untyped_storage().nbytes()
+
+
 class _Copy:
-    """Of one storage. Its pages are free again when the graph lets go of it."""
+    """Of one storage. Its pages can be reclaimed once the graph has let go of it."""
 
     def __init__(self, spill: Spill, pages: list[_Page], nbytes: int, version: int) -> None:
         self.version = version
         self.before: Callable[[], _Copy | None] = lambda: None
-        self._spill, self._pages, self._nbytes = spill, pages, nbytes
+        self.pages = pages
+        self._spill, self._nbytes = spill, nbytes
         self._data: Tensor | None = None
-        spill.nbytes += nbytes
 
-    def __del__(self) -> None:
-        self._spill.free_pages += self._pages
-        self._spill.nbytes -= self._nbytes * (self._data is None)
+    @property
+    def away_nbytes(self) -> int:
+        return self._nbytes if self._data is None else 0
 
     def send_for(self) -> Tensor:
         if self._data is None:
             data = torch.empty(self._nbytes, dtype=torch.uint8, device=self._spill.device)
-            _move(_native.check_out, self._pages, data)
+            _move(_native.check_out, self.pages, data)
             self._data = data
             self._spill.nbytes -= self._nbytes
         return self._data
@@ -75,7 +85,7 @@ class _Copy:
         data = self.send_for()
         if before := self.before():
             before.send_for()
-        _wait(self._pages)
+        _wait(self.pages)
         return data
 
 
@@ -107,15 +117,27 @@ class Spill:
         self.lacks_ram = False
         self.free_pages: list[_Page] = []
         self._homes = homes
-        self._pools: list[_native.Pipeline] = []
+        self._pools: list[list[_Page]] = []
+        self._copies: list[weakref.ref[_Copy]] = []
         self._staging: _native.Pool | None = None
         self._spare_ram = cache(spare_ram)
         self._leaving: deque[list[_Page]] = deque()
         self._last: dict[int, Callable[[], _Copy | None]] = {}  # By micro-batch of the group.
 
+    def reclaim(self) -> None:
+        """Counts afresh from the copies that live. A destructor would swallow a Ctrl-C, and lose
+        its pages to it."""
+        if not self._pools:
+            return
+        copies = [copy for ref in self._copies if (copy := ref())]
+        taken = {page for copy in copies for page in copy.pages}
+        self.free_pages = [page for pool in self._pools for page in pool if page not in taken]
+        self.nbytes = sum(copy.away_nbytes for copy in copies)
+        self._copies = [weakref.ref(copy) for copy in copies]
+
     def begin_pass(self) -> None:
-        for pipeline in self._pools:  # Which gives back what a failed pass had lent.
-            _native.wait(pipeline)
+        for pool in self._pools:  # Which gives back what a failed pass had lent.
+            _native.wait(pool[0].pipeline)
         self.wanted, self.most_nbytes = 0, self.nbytes
 
     def finish_leaving(self) -> None:
@@ -126,7 +148,7 @@ class Spill:
         """None if it is to stay."""
         if len(self._leaving) >= _LEAVING_AT_ONCE:
             _wait(self._leaving.popleft())
-        if not (tensor.requires_grad and tensor.device == self.device):
+        if not (tensor.requires_grad and tensor.device == self.device and _is_plain(tensor)):
             return None
         storage = tensor.untyped_storage()
         copy = getattr(storage, _COPY, lambda: None)()
@@ -144,6 +166,8 @@ class Spill:
                 return None
         pages = [self.free_pages.pop() for _ in range(count)]
         copy = _Copy(self, pages, storage.nbytes(), tensor._version)
+        self._copies.append(weakref.ref(copy))
+        self.nbytes += copy.away_nbytes
         self._leaving.append(pages)
         _move(_native.check_in, pages, tensor.new_empty(0, dtype=torch.uint8).set_(storage))
         member = turn.index if (turn := turns.current()) else 0
@@ -173,6 +197,6 @@ class Spill:
         pipeline = _native.create_pipeline(
             tensors, names, homes.workers, homes.device, self._staging, 0, 0, None, 0, 1
         )
-        self._pools.append(pipeline)
-        self.free_pages += [_Page(pipeline, index) for index in range(count)]
+        self._pools.append([_Page(pipeline, index) for index in range(count)])
+        self.free_pages += self._pools[-1]
         return True

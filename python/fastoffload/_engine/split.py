@@ -71,6 +71,9 @@ class Split:
             self._queued_count += batch[-1].shape.numel()
         self._submit(batch)
 
+    def leave_rest_to_cpu(self) -> None:
+        self._submit([self._pop() for _ in range(len(self._open))])
+
     def take_for_gpu(self) -> Entry | None:
         """None: every tensor has been given to one or the other."""
         if self._for_gpu:

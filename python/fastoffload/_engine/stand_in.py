@@ -1,7 +1,7 @@
 """What a module hands out for a parameter during forward and backward."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,12 @@ class StandIn(Tensor):
 
     param: nn.Parameter
     on_escape: Callable[[], None]
+    may_change_in_backward = False  # Autograd must then notice that through `.data` too.
 
     @property
     def data(self) -> Tensor:
         self.on_escape()  # An edit through `.data` bumps no version counter, so assume one.
-        return super().data
+        return self.detach() if self.may_change_in_backward else super().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -60,8 +61,8 @@ def graft(weights: Iterable[Tensor], sinks: Iterable[Tensor]) -> tuple[Tensor, .
     return _Graft.apply(aliases, *sinks)  # type: ignore[no-untyped-call,no-any-return]
 
 
-def stand_in(param: nn.Parameter, weight: Tensor, on_escape: Callable[[], None]) -> Tensor:
+def stand_in(param: nn.Parameter, weight: Tensor, on_escape: Callable[[], None]) -> StandIn:
     """Takes over `weight`, a tensor of its own."""
     weight.__class__ = StandIn
     vars(weight).update(param=param, on_escape=on_escape)
-    return weight
+    return cast("StandIn", weight)

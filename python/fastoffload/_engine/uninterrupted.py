@@ -3,7 +3,7 @@
 import _thread
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -11,11 +11,14 @@ GRACE_SECONDS = 1.0
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """SIGINT takes effect after this block, or at the next one, or after GRACE_SECONDS."""
+def uninterrupted() -> Iterator[Callable[[], bool]]:
+    """SIGINT takes effect after this block, or at the next one, or after GRACE_SECONDS.
+
+    Yields what tells whether one is waiting.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
+        yield lambda: False
         return
     reminder: threading.Timer | None = None
     is_owed = has_ended = False
@@ -35,7 +38,7 @@ def uninterrupted() -> Iterator[None]:
 
     signal.signal(signal.SIGINT, hold_back)
     try:
-        yield
+        yield lambda: is_owed
     finally:
         has_ended = True
         if reminder:

@@ -117,17 +117,18 @@ class Weights:
         if self.timeline:
             self.timeline.visit(block)
 
-    def take_up(self, index: int) -> None:
+    def take_up(self, index: int) -> dict[Entry, torch.Tensor]:
         """Have the current weights of a block that was reached `at_hand`, outside autograd."""
         self._first_use.setdefault(index)
         block = self._blocks[index]
         if block.resident:
             self._await(index)
-            self.at_hand = {entry: entry.weight for entry in block.entries}
+            weights = {entry: entry.weight for entry in block.entries}
         else:
             self._slot(index)
-            self.at_hand = self._slots[index].views
-        self.here = index, scope.backward_id()
+            weights = self._slots[index].views
+        self.at_hand, self.here = weights, (index, scope.backward_id())
+        return weights
 
     def _leave(self) -> None:
         self.here, self.at_hand, self.grafted = None, {}, {}

@@ -183,6 +183,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """It would not fit. The plan decides what goes there."""
 
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """Trainer would read each `.grad` to see, and an update in backward has left none."""
+        return False
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with explaining_lost_ranks():
             return super().train(*args, **kwargs)
