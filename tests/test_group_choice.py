@@ -125,9 +125,9 @@ def test_they_stay_off_beside_code_that_is_not_known(make, groups, foreign):
     elif foreign == "callback":
         trainer.add_callback(Watcher())
     elif foreign == "wraps":
-        layer = trainer.model.transformer.h[1]
-        forward = layer.forward
-        layer.forward = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+        mlp = trainer.model.transformer.h[1].mlp
+        forward = mlp.forward
+        mlp.forward = functools.wraps(forward)(lambda hidden: 2 * forward(hidden))
     around = {
         "saving": torch.autograd.graph.save_on_cpu,
         "global": lambda: torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
