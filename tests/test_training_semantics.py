@@ -56,6 +56,14 @@ def test_a_checkpoint_outside_the_model_still_recomputes(device, tmp_path):
     assert calls == ["forward", "backward", "forward"] * 2
 
 
+def test_hooks_of_the_users_own_may_save_the_tensors(device, tmp_path):
+    def loss_of(model, batch):
+        with torch.autograd.graph.save_on_cpu():
+            return model(batch)
+
+    compare(Net(), device, tmp_path, loss_of=loss_of, steps=3)
+
+
 def test_groups_schedules_and_l2_decay(device, tmp_path):
     def make(model):
         matrices = [p for p in model.parameters() if p.ndim == 2]
