@@ -58,7 +58,8 @@ ON_DEVICE = [("device", {"threads": 3, "isa": "portable"}), ("device-state", {})
     ("job", "others"),
     [
         pytest.param("tiny-gpt2", SWAPPED + ON_DEVICE, id="tiny-gpt2"),
-        pytest.param("tiny-t5", SWAPPED + ON_DEVICE, id="tiny-t5"),
+        pytest.param("tiny-t5", SWAPPED[-1:], id="tiny-t5"),
+        pytest.param("tiny-t5", SWAPPED + ON_DEVICE, id="tiny-t5-all", marks=slow),
         pytest.param("pretrained-t5-small", SWAPPED, id="pretrained-t5-small-all", marks=slow),
         pytest.param("pretrained-gpt2", SWAPPED, id="pretrained-gpt2-all", marks=slow),
     ],

@@ -60,7 +60,11 @@ LAUNCHERS = {  # A command for each machine.
 
 
 @pytest.mark.parametrize(
-    "launcher", [pytest.param("torchrun", marks=pytest.mark.slow), "accelerate", "nnodes"]
+    "launcher",
+    [
+        "accelerate",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("torchrun", "nnodes")),
+    ],
 )
 def test_ranks_train_generate_unevenly_and_end_apart(launcher, tmp_path):
     stock = tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)

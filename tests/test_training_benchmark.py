@@ -483,6 +483,7 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, remedy, capsy
     assert remedy in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(tmp_path):
     path = tmp_path / "out.json"
     arguments = [
@@ -553,6 +554,7 @@ def run_row(row, path, *flags):
     return json.loads(path.read_text())["systems"]
 
 
+@pytest.mark.slow
 def test_row_b_loads_trains_and_saves_on_two_ranks(tmp_path):
     ours = run_row("b", tmp_path / "b.json", "--systems=fastoffload")["fastoffload"]
     assert len(ours["losses"]) == 3
