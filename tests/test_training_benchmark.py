@@ -1,6 +1,7 @@
 """The training benchmark: its floor, its budget, its limits, and a tiny run of the whole."""
 
 import dataclasses
+import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -24,6 +25,11 @@ from bench.training.progress import Result  # noqa: E402
 from bench.training.shapes import SHAPES  # noqa: E402
 from bench.training.sizes import GIB, MIB  # noqa: E402
 from bench.training.supervisor import supervise  # noqa: E402
+
+needs_transformers_5 = pytest.mark.skipif(
+    importlib.metadata.version("transformers").startswith("4."),
+    reason="the benchmark's models need transformers 5",
+)
 
 GB = 10**9
 RATES = Rates(ram=100, h2d=50, d2h=50, both=80, swap=2, reduction=4)
@@ -484,6 +490,7 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, remedy, capsy
 
 
 @pytest.mark.slow
+@needs_transformers_5
 def test_fastoffload_trains_a_tiny_model_from_the_same_weights_as_compute(tmp_path):
     path = tmp_path / "out.json"
     arguments = [
@@ -518,6 +525,7 @@ def run_tiny_suite(folder, *jobs):
     return [json.loads((folder / f"{name}.json").read_text())["systems"] for name in names]
 
 
+@needs_transformers_5
 def test_preloaded_systems_accumulate_and_swap_under_trainer(tmp_path):
     accumulate, disk = run_tiny_suite(
         tmp_path,
@@ -538,6 +546,7 @@ def test_preloaded_systems_accumulate_and_swap_under_trainer(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+@needs_transformers_5
 def test_deepspeed_under_trainer_has_fastoffloads_losses(tmp_path):
     for systems in run_tiny_suite(tmp_path, "reference-trainer", "accumulate", "disk"):
         peer = systems["fastoffload"]["peer"]
@@ -555,6 +564,7 @@ def run_row(row, path, *flags):
 
 
 @pytest.mark.slow
+@needs_transformers_5
 def test_row_b_loads_trains_and_saves_on_two_ranks(tmp_path):
     ours = run_row("b", tmp_path / "b.json", "--systems=fastoffload")["fastoffload"]
     assert len(ours["losses"]) == 3
@@ -565,6 +575,7 @@ def test_row_b_loads_trains_and_saves_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
+@needs_transformers_5
 def test_row_a_follows_stock_ddp(tmp_path):
     flags = [
         f"--swap-dir={tmp_path}",
@@ -581,6 +592,7 @@ def test_row_a_follows_stock_ddp(tmp_path):
 
 
 @pytest.mark.slow
+@needs_transformers_5
 def test_row_c_from_drawn_weights_has_the_losses_of_row_b_from_its_checkpoint(tmp_path):
     run_row("b", tmp_path / "b.json", "--systems=fastoffload")
     flags = ["--no-load", f"--swap-dir={tmp_path}", f"--compare={tmp_path / 'b.json'}"]
