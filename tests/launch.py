@@ -1,6 +1,7 @@
 """Running a function on several ranks of this machine, over loopback."""
 
 import ctypes
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -114,6 +115,7 @@ def _run_script(environment, call, errors):
     _become_rank(environment)
     multiprocessing.set_start_method("fork", force=True)  # For data loaders, as in a script.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(signal.SIGUSR2, file=2)
     code = 0
     try:
         if int(environment["WORLD_SIZE"]) > 1:
@@ -169,9 +171,16 @@ class Job:
     def end_of(self, rank, seconds=HANG_SECONDS):
         """Its exit code, and all that it wrote to stderr."""
         self._processes[rank].join(seconds)
-        errors = self._errors[rank].read_text()
-        assert not self.is_running(rank), f"rank {rank} still runs after {seconds} s\n{errors}"
-        return self._processes[rank].exitcode, errors
+        assert not self.is_running(rank), f"rank {rank} runs after {seconds} s\n{self._stacks()}"
+        return self._processes[rank].exitcode, self._errors[rank].read_text()
+
+    def _stacks(self):
+        """Each rank's stderr, ending with where it and its children are now."""
+        for pid in sessions(self.pids):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR2)
+            time.sleep(0.5)
+        return "\n".join(f"rank {path.stem}:\n{path.read_text()}" for path in self._errors)
 
     def __enter__(self):
         return self
