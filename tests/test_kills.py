@@ -1,5 +1,6 @@
 """kill -9, of a two-rank Trainer job or of one rank, at any moment from its start to its end."""
 
+import multiprocessing
 import os
 import pickle
 import random
@@ -14,10 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.utils.data import DataLoader
 
 import fastoffload
 from checkpoint_support import CPU, state_of
-from fastoffload._engine import line
+from fastoffload._engine import line, orphans
 from fastoffload._engine.ranks import Ranks
 from launch import Job, sessions, until
 from rank_support import shared_budget
@@ -115,14 +117,14 @@ def assert_nothing_is_left(pids, folder, shared_before):
     assert list((folder / "swap").glob("*")) == []
     assert [path for path, _ in held_files() if path.startswith(str(folder))] == []
 
-    def orphans():  # Other tests have theirs open.
+    def unowned():  # Other tests have theirs open.
         with suppress(FileNotFoundError):
             new = [each for each in os.scandir("/dev/shm") if each.name not in shared_before]
             new = [each for each in new if not each.name.startswith(OF_LIBRARIES)]
             held = {inode for _, inode in held_files()} if new else ()
             return [each.name for each in new if each.inode() not in held]
 
-    until(lambda: orphans() == [], "/dev/shm to be as it was", STOP_SECONDS)
+    until(lambda: unowned() == [], "/dev/shm to be as it was", STOP_SECONDS)
 
 
 def reach(folder, index, delay, is_running):
@@ -204,6 +206,65 @@ def test_a_death_that_gloo_would_not_notice_stops_the_other_rank(script, cause):
         code, errors = ranks.end_of(0, STOP_SECONDS)
     assert code == 1
     assert cause in errors.splitlines()[-1]
+
+
+def dies_as_it_forks_a_worker(folder):
+    """torch's worker looks up its parent when it starts, and then watches the wrong one."""
+    rank = os.getpid()
+
+    def in_the_worker():
+        kill(rank)
+        until(lambda: os.getppid() != rank, "the rank to end")
+
+    if dist.get_rank() == 0:
+        os.register_at_fork(after_in_child=in_the_worker)
+    job(folder)
+
+
+def test_a_worker_that_starts_as_an_orphan_does_not_keep_the_other_rank_waiting(tmp_path):
+    shared_before = set(os.listdir("/dev/shm"))
+    with Job(dies_as_it_forks_a_worker, 2, tmp_path) as ranks:
+        code, errors = ranks.end_of(1, STOP_SECONDS)
+        assert code == 1
+        assert "lost the other ranks while in a collective of torch" in errors.splitlines()[-1]
+        assert_nothing_is_left(ranks.pids, tmp_path, shared_before)
+
+
+def dies_with_batches_unread(folder):
+    """torch's worker then waits for ever to write them into a full pipe."""
+    model = tiny_gpt2(n_layer=2)
+    config = shared_budget("all-swap", model, CPU, folder / "swap")
+    prepared = fastoffload.prepare(model, torch.optim.AdamW(model.parameters()), config, device=CPU)
+    batches = iter(DataLoader([bytes(1 << 20)] * 8, num_workers=2))
+    next(batches)
+    kill(os.getpid())
+    return prepared
+
+
+def test_workers_with_batches_unread_do_not_keep_the_swap_of_a_killed_job(tmp_path):
+    shared_before = set(os.listdir("/dev/shm"))
+    with Job(dies_with_batches_unread, 1, tmp_path) as ranks:
+        code, errors = ranks.end_of(0, STOP_SECONDS)
+        assert code == -signal.SIGKILL, errors
+        assert_nothing_is_left(ranks.pids, tmp_path, shared_before)
+
+
+def dies_with_a_child_that_is_no_daemon(folder):
+    parent = os.getpid()
+
+    def outlive():
+        until(lambda: os.getppid() != parent, "the parent to end")
+        time.sleep(4 * orphans._LOOK_SECONDS)
+        (folder / "outlived").touch()
+
+    fastoffload.prepare(Net(depth=1), None, device=CPU)
+    multiprocessing.Process(target=outlive).start()
+    kill(parent)
+
+
+def test_a_child_that_is_no_daemon_outlives_a_killed_job(tmp_path):
+    with Job(dies_with_a_child_that_is_no_daemon, 1, tmp_path):
+        until((tmp_path / "outlived").exists, "the child to finish", STOP_SECONDS)
 
 
 SCRIPT = f"""

@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fastoffload._engine.budgets import host_budget, touched_part
+from fastoffload._engine.orphans import end_workers_with_this_process
 from fastoffload._engine.paging import (
     CheckpointPages,
     MappedFiles,
@@ -142,6 +143,7 @@ class _Loader:
 @contextmanager
 def loading(config: Config | None = None) -> Iterator[None]:
     """Keep the parameters of every model built in this block within `config.host_memory`."""
+    end_workers_with_this_process()
     hook = register_module_parameter_registration_hook(_Loader(_or_default(config)).adopt)
     before = os.environ.get(_SYNCHRONOUS_LOAD)
     os.environ[_SYNCHRONOUS_LOAD] = "1"

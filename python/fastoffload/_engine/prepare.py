@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._engine import budgets, refusals, survey
+from fastoffload._engine import budgets, orphans, refusals, survey
 from fastoffload._engine.budgets import DeviceBudget, GpuCap
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
@@ -106,6 +106,7 @@ def _start(
     device: torch.device,
     micro_batches: int | None = None,
 ) -> Engine:
+    orphans.end_workers_with_this_process()
     ranks = Ranks.current()
     on_gpu = device.type == "cuda"
     with ranks.together():
