@@ -21,7 +21,7 @@ import fastoffload
 from checkpoint_support import CPU, state_of
 from fastoffload._engine import line, orphans
 from fastoffload._engine.ranks import Ranks
-from launch import Job, sessions, until
+from launch import HANG_SECONDS, Job, sessions, until
 from rank_support import shared_budget
 from support import Net, arguments, assert_same_bits, tiny_gpt2, token_dataset
 
@@ -265,6 +265,24 @@ def dies_with_a_child_that_is_no_daemon(folder):
 def test_a_child_that_is_no_daemon_outlives_a_killed_job(tmp_path):
     with Job(dies_with_a_child_that_is_no_daemon, 1, tmp_path):
         until((tmp_path / "outlived").exists, "the child to finish", STOP_SECONDS)
+
+
+LOADS_AT_IMPORT = """
+import sys
+from torch.utils.data import DataLoader
+import fastoffload
+with fastoffload.loading():
+    pass
+if __name__ == "__main__":
+    print(*map(int, DataLoader(range(3), num_workers=1, multiprocessing_context=sys.argv[1])))
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_the_worker_of_a_living_job_is_not_taken_for_an_orphan(method, tmp_path):
+    (tmp_path / "load.py").write_text(LOADS_AT_IMPORT)
+    command = [sys.executable, str(tmp_path / "load.py"), method]
+    assert subprocess.check_output(command, text=True, timeout=HANG_SECONDS) == "0 1 2\n"
 
 
 SCRIPT = f"""

@@ -16,21 +16,24 @@ import time
 _LOOK_SECONDS = 0.5
 
 
-def _end_after(parent: int | None) -> None:
+def _end_after(parent: int) -> None:
     # PR_SET_PDEATHSIG would fire when the thread that forked ends, with its process still alive.
     while os.getppid() == parent:
         time.sleep(_LOOK_SECONDS)
     os._exit(1)
 
 
-def _in_the_child(_: object) -> None:
-    """Only a daemon ends with its parent, as it does when the parent exits in order."""
-    parent = multiprocessing.parent_process()
-    if parent and multiprocessing.current_process().daemon:
-        threading.Thread(target=_end_after, args=(parent.pid,), daemon=True).start()
-
-
 @functools.cache
+def _end_workers_with(pid: int) -> None:
+    def in_the_child(_: object) -> None:
+        # A fork server's worker comes here if the script that it imports loads a model.
+        parent = multiprocessing.parent_process()
+        if parent and parent.pid == pid and multiprocessing.current_process().daemon:
+            threading.Thread(target=_end_after, args=(pid,), daemon=True).start()
+
+    multiprocessing.util.register_after_fork(sys.modules[__name__], in_the_child)
+
+
 def end_workers_with_this_process() -> None:
-    """Holds for the workers that multiprocessing forks from now on."""
-    multiprocessing.util.register_after_fork(sys.modules[__name__], _in_the_child)
+    """Holds for the daemons that multiprocessing forks from it, which an orderly exit ends too."""
+    _end_workers_with(os.getpid())
