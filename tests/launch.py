@@ -171,7 +171,7 @@ class Job:
     def end_of(self, rank, seconds=HANG_SECONDS):
         """Its exit code, and all that it wrote to stderr."""
         self._processes[rank].join(seconds)
-        assert not self.is_running(rank), f"rank {rank} runs after {seconds} s\n{self._stacks()}"
+        assert not self.is_running(rank), f"rank {rank} still runs after {seconds} s"
         return self._processes[rank].exitcode, self._errors[rank].read_text()
 
     def _stacks(self):
@@ -185,7 +185,9 @@ class Job:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        if failure is AssertionError:
+            sys.stderr.write(self._stacks())
         for process in self._processes:
             process.kill()
             process.join()
