@@ -299,7 +299,7 @@ FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_option
                                      fo_report *report);
 void fo_pipeline_destroy(fo_pipeline *pipeline); /* Finishes what was submitted. */
 
-/* The next ten calls submit work and return at once.
+/* The next twelve calls submit work and return at once.
  * Order:     work on one tensor runs in the order submitted, and no other order holds. Device
  *            memory is touched only after all that is now queued on `stream`, a CUstream.
  * Ownership: device memory named in a call is borrowed until fo_pipeline_wait() covers its tensor.
@@ -332,6 +332,13 @@ FO_MUST_CHECK int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uin
 /* Take the sum of squares of a gradient that the caller wrote in its home. */
 FO_MUST_CHECK int fo_pipeline_measure_grad(fo_pipeline *pipeline, size_t tensor, void *stream,
                                            fo_report *report);
+
+/* Those two for several tensors, which then cost the driver one event and not one each. */
+FO_MUST_CHECK int fo_pipeline_put_grads(fo_pipeline *pipeline, const size_t *tensors,
+                                        const uint64_t *addresses, size_t count, bool accumulate,
+                                        void *stream, fo_report *report);
+FO_MUST_CHECK int fo_pipeline_measure_grads(fo_pipeline *pipeline, const size_t *tensors,
+                                            size_t count, void *stream, fo_report *report);
 
 /* Read the swapped optimizer state that an update of `tensors` would need first, into up to half
  * of the staging buffers. This replaces what was read ahead before, so pass none before changing

@@ -45,7 +45,7 @@ def valid_calls(folder):
         **dict.fromkeys(("verify_swap_view", "seal_swap_view"), (swap, 4096, 9 << 12)),
         **dict.fromkeys(("split_master", "join_master"), (1, slot, half, low)),
         **dict.fromkeys(("fetch", "put_weight"), (pipeline, [0], [(slot, 0)], None)),
-        **dict.fromkeys(("put_grad", "add_grad"), (pipeline, (0,), (slot,), None)),
+        **dict.fromkeys(("put_grads", "add_grads"), (pipeline, [0], [slot], None)),
         **dict.fromkeys(("publish", "read_ahead", "wait"), (pipeline, [0])),
         **dict.fromkeys(("is_busy", "grad_sum_squares"), (pipeline, 0)),
         "rehome": (pipeline, 0, tensor),
@@ -62,7 +62,7 @@ def valid_calls(folder):
         "staging_nbytes": (COUNT,),
         "commons_nbytes": (1, 1),
         "create_pipeline": (*creation, None, 0, 1),
-        "measure_grad": (pipeline, (0,), None),
+        "measure_grads": (pipeline, [0], None),
         **dict.fromkeys(
             ("check_out", "check_in"),
             (
@@ -176,6 +176,18 @@ def test_memory_lives_as_long_as_the_core_may_touch_it(name, value_of, tmp_path)
 
     _native.close_pipeline(pipeline)
     assert home() is None
+
+
+def test_a_refused_wait_ends_no_loan(tmp_path):
+    pipeline, grad = valid_calls(tmp_path)["traffic"][0], torch.ones(COUNT)
+    lent = weakref.ref(grad)
+    _native.put_grads(pipeline, [0], [grad], None)
+    del grad
+    with pytest.raises(REFUSALS, match="no tensor 1"):
+        _native.wait(pipeline, [1, 0])
+    assert lent() is not None
+    _native.wait(pipeline, [0])
+    assert lent() is None
 
 
 def test_a_closed_pipeline_refuses_all_work(tmp_path):

@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastoffload
 import rank_support
 from checkpoint_support import whole_state
-from fastoffload._engine import device_update, line, spill
+from fastoffload._engine import device_update, line, sinks, spill
+from fastoffload._engine.gradients import Gradients
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.wire import Wire
 from features import spill_activations
@@ -86,13 +87,13 @@ def test_a_pass_that_is_interrupted_as_it_begins_does_not_hide_the_next(tmp_path
         assert optimizer._engine.headroom.spill.most_nbytes, nth
 
 
-@pytest.mark.parametrize("hook", ["_filled", "_fold_gradient"])
+@pytest.mark.parametrize("hook", [sinks._filled, sinks._Bypass.__call__, Gradients.send_gathered])
 def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
     def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
         return model(batch) + model.layers[0][1].weight.square().sum()
 
     def interrupt(frame, event, _):
-        if event == "call" and frame.f_code.co_name == hook:
+        if event == "call" and frame.f_code is hook.__code__:
             raise KeyboardInterrupt
 
     net, data = Net(width=16, depth=1), batches(1, CPU)

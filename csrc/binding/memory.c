@@ -3,6 +3,35 @@
 
 #include "base/util.h"
 
+/* Python caches a class's attributes only under interned names, and every gradient is asked. */
+typedef struct member {
+    const char *text;
+    PyObject *name;
+} member;
+
+static PyObject *get(PyObject *object, member *wanted)
+{
+    if (!wanted->name)
+        wanted->name = PyUnicode_InternFromString(wanted->text);
+    return wanted->name ? PyObject_GetAttr(object, wanted->name) : NULL;
+}
+
+static PyObject *call(PyObject *object, member *wanted)
+{
+    PyObject *method = get(object, wanted);
+    PyObject *result = method ? PyObject_CallNoArgs(method) : NULL;
+    Py_XDECREF(method);
+    return result;
+}
+
+static struct {
+    member data_ptr, is_contiguous, is_cpu, nbytes, untyped_storage;
+} members = {{"data_ptr", NULL},
+             {"is_contiguous", NULL},
+             {"is_cpu", NULL},
+             {"nbytes", NULL},
+             {"untyped_storage", NULL}};
+
 /* Whether `object` is of a class of `module`. If that was never imported, it cannot be. */
 static bool is_instance(PyObject *object, const char *module, const char *name)
 {
@@ -33,9 +62,9 @@ static bool is_backed(PyObject *tensor, const fo_py_memory *memory)
 {
     uint64_t start = 0;
     uint64_t nbytes = 0;
-    PyObject *storage = PyObject_CallMethod(tensor, "untyped_storage", NULL);
-    bool known = storage && take_u64(PyObject_CallMethod(storage, "data_ptr", NULL), &start) &&
-                 take_u64(PyObject_CallMethod(storage, "nbytes", NULL), &nbytes);
+    PyObject *storage = call(tensor, &members.untyped_storage);
+    bool known = storage && take_u64(call(storage, &members.data_ptr), &start) &&
+                 take_u64(call(storage, &members.nbytes), &nbytes);
     Py_XDECREF(storage);
     return known && start && memory->address >= start && memory->nbytes <= nbytes &&
            memory->address - start <= nbytes - memory->nbytes;
@@ -45,10 +74,10 @@ static bool describe_tensor(PyObject *tensor, fo_py_memory *out)
 {
     uint64_t contiguous = 0;
     uint64_t in_ram = 0;
-    if (!take_u64(PyObject_CallMethod(tensor, "is_contiguous", NULL), &contiguous) ||
-        !take_u64(PyObject_CallMethod(tensor, "data_ptr", NULL), &out->address) ||
-        !take_u64(PyObject_GetAttrString(tensor, "nbytes"), &out->nbytes) ||
-        !take_u64(PyObject_GetAttrString(tensor, "is_cpu"), &in_ram))
+    if (!take_u64(call(tensor, &members.is_contiguous), &contiguous) ||
+        !take_u64(call(tensor, &members.data_ptr), &out->address) ||
+        !take_u64(get(tensor, &members.nbytes), &out->nbytes) ||
+        !take_u64(get(tensor, &members.is_cpu), &in_ram))
         return false;
     out->in_ram = in_ram;
     if (contiguous && (!out->nbytes || is_backed(tensor, out)))

@@ -8,26 +8,39 @@
 
 #define SIGNAL_CHECK_MS 100
 
-static bool is_idle(const fo_py_pipeline *self, size_t tensor)
+static bool are_idle(const fo_py_pipeline *self, const size_t *tensors, size_t count)
 {
-    return fo_pipeline_wait(self->core, &tensor, 1, 0, NULL) != -ETIMEDOUT;
+    return fo_pipeline_wait(self->core, tensors, count, 0, NULL) != -ETIMEDOUT;
 }
 
-/* Asked again under the GIL, since another thread may have given it new work meanwhile. */
-static void end_loans(const fo_py_pipeline *self, size_t tensor)
+/* Asked again under the GIL, since another thread may have given them new work meanwhile. Freeing a
+ * torch tensor lets go of the GIL, so none is freed before all are struck off. */
+static void end_loans(const fo_py_pipeline *self, const size_t *tensors, size_t count)
 {
-    PyObject *key = PyLong_FromSize_t(tensor);
-    if (key && PyDict_Contains(self->loans, key) > 0 && is_idle(self, tensor))
-        PyDict_DelItem(self->loans, key);
-    Py_XDECREF(key);
+    for (size_t i = 0; i < count; i++)
+        if (tensors[i] >= self->count) /* The core would refuse that, and not look at the rest. */
+            return;
+    PyObject *ended = PyList_New(0);
+    if (ended && are_idle(self, tensors, count)) {
+        for (size_t i = 0; i < count && !PyErr_Occurred(); i++) {
+            PyObject *key = PyLong_FromSize_t(tensors[i]);
+            PyObject *loan = key ? PyDict_GetItem(self->loans, key) : NULL;
+            if (loan && PyList_Append(ended, loan) == 0)
+                PyDict_DelItem(self->loans, key);
+            Py_XDECREF(key);
+        }
+    }
     PyErr_Clear(); /* Without memory they only last longer. */
+    Py_XDECREF(ended);
 }
 
 static void end_all_loans(const fo_py_pipeline *self)
 {
     PyObject *keys = PyDict_Keys(self->loans);
-    for (Py_ssize_t i = 0; keys && i < PyList_Size(keys); i++)
-        end_loans(self, PyLong_AsSize_t(PyList_GetItem(keys, i)));
+    for (Py_ssize_t i = 0; keys && i < PyList_Size(keys); i++) {
+        size_t tensor = PyLong_AsSize_t(PyList_GetItem(keys, i));
+        end_loans(self, &tensor, 1);
+    }
     Py_XDECREF(keys);
     PyErr_Clear();
 }
@@ -40,10 +53,10 @@ int fo_py_wait(fo_py_pipeline *pipeline, const size_t *tensors, size_t count, fo
             return rc;
         WITHOUT_GIL(rc = fo_pipeline_wait(pipeline->core, tensors, count, SIGNAL_CHECK_MS, report));
     }
-    if (!tensors)
+    if (tensors)
+        end_loans(pipeline, tensors, count);
+    else
         end_all_loans(pipeline);
-    for (size_t i = 0; tensors && i < count; i++)
-        end_loans(pipeline, tensors[i]);
     return rc;
 }
 
@@ -188,7 +201,7 @@ static int enqueue_put_weight(const call *c, fo_report *report)
                                   report);
 }
 
-/* The core takes gradients and pieces one at a time. */
+/* The core takes pieces one at a time. */
 static size_t only_tensor(const call *c)
 {
     return c->count == 1 ? c->tensors[0] : SIZE_MAX;
@@ -214,21 +227,21 @@ static int enqueue_check_in(const call *c, fo_report *report)
     return fo_pipeline_check_in(c->self->core, only_tensor(c), &moved, c->stream, report);
 }
 
-static int enqueue_put_grad(const call *c, fo_report *report)
+static int enqueue_put_grads(const call *c, fo_report *report)
 {
-    return fo_pipeline_put_grad(c->self->core, only_tensor(c), *(uint64_t *)c->values, false,
-                                c->stream, report);
+    return fo_pipeline_put_grads(c->self->core, c->tensors, c->values, c->count, false, c->stream,
+                                 report);
 }
 
-static int enqueue_add_grad(const call *c, fo_report *report)
+static int enqueue_add_grads(const call *c, fo_report *report)
 {
-    return fo_pipeline_put_grad(c->self->core, only_tensor(c), *(uint64_t *)c->values, true,
-                                c->stream, report);
+    return fo_pipeline_put_grads(c->self->core, c->tensors, c->values, c->count, true, c->stream,
+                                 report);
 }
 
-static int enqueue_measure_grad(const call *c, fo_report *report)
+static int enqueue_measure_grads(const call *c, fo_report *report)
 {
-    return fo_pipeline_measure_grad(c->self->core, only_tensor(c), c->stream, report);
+    return fo_pipeline_measure_grads(c->self->core, c->tensors, c->count, c->stream, report);
 }
 
 static int enqueue_publish(const call *c, fo_report *report)
@@ -261,9 +274,9 @@ SUBMITTER(fetch, fo_py_to_memory, fo_py_memory, check_memory)
 SUBMITTER(put_weight, fo_py_to_memory, fo_py_memory, check_memory)
 SUBMITTER(check_out, to_piece, piece, check_piece)
 SUBMITTER(check_in, to_piece, piece, check_piece)
-SUBMITTER(put_grad, fo_py_to_memory, fo_py_memory, check_memory)
-SUBMITTER(add_grad, fo_py_to_memory, fo_py_memory, check_memory)
-SUBMITTER(measure_grad, NULL, char, NULL)
+SUBMITTER(put_grads, fo_py_to_memory, fo_py_memory, check_memory)
+SUBMITTER(add_grads, fo_py_to_memory, fo_py_memory, check_memory)
+SUBMITTER(measure_grads, NULL, char, NULL)
 SUBMITTER(publish, NULL, char, NULL)
 SUBMITTER(follow, fo_py_to_u64, uint64_t, NULL)
 SUBMITTER(update, fo_py_to_adam, fo_adam, NULL)
@@ -289,7 +302,7 @@ static PyObject *is_busy(PyObject *Py_UNUSED(module), PyObject *args)
     size_t tensor = 0;
     if (!PyArg_ParseTuple(args, "O&O&", fo_py_to_pipeline, &self, fo_py_to_index, &tensor))
         return NULL;
-    return PyBool_FromLong(!is_idle(self, tensor));
+    return PyBool_FromLong(!are_idle(self, &tensor, 1));
 }
 
 static PyObject *grad_sum_squares(PyObject *Py_UNUSED(module), PyObject *args)
@@ -307,9 +320,9 @@ PyMethodDef fo_py_work_methods[] = {
     {"put_weight", put_weight, METH_VARARGS, NULL},
     {"check_out", check_out, METH_VARARGS, NULL},
     {"check_in", check_in, METH_VARARGS, NULL},
-    {"put_grad", put_grad, METH_VARARGS, NULL},
-    {"add_grad", add_grad, METH_VARARGS, NULL},
-    {"measure_grad", measure_grad, METH_VARARGS, NULL},
+    {"put_grads", put_grads, METH_VARARGS, NULL},
+    {"add_grads", add_grads, METH_VARARGS, NULL},
+    {"measure_grads", measure_grads, METH_VARARGS, NULL},
     {"publish", publish, METH_VARARGS, NULL},
     {"follow", follow, METH_VARARGS, NULL},
     {"update", update, METH_VARARGS, NULL},

@@ -159,13 +159,25 @@ int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *p
 int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address, bool accumulate,
                          void *stream, fo_report *report)
 {
-    return submit(pipeline, accumulate ? FO_ADD_GRAD : FO_PUT_GRAD, &tensor, &address, NULL, 1,
-                  stream, report);
+    return fo_pipeline_put_grads(pipeline, &tensor, &address, 1, accumulate, stream, report);
 }
 
 int fo_pipeline_measure_grad(fo_pipeline *pipeline, size_t tensor, void *stream, fo_report *report)
 {
-    return submit(pipeline, FO_MEASURE_GRAD, &tensor, NULL, NULL, 1, stream, report);
+    return fo_pipeline_measure_grads(pipeline, &tensor, 1, stream, report);
+}
+
+int fo_pipeline_put_grads(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
+                          size_t count, bool accumulate, void *stream, fo_report *report)
+{
+    return submit(pipeline, accumulate ? FO_ADD_GRAD : FO_PUT_GRAD, tensors, addresses, NULL, count,
+                  stream, report);
+}
+
+int fo_pipeline_measure_grads(fo_pipeline *pipeline, const size_t *tensors, size_t count,
+                              void *stream, fo_report *report)
+{
+    return submit(pipeline, FO_MEASURE_GRAD, tensors, NULL, NULL, count, stream, report);
 }
 
 int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors, const fo_adam *adams,

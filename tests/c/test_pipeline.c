@@ -91,6 +91,24 @@ static void test_tensors_of_several_chunks_or_none_give_the_bits_of_plain_arrays
     train_with_jitter(options, 2, 500);
 }
 
+static void test_one_call_takes_the_gradients_of_several_tensors(void)
+{
+    const rig_spec specs[] = {{FO_FP16, FO_CHUNK_COUNT + 77, "hhhhh"},
+                              {FO_BF16, 2049, "hhhhs"},
+                              {FO_FP32, 33, "d-ddd"},
+                              {FO_FP16, 0, "hhhhh"}};
+    rig *r = rig_create((rig_options){.specs = specs, .count = FO_COUNT_OF(specs), .cuda = true});
+    CHECK_OK(rig_put_grads(r, false));
+    CHECK_OK(rig_put_grads(r, true));
+    CHECK_OK(rig_fetch(r));
+    check_all(r);
+    for (size_t i = 0; i < r->count; i++)
+        rig_overwrite(r, i, GRAD);
+    CHECK_OK(fo_pipeline_measure_grads(r->pipeline, r->all, r->count, r->stream, NULL));
+    check_all(r);
+    rig_destroy(r);
+}
+
 static void test_frozen_tensors_of_any_dtype_are_fetched_from_any_tier(void)
 {
     const rig_spec specs[] = {
@@ -313,6 +331,7 @@ int main(void)
 {
     RUN(test_every_combination_of_tiers_gives_the_bits_of_plain_arrays);
     RUN(test_tensors_of_several_chunks_or_none_give_the_bits_of_plain_arrays);
+    RUN(test_one_call_takes_the_gradients_of_several_tensors);
     RUN(test_frozen_tensors_of_any_dtype_are_fetched_from_any_tier);
     RUN(test_a_fetch_does_not_overwrite_a_slot_that_compute_still_reads);
     RUN(test_one_infinite_element_shows_in_the_sum_until_the_next_gradient);

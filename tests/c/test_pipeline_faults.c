@@ -70,6 +70,9 @@ static void test_a_call_with_one_bad_tensor_queues_nothing(void)
     CHECK_EQUAL(fo_pipeline_read_ahead(p, unknown, 2, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_put_grad(p, 1, slots[1], false, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_measure_grad(p, 1, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_put_grads(p, r->all, slots, 2, false, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_put_grads(p, repeated, slots, 2, true, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_measure_grads(p, r->all, 2, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_update(p, (size_t[]){0, 1}, adams, 2, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_update(p, (size_t[]){0, 2}, adams, 2, NULL, NULL), -EINVAL);
     adams[0].step = 0;

@@ -5,7 +5,7 @@ so beyond two ranks the sums are made here, in rank order.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,8 @@ from fastoffload._engine.entry import Entry
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.wire import Form, Parcel, Transfer, Wire
 from fastoffload._planning.layout import SLOT_ALIGNMENT, round_up
+
+Deliver = Callable[[Mapping[Entry, Tensor | None]], None]
 
 _PIECE_COUNT = 1 << 23  # Bounds the temporaries.
 _LEAST_SPLIT_COUNT = 1 << 16
@@ -46,9 +48,7 @@ def _average(parts: Sequence[Tensor], rank_count: int, out: Tensor) -> Tensor:
 
 
 class Averager:
-    def __init__(
-        self, ranks: Ranks, wire: Wire, deliver: Callable[[Entry, Tensor | None], None]
-    ) -> None:
+    def __init__(self, ranks: Ranks, wire: Wire, deliver: Deliver) -> None:
         self._ranks = ranks
         self._wire = wire
         self._deliver = deliver
@@ -64,9 +64,13 @@ class Averager:
             transfer = self._collect(items, parts, results)
             if any(len(self._spans(item.entry)) > 1 for item in items):
                 yield transfer
-        for item, result in zip(items, results, strict=True):
-            if not item.dropped:
-                self._deliver(item.entry, None if result is None else result.view(item.entry.shape))
+        self._deliver(
+            {
+                item.entry: None if result is None else result.view(item.entry.shape)
+                for item, result in zip(items, results, strict=True)
+                if not item.dropped
+            }
+        )
 
     def _even_rows(self, items: Sequence[Item]) -> tuple[list[slice], int] | None:
         """Each item's place in its owner's row, and the rows' length, if a collective will do."""

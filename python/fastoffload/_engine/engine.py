@@ -23,7 +23,7 @@ from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.relocation import private_copies, relocate
 from fastoffload._engine.sharing import Sharing
 from fastoffload._engine.split_trial import SplitTrial
-from fastoffload._engine.stand_in import graft, stand_in
+from fastoffload._engine.stand_in import stand_in
 from fastoffload._engine.timeline import Timeline
 from fastoffload._engine.uninterrupted import uninterrupted
 from fastoffload._engine.weights import Weights
@@ -54,7 +54,7 @@ class Engine:
         self._sharing = self.wire and Sharing(pipeline, ranks, self.wire, largest_block)
         self.gradient_count = 0  # That have been handed in, ever.
         self.on_release: list[Callable[[], object]] = []
-        self.sinks = sinks.Sinks(self.device, self._take_from_sink)
+        self.sinks = sinks.Sinks(self.device, self)
         self._bundles = sinks.bundles(entries)
         self._first_to_arrive: Entry | None = None  # Of this step's gradients.
         self._backward_began = time.monotonic()  # The last such pass.
@@ -82,7 +82,7 @@ class Engine:
         """Call each of `steps`, a micro-batch's forward and backward, block by block."""
         if len(steps) == 1:
             return [steps[0]()]
-        self.weights.group = Group(self.entries, self._deliver, self.gradients.as_one_pass)
+        self.weights.group = Group(self.entries, self._deliver_sums, self.gradients.as_one_pass)
         try:
             return self.weights.group.run(steps, model, self.device)
         finally:
@@ -118,13 +118,15 @@ class Engine:
         if (weight := grafted.get(entry)) is None:
             bundle = [entry] if entry in grafted else self._bundles[entry]
             bundle = [each for each in bundle if each.param.requires_grad]
-            made = graft([at_hand[each] for each in bundle], map(self.sinks.of, bundle))
+            made = self.sinks.graft(bundle, at_hand)
             grafted.update(zip(bundle, made, strict=True))
             weight = made[bundle.index(entry)]
         grafted[entry] = None
         return weight
 
-    def take_gradient(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
+    def take_gradient(
+        self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False, gather: bool = False
+    ) -> None:
         self.gradient_count += 1
         if self.early and entry.is_trained:
             self.early.take(entry, grad)
@@ -135,20 +137,28 @@ class Engine:
             self.pipeline.read_ahead(self.weights.forward_order())
         if entry is self._first_to_arrive:
             self._backward_began = time.monotonic()
-        self.gradients.add(entry, grad, assigned=assigned)
+        self.gradients.add(entry, grad, assigned=assigned, gather=gather)
 
-    def _take_from_sink(self, index: int, grad: torch.Tensor) -> None:
+    def take_from_sink(self, index: int, grad: torch.Tensor, is_last: bool) -> None:
         entry = self.entries[index]
         self.weights.reach(entry.block)
         grad = sinks.run_hooks_before(entry, grad)
         if (group := self.weights.group) and turns.current():
             group.add(entry, grad)
-        else:
-            self._deliver(entry, grad)
-
-    def _deliver(self, entry: Entry, grad: torch.Tensor) -> None:
-        self.take_gradient(entry, grad)
+            return
+        self.take_gradient(entry, grad, gather=True)
+        if is_last:
+            self.gradients.send_gathered()
         sinks.run_hooks_after(entry)
+
+    def take_from_parameter(self, index: int, grad: torch.Tensor) -> None:
+        self.take_gradient(self.entries[index], grad)
+
+    def _deliver_sums(self, sums: Iterable[tuple[Entry, torch.Tensor]]) -> None:
+        for entry, grad in sums:
+            self.take_gradient(entry, grad, gather=True)
+            sinks.run_hooks_after(entry)
+        self.gradients.send_gathered()
 
     def require_state(self) -> None:
         """Give the moments their homes now, if those were waiting for the first step."""

@@ -2,14 +2,15 @@
 
 import math
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
 from fastoffload._engine.entry import Entry
+from fastoffload._engine.outbox import Outbox
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.reduction import Reducer
@@ -44,16 +45,19 @@ class Gradients:
             entries, ranks, wire, pipeline.stalls, outbox_nbytes, self._arrive
         )
         self._of = {entry: _Gradient() for entry in entries}
-        self._outbox: deque[tuple[int, int]] = deque()  # Index and size, while the core reads it.
-        self._outbox_room = outbox_nbytes
+        self._gathered: dict[Entry, torch.Tensor] = {}  # Of one block. They have not arrived yet.
+        self._outbox = Outbox(pipeline, outbox_nbytes)
         self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
 
     def close(self) -> None:
         """The reducer refers back to this, and would keep the pipeline until a collection."""
         self._reducer = None
+        self._gathered.clear()
 
     def exists(self, entry: Entry) -> bool:
-        return self._of[entry].arrivals > 0 or bool(self._reducer and self._reducer.holds(entry))
+        if self._of[entry].arrivals or entry in self._gathered:
+            return True
+        return bool(self._reducer and self._reducer.holds(entry))
 
     def factor(self, entry: Entry) -> float:
         return self._of[entry].factor
@@ -64,36 +68,67 @@ class Gradients:
 
     def clear(self, entry: Entry) -> None:
         self.drop_unreduced(entry)
+        self._gathered.pop(entry, None)
         if self.exists(entry):
             self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
 
-    def add(self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False) -> None:
-        """Autograd's are averaged over the ranks. Of `assigned` ones, only the owner's counts."""
+    def add(
+        self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False, gather: bool = False
+    ) -> None:
+        """Autograd's are averaged over the ranks. Of `assigned` ones, only the owner's counts.
+
+        With `gather` it waits for its neighbours, until `send_gathered` or until it is looked at.
+        """
         if not entry.has_grad:
             raise UnsupportedError(
                 f"{entry.name} has a gradient, but was not being trained when the model was "
                 "prepared. Set requires_grad first, then prepare the model with its optimizer."
             )
-        grad = grad.detach().to_dense().to(self._pipeline.device).contiguous()
+        device = self._pipeline.device
+        if grad.layout is not torch.strided or grad.device != device:
+            grad = grad.detach().to_dense().to(device)
+        grad = grad.detach().contiguous()
         with self._lock:
             if self._reducer and not assigned:
                 self._reducer.add(entry, grad)
+                return
+            first = next(iter(self._gathered), entry)
+            if entry in self._gathered or (gather and first.block != entry.block):
+                self.send_gathered()
+            if gather:
+                self._gathered[entry] = grad
             else:
-                self._arrive(entry, grad if Array.GRAD in entry.homes else None)
+                self._arrive({entry: grad})
 
-    def _arrive(self, entry: Entry, grad: torch.Tensor | None) -> None:
+    def send_gathered(self) -> None:
+        """A call to the core costs as much as several kernel launches, whatever it carries."""
+        with self._lock:
+            if gathered := self._gathered:
+                self._gathered = {}
+                self._arrive(gathered)
+
+    def _arrive(self, grads: Mapping[Entry, torch.Tensor | None]) -> None:
         """Sums are rounded to the gradient's dtype wherever they are made, as `.grad += ` does."""
-        state = self._of[entry]
-        self.apply_factor(entry)
-        if grad is not None and entry.homes[Array.GRAD].tier is Tier.DEVICE:
-            self._add_in_place(entry, state, grad)
-        elif grad is not None:
-            self._drain(grad.nbytes)
-            self._outbox.append((entry.index, grad.nbytes))
-            self._outbox_room -= grad.nbytes
-            self._pipeline.put_grad(entry, grad, accumulate=state.arrivals > 0)
-            state.measured = True
-        state.arrivals += 1
+        staying: dict[Entry, torch.Tensor] = {}
+        leaving: defaultdict[bool, dict[Entry, torch.Tensor]] = defaultdict(dict)
+        for entry, grad in grads.items():
+            state, home = self._of[entry], entry.homes.get(Array.GRAD)
+            if state.factor != 1:
+                self._apply_factor(entry)
+            if grad is None or home is None:
+                state.arrivals += 1
+            elif home.tier is Tier.DEVICE:
+                staying[entry] = grad
+            else:
+                leaving[state.arrivals > 0][entry] = grad
+        if staying:
+            self._add_in_place(staying)
+        for accumulate, each in leaving.items():
+            self._outbox.send(each, accumulate=accumulate)
+            for state in map(self._of.__getitem__, each):
+                state.measured = True
+                state.arrivals += 1
+            self._outbox.make_room()
 
     def as_one_pass(self) -> AbstractContextManager[None]:
         """The gradients that are added in this block count as those of one backward pass."""
@@ -101,6 +136,7 @@ class Gradients:
 
     def settle(self) -> None:
         """On every rank: wait for those that have more backward passes to run."""
+        self.send_gathered()
         if self._reducer:
             self._reducer.settle()
 
@@ -108,8 +144,7 @@ class Gradients:
         """Of the gradients as clipped so far. Not finite if any element is not."""
         self.settle()
         present = [entry for entry in entries if self.exists(entry) and Array.GRAD in entry.homes]
-        for entry in present:
-            self._measure(entry)
+        self._measure(present)
         with self._pipeline.stalls.on("gradients"):
             terms = [self._pipeline.grad_sum_squares(e) * self.factor(e) ** 2 for e in present]
         self.flush()
@@ -117,13 +152,15 @@ class Gradients:
             return math.fsum(term for each in self._ranks.gather(terms) for term in each)
 
     def scale(self, entries: Iterable[Entry], factor: float) -> None:
+        self.send_gathered()
         for entry in entries:
             if self.exists(entry):
                 self._of[entry].factor *= factor
 
     def flush(self) -> None:
         """Wait for the outbox, and give its memory back."""
-        self._drain(math.inf)
+        self.send_gathered()
+        self._outbox.flush()
 
     @contextmanager
     def edit(self, entry: Entry) -> Iterator[None]:
@@ -132,37 +169,34 @@ class Gradients:
         with self._pipeline.edit(entry, Array.GRAD):
             yield
 
-    def _add_in_place(self, entry: Entry, state: _Gradient, grad: torch.Tensor) -> None:
-        home = self._pipeline.claim(entry, Array.GRAD)
-        if state.arrivals:
-            home.add_(grad)
-        else:
-            home.copy_(grad)
+    def _add_in_place(self, grads: Mapping[Entry, torch.Tensor]) -> None:
+        self._pipeline.wait([entry.index for entry in grads])
+        for entry, grad in grads.items():
+            state, home = self._of[entry], entry.homes[Array.GRAD].tensor
+            state.measured = False
+            if state.arrivals:
+                home.add_(grad)
+            else:
+                home.copy_(grad)
+            state.arrivals += 1
         # The core takes every norm, so that its bits do not depend on the tier. That is a trip
         # over the link, worth making only for what is probably the last micro-batch.
-        state.measured = False
-        if state.arrivals + 1 == state.usual_arrivals:
-            self._measure(entry)
+        self._measure(e for e in grads if self._of[e].arrivals == self._of[e].usual_arrivals)
 
-    def _measure(self, entry: Entry) -> None:
-        if not self._of[entry].measured:
-            self._pipeline.measure_grad(entry)
-            self._of[entry].measured = True
+    def _measure(self, entries: Iterable[Entry]) -> None:
+        if due := [entry for entry in dict.fromkeys(entries) if not self._of[entry].measured]:
+            self._pipeline.measure_grads(due)
+            for entry in due:
+                self._of[entry].measured = True
 
     def apply_factor(self, entry: Entry) -> None:
         """Clipping is left to the update, unless the gradient is touched before that."""
+        self.send_gathered()
+        self._apply_factor(entry)
+
+    def _apply_factor(self, entry: Entry) -> None:
         state = self._of[entry]
         if state.factor != 1:
             if Array.GRAD in entry.homes:
                 self._pipeline.claim(entry, Array.GRAD).mul_(state.factor)
             state.factor, state.measured = 1.0, False
-
-    def _drain(self, wanted: float) -> None:
-        while self._outbox:
-            index, nbytes = self._outbox[0]
-            if self._outbox_room >= wanted and self._pipeline.is_busy(index):
-                return
-            with self._pipeline.stalls.on("gradients"):
-                self._pipeline.wait([index])
-            self._outbox.popleft()
-            self._outbox_room += nbytes

@@ -6,7 +6,7 @@ is furthest behind goes next, so those that skip a layer wait for the others. A 
 layer into blocks, so turns go by layers: the sums then have one order under every budget.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class Group:
     def __init__(
         self,
         entries: Sequence[Entry],
-        deliver: Callable[[Entry, Tensor], None],
+        deliver: Callable[[Iterable[tuple[Entry, Tensor]]], None],
         backward_pass: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._layers = {entry.block: entry.layer for entry in entries}
@@ -113,8 +113,7 @@ class Group:
                     if self._places[turn] == rear:
                         self._has_company |= turn.index > 0
                         turn.resume()
-                for entry in list(self._sums):
-                    self._deliver(entry, self._sums.pop(entry).to(entry.dtype))
+                self._deliver((e, self._sums.pop(e).to(e.dtype)) for e in list(self._sums))
         return [turn.result for turn in members]
 
     @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 
-from fastoffload._engine import masters, scope, sinks
+from fastoffload._engine import masters, scope
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
@@ -109,18 +109,6 @@ class OffloadedParameter(Guarded, nn.Parameter):
         self.grad = None
 
 
-def _fold_gradient(param: nn.Parameter) -> None:
-    """Autograd does reach the parameter itself when it was used outside the forward pass."""
-    with DisableTorchFunctionSubclass():
-        grad = Tensor.grad.__get__(param)  # type: ignore[union-attr]
-        Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
-    if grad is not None and (link := link_of(param)):
-        link.engine.take_gradient(link.entry, grad)
-
-
-sinks.ONLY_FOR_AUTOGRAD.append(_fold_gradient)
-
-
 def _unguard(param: nn.Parameter) -> None:
     del vars(param)[LINK]
     param.__class__ = nn.Parameter
@@ -132,7 +120,7 @@ def guard_parameters(engine: Engine) -> Iterator[Callable[[], object]]:
         param = entry.param
         param.grad = None
         if param.requires_grad:
-            yield param.register_post_accumulate_grad_hook(_fold_gradient).remove
+            yield engine.sinks.catch_bypass(entry)
         vars(param)[LINK] = Link(engine, entry, Array.WEIGHT)
         param.__class__ = OffloadedParameter
         yield partial(_unguard, param)

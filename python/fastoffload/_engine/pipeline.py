@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import NamedTuple
@@ -63,7 +63,7 @@ def _finish(handle: _native.Pipeline, pid: int) -> None:
             _native.wait(handle)
 
 
-def _indices(entries: Sequence[Entry]) -> list[int]:
+def _indices(entries: Iterable[Entry]) -> list[int]:
     return [entry.index for entry in entries]
 
 
@@ -187,12 +187,12 @@ class Pipeline:
     def follow(self, entries: Sequence[Entry], writers: Sequence[int]) -> None:
         _native.follow(self._submitting(), _indices(entries), writers)
 
-    def put_grad(self, entry: Entry, grad: torch.Tensor, *, accumulate: bool) -> None:
-        send = _native.add_grad if accumulate else _native.put_grad
-        send(self._submitting(), (entry.index,), (grad,), self._stream())
+    def put_grads(self, grads: Mapping[Entry, torch.Tensor], *, accumulate: bool) -> None:
+        send = _native.add_grads if accumulate else _native.put_grads
+        send(self._submitting(), _indices(grads), list(grads.values()), self._stream())
 
-    def measure_grad(self, entry: Entry) -> None:
-        _native.measure_grad(self._submitting(), (entry.index,), self._stream())
+    def measure_grads(self, entries: Sequence[Entry]) -> None:
+        _native.measure_grads(self._submitting(), _indices(entries), self._stream())
 
     def read_ahead(self, entries: Sequence[Entry]) -> None:
         if self.uses_swap:

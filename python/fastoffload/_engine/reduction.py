@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fastoffload._engine import scope
-from fastoffload._engine.averaging import Averager, Item
+from fastoffload._engine.averaging import Averager, Deliver, Item
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
@@ -68,7 +68,7 @@ class Reducer:
         wire: Wire,
         stalls: Stalls,
         bucket_nbytes: int,
-        deliver: Callable[[Entry, Tensor | None], None],
+        deliver: Deliver,
     ) -> None:
         self._entries = entries
         self._ranks = ranks

@@ -1,9 +1,11 @@
 """Where autograd leaves a parameter's gradient, since it never reaches the parameter itself."""
 
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,9 +15,6 @@ from fastoffload._engine import turns
 from fastoffload._engine.entry import Entry
 from fastoffload._sizes import MIB
 
-Take = Callable[[int, Tensor], None]
-# The engine's own hooks on a parameter. From a sink, they would race with autograd's CPU thread.
-ONLY_FOR_AUTOGRAD: list[Callable[..., None]] = []
 _BUNDLE_NBYTES = 64 * MIB  # Of gradients that may wait on the device for a neighbour's.
 
 
@@ -34,19 +33,61 @@ def bundles(entries: Iterable[Entry]) -> dict[Entry, list[Entry]]:
     return found
 
 
-def _filled(take: "weakref.WeakMethod[Take]", index: int, sink: Tensor) -> None:
+class Receiver(Protocol):
+    def take_from_sink(self, index: int, grad: Tensor, is_last: bool) -> None:
+        """Unless it `is_last`, a neighbour's gradient will probably follow at once."""
+
+    def take_from_parameter(self, index: int, grad: Tensor) -> None: ...
+
+
+class _Due(threading.local):
+    count = 0  # Of the gradients that the last graft passed on, those that no sink has had yet.
+
+
+_due = _Due()
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return weights  # Wrapped, or autograd would return views that forbid in-place edits.
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Autograd fills the sinks next, but for those that another use of the weight has to reach.
+        _due.count = len([None for grad in grads if grad is not None])
+        return None, *grads
+
+
+def _filled(receiver: "weakref.ref[Receiver]", index: int, sink: Tensor) -> None:
     grad, sink.grad = sink.grad, None
-    if grad is not None and (alive := take()):
-        alive(index, grad)
+    if grad is not None and (alive := receiver()):
+        _due.count -= 1
+        alive.take_from_sink(index, grad, _due.count <= 0)
+
+
+class _Bypass:
+    """A hook on the parameter, which autograd does reach if it was used outside a forward pass."""
+
+    def __init__(self, receiver: "weakref.ref[Receiver]", index: int) -> None:
+        self._receiver, self._index = receiver, index
+
+    def __call__(self, param: Tensor) -> None:
+        with DisableTorchFunctionSubclass():
+            grad = Tensor.grad.__get__(param)  # type: ignore[union-attr]
+            Tensor.grad.__set__(param, None)  # type: ignore[union-attr]
+        if grad is not None and (alive := self._receiver()):
+            alive.take_from_parameter(self._index, grad)
 
 
 class Sinks:
-    """`take` is a method, held weakly, that gets an entry's index and each of its gradients."""
+    """`receiver` is held weakly, since the collector cannot see through autograd's graph."""
 
-    def __init__(self, device: torch.device, take: Take) -> None:
+    def __init__(self, device: torch.device, receiver: Receiver) -> None:
         self._device = device
-        self._take = weakref.WeakMethod(take)
-        self._sinks: defaultdict[Entry, dict[int, Tensor]] = defaultdict(dict)
+        self._receiver = weakref.ref(receiver)
+        self._sinks: defaultdict[int, dict[Entry, Tensor]] = defaultdict(dict)  # By micro-batch.
 
     def of(self, entry: Entry) -> Tensor:
         """A leaf of the parameter's shape, in one element of memory.
@@ -54,19 +95,35 @@ class Sinks:
         Autograd sums all uses of a weight into it, in the order it would for the parameter itself.
         Each micro-batch of a group has its own, since autograd holds a lock while one gives way.
         """
-        sinks, index = self._sinks[entry], (turn.index if (turn := turns.current()) else 0)
-        if index not in sinks:
-            with torch.inference_mode(False):
-                element = torch.zeros((), dtype=entry.dtype, device=self._device)
-                sink = element.expand(entry.shape).detach().requires_grad_()
-            sink.register_post_accumulate_grad_hook(partial(_filled, self._take, entry.index))
-            sinks[index] = sink
-        return sinks[index]
+        return self._of_each([entry])[0]
+
+    def _of_each(self, entries: Sequence[Entry]) -> list[Tensor]:
+        sinks = self._sinks[turn.index if (turn := turns.current()) else 0]
+        for entry in entries:
+            if entry not in sinks:
+                with torch.inference_mode(False):
+                    element = torch.zeros((), dtype=entry.dtype, device=self._device)
+                    sink = element.expand(entry.shape).detach().requires_grad_()
+                hook = partial(_filled, self._receiver, entry.index)
+                sink.register_post_accumulate_grad_hook(hook)
+                sinks[entry] = sink
+        return [sinks[entry] for entry in entries]
+
+    def graft(self, entries: Sequence[Entry], weights: Mapping[Entry, Tensor]) -> Sequence[Tensor]:
+        """An alias of each weight, whose gradient goes to its sink once all are complete."""
+        aliases = tuple([weights[entry].detach() for entry in entries])
+        return _Graft.apply(aliases, *self._of_each(entries))  # type: ignore[no-untyped-call,no-any-return]
+
+    def catch_bypass(self, entry: Entry) -> Callable[[], None]:
+        """Returns what undoes it."""
+        hook = _Bypass(self._receiver, entry.index)
+        return entry.param.register_post_accumulate_grad_hook(hook).remove  # type: ignore[no-any-return]
 
     def drop_stray(self, entry: Entry) -> None:
         """A gradient that autograd delivered, where an interrupt came before the hook took it."""
-        for sink in self._sinks[entry].values():
-            sink.grad = None
+        for sinks in self._sinks.values():
+            if entry in sinks:
+                sinks[entry].grad = None
         with DisableTorchFunctionSubclass():
             Tensor.grad.__set__(entry.param, None)  # type: ignore[union-attr]
 
@@ -87,5 +144,5 @@ def run_hooks_after(entry: Entry) -> None:
     with DisableTorchFunctionSubclass():
         hooks = list((entry.param._post_accumulate_grad_hooks or {}).values())
     for hook in hooks:
-        if hook not in ONLY_FOR_AUTOGRAD:
+        if type(hook) is not _Bypass:  # From here it would race with autograd's CPU thread.
             hook(entry.param)

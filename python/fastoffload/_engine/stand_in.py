@@ -1,6 +1,6 @@
 """What a module hands out for a parameter during forward and backward."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -42,23 +42,6 @@ class StandIn(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.param.__reduce_ex__(protocol)
-
-
-class _Graft(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return weights  # Wrapped, or autograd would return views that forbid in-place edits.
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *grads
-
-
-def graft(weights: Iterable[Tensor], sinks: Iterable[Tensor]) -> tuple[Tensor, ...]:
-    """An alias of each weight, whose gradient goes to its sink once all of them are complete."""
-    aliases = tuple(weight.detach() for weight in weights)
-    return _Graft.apply(aliases, *sinks)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def stand_in(param: nn.Parameter, weight: Tensor, on_escape: Callable[[], None]) -> StandIn:

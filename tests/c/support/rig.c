@@ -186,7 +186,7 @@ void rig_overwrite(rig *r, size_t tensor, int array)
         memcpy(fo_pointer(home->address), t->expected[array], nbytes);
 }
 
-int rig_put_grad(rig *r, size_t tensor, bool accumulate)
+static uint64_t produce_grad(rig *r, size_t tensor, bool accumulate)
 {
     rig_tensor *t = &r->tensors[tensor];
     void *grad = t->produced[accumulate];
@@ -196,13 +196,36 @@ int rig_put_grad(rig *r, size_t tensor, bool accumulate)
         mock_cuda_launch_copy(fo_pointer(address), grad, nbytes_of(t, GRAD));
     else
         memcpy(fo_pointer(address), grad, nbytes_of(t, GRAD));
-    int rc = fo_pipeline_put_grad(r->pipeline, tensor, address, accumulate, r->stream, &r->report);
-    if (rc < 0)
-        return rc;
+    return address;
+}
+
+static void model_put_grad(rig_tensor *t, bool accumulate)
+{
     if (!accumulate)
-        memcpy(t->expected[GRAD], grad, nbytes_of(t, GRAD));
-    model_gradient(t, accumulate ? grad : NULL);
-    return 0;
+        memcpy(t->expected[GRAD], t->produced[false], nbytes_of(t, GRAD));
+    model_gradient(t, accumulate ? t->produced[true] : NULL);
+}
+
+int rig_put_grad(rig *r, size_t tensor, bool accumulate)
+{
+    uint64_t address = produce_grad(r, tensor, accumulate);
+    int rc = fo_pipeline_put_grad(r->pipeline, tensor, address, accumulate, r->stream, &r->report);
+    if (rc == 0)
+        model_put_grad(&r->tensors[tensor], accumulate);
+    return rc;
+}
+
+int rig_put_grads(rig *r, bool accumulate)
+{
+    uint64_t *addresses = allocate_zeros(r->count * sizeof *addresses);
+    for (size_t i = 0; i < r->count; i++)
+        addresses[i] = produce_grad(r, i, accumulate);
+    int rc = fo_pipeline_put_grads(r->pipeline, r->all, addresses, r->count, accumulate, r->stream,
+                                   &r->report);
+    for (size_t i = 0; rc == 0 && i < r->count; i++)
+        model_put_grad(&r->tensors[i], accumulate);
+    free(addresses);
+    return rc;
 }
 
 int rig_update(rig *r, uint64_t step)

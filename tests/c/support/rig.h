@@ -49,8 +49,9 @@ void rig_destroy(rig *r); /* Checks that nothing leaked. */
 /* Each makes the pipeline call of its name, returns its result, and on success updates the model.
  * A gradient is new each time; between waits, a tensor can take one of each kind. */
 int rig_put_grad(rig *r, size_t tensor, bool accumulate);
-int rig_update(rig *r, uint64_t step); /* Of every tensor that has optimizer state. */
-int rig_fetch(rig *r);                 /* Of every tensor. */
+int rig_put_grads(rig *r, bool accumulate); /* Of every tensor. */
+int rig_update(rig *r, uint64_t step);      /* Of every tensor that has optimizer state. */
+int rig_fetch(rig *r);                      /* Of every tensor. */
 int rig_wait(rig *r);
 
 /* Write new values to the home of `array` and to the model. pre: the pipeline is idle. */
