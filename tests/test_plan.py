@@ -17,6 +17,7 @@ from fastoffload import _native
 from fastoffload._engine import budgets, rehearsal
 from fastoffload._engine.prepare import engines_of
 from fastoffload._hf import skeleton
+from fastoffload._planning.hardware import CARDS
 from fastoffload._planning.layout import Array, Tier
 from fastoffload._sizes import GIB, KIB, MIB
 from launch import launch
@@ -394,6 +395,15 @@ def test_this_machines_gpus_are_found(plan, small, monkeypatch, name, card, sour
     assert answer["inputs"]["gpu"] == {"value": card, "source": source}
     assert answer["inputs"]["gpus"] == {"value": 2, "source": "detected"}
     assert 8 * GIB < answer["budgets"]["gpu_bytes"] < 10 * GIB
+
+
+def test_a_described_gpu_has_nearly_the_memory_it_is_sold_with(plan, small):
+    sold = {"t4": 16, "v100": 32, "v100-16gb": 16, "rtx3090": 24, "rtx4090": 24}
+    sold |= {"a100": 80, "a100-40gb": 40, "h100": 80, "h200": 141}
+    assert sold.keys() == CARDS.keys() - {"none"}
+    for name, gib in sold.items():
+        budget = plan(small, f"--gpu {name} --ram 64GiB")["budgets"]["gpu_bytes"]
+        assert gib - 2.5 < budget / GIB < gib, name
 
 
 def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, capsys):
