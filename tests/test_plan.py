@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,7 @@ from fastoffload._planning.hardware import CARDS
 from fastoffload._planning.layout import Array, Tier
 from fastoffload._sizes import GIB, KIB, MIB
 from launch import launch
+from support import arguments
 
 BATCH, LENGTH = 2, 32
 SMALL_JOB = f"--batch {BATCH} --seq-len {LENGTH} --threads 1 --loop manual"
@@ -83,11 +85,14 @@ def step(model, optimizer, accumulate=1):
     return optimizer.stats()
 
 
-def steady_step(path, settings, dtype=torch.float32, accumulate=1):
-    """The bytes held after the third step, and those that it moved."""
-    model, optimizer = prepared(path, settings, dtype)
-    *_, before, after = (step(model, optimizer, accumulate) for _ in range(3))
+def change_between(before, after):
+    """The bytes held after a step, and those that it moved."""
     return {key: after[key] - before[key] * (key not in TIERS.values()) for key in after}
+
+
+def steady_step(path, settings, dtype=torch.float32, accumulate=1):
+    model, optimizer = prepared(path, settings, dtype)
+    return change_between(*[step(model, optimizer, accumulate) for _ in range(3)][1:])
 
 
 def as_flags(settings):
@@ -136,30 +141,54 @@ def test_the_plan_is_what_prepare_does(
     assert answer["step"]["swap_read_bytes"] == pytest.approx(stats["swap_read_bytes"], rel=0.15)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_plan_is_what_trainer_does(plan, small, tmp_path, accumulate):
-    settings = {"host_memory": 18 * MIB, "gpu_memory": 4 * MIB, "swap_dir": tmp_path, "threads": 1}
+@pytest.mark.parametrize(
+    ("accumulate", "host_mib", "more", "swaps_gradients"),
+    [
+        (1, 18, {}, True),
+        (2, 18, {}, False),
+        (2, 18, {"micro_batch_group": 8}, True),
+        (5, 5, {"micro_batch_group": 2}, True),
+        (1, 12, {"update_in_backward": True}, False),
+    ],
+)
+def test_the_plan_is_what_trainer_does(
+    plan, small, tmp_path, accumulate, host_mib, more, swaps_gradients
+):
+    class Recorder(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.optimizer.synchronize()
+            seen.append(trainer.optimizer.stats())
+
+    settings = {"host_memory": host_mib * MIB, "gpu_memory": 4 * MIB, "swap_dir": tmp_path}
+    settings |= {"threads": 1, **more}
     answer = plan(small, f"--gpu none --accumulate {accumulate}", *as_flags(settings))
-    tokens = torch.randint(4, 512, (LENGTH,))
+    tokens, seen = torch.randint(4, 512, (LENGTH,)), []
+    job = {"max_steps": 2, "gradient_accumulation_steps": accumulate, "max_grad_norm": 0}
     trainer = fastoffload.Trainer(
         model=transformers.OPTForCausalLM(transformers.AutoConfig.from_pretrained(small)),
-        args=transformers.TrainingArguments(
-            str(tmp_path),
-            max_steps=1,
-            gradient_accumulation_steps=accumulate,
-            use_cpu=True,
-            save_strategy="no",
-            report_to=[],
-        ),
-        train_dataset=[{"input_ids": tokens, "labels": tokens}] * 2,
+        args=arguments(tmp_path, torch.device("cpu"), **job),
+        train_dataset=[{"input_ids": tokens, "labels": tokens}] * 20,
+        callbacks=[Recorder()],
         offload=fastoffload.Config(**settings),
     )
     trainer.train()
     (engine,) = engines_of(trainer.model)
-    swap = answer["tiers"]["swap"]
-    assert swap["total_bytes"] == engine.plan.total_nbytes(Tier.SWAP) > 0
+    swap, stats = answer["tiers"]["swap"], change_between(*seen)
     assert swap["gradient_bytes"] == engine.plan.homed_nbytes(Tier.SWAP, Array.GRAD)
-    assert (swap["gradient_bytes"] > 0) == (accumulate == 1)
+    assert (swap["gradient_bytes"] > 0) == swaps_gradients
+    assert swap["total_bytes"] > 0
+    assert_as_planned(answer, [stats])
+    assert answer["step"]["swap_read_bytes"] == pytest.approx(stats["swap_read_bytes"], rel=0.15)
+
+
+def test_the_chosen_group_is_nearly_the_fastest_where_a_larger_one_would_swap(plan):
+    model = Path(__file__).parents[1] / "docs/models/opt-13b.json"
+    flags = "--gpu v100 --gpus 2 --ram 64GiB --threads 7 --swap-dir /no/such --moments 8bit"
+    flags += " --gradient-checkpointing --accumulate 16 --micro-batch-group"
+    chosen, *others = (plan(model, flags, size)["step"] for size in ("auto", 1, 2, 8))
+    assert 1 < chosen["micro_batch_group"] < 8
+    assert chosen["seconds"] < 1.05 * min(step["seconds"] for step in others)
+    assert chosen["swap_write_bytes"] < others[-1]["swap_write_bytes"] / 2
 
 
 @pytest.mark.parametrize(("gpus", "machines", "host_mib"), [(2, 1, 16), (3, 1, 14), (1, 2, 9)])
@@ -247,7 +276,7 @@ def test_the_trace_follows_a_real_pass(small):
         for on in (False, True)
     )
     assert plain.untraced is None
-    assert kept < plain.activation_nbytes < 1.2 * kept
+    assert kept < plain.waiting < plain.activation_nbytes < 1.2 * kept
     flops = plain.forward.flops + plain.backward.flops
     assert flops == pytest.approx(counter.get_total_flops(), rel=0.1)
     assert recomputed.activation_nbytes < plain.activation_nbytes / 2
@@ -295,6 +324,12 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
         ("--ram 64GiB --batch 32", "gpu", {"--batch", "--gpu"}),
         ("--ram 64GiB --gpu-memory 2GiB", "gpu", {"--gpu-memory"}),
         ("--ram 64GiB --activation-memory 1MiB", "gpu", {"--activation-memory"}),
+        (
+            "--ram 64GiB --batch 4 --accumulate 8 --micro-batch-group 8",
+            "gpu",
+            {"--micro-batch-group"},
+        ),
+        ("--ram 6GiB --dtype fp32 --update-in-backward on", "ram", {"--ram"}),
         ("--host-memory 1GiB --batch 32 --gpu-memory 12GiB", "ram", {"--swap-dir", "--batch"}),
     ],
 )
@@ -408,13 +443,13 @@ def test_a_described_gpu_has_nearly_the_memory_it_is_sold_with(plan, small):
 
 def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, capsys):
     swap = tmp_path / "swap"
-    arguments = ["plan", str(large), "--gpu", "t4", "--ram", "12GiB"]
-    assert cli.main([*arguments, "--swap-dir", str(swap)]) == 0
+    command = ["plan", str(large), "--gpu", "t4", "--ram", "12GiB"]
+    assert cli.main([*command, "--swap-dir", str(swap)]) == 0
     text = capsys.readouterr().out
     for words in ("fits.", "Peak RAM", "bottleneck is the disk", "SSD rated for", "Assumed: "):
         assert words in text
     assert os.listdir(tmp_path) == [large.name]
-    assert cli.main(arguments) == 1
+    assert cli.main(command) == 1
     assert "  --swap-dir DIR " in capsys.readouterr().out
 
 
@@ -430,6 +465,9 @@ def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, c
         ("--host-memory plenty", "host_memory='plenty' is not a size"),
         ("--moments 4bit", "Use 'fp32' or '8bit'"),
         ("--gpu v100 --dtype bf16", "Use --dtype fp16"),
+        ("--update-in-backward on --accumulate 2", "a step sums 2 backward passes"),
+        ("--update-in-backward on --gpu v100", "fp16 must skip a whole step"),
+        ("--micro-batch-group 0", "micro_batch_group='0'"),
         ("--seq-len 65", "Give 64 or less"),
         ("--rates missing.json", "cannot read --rates missing.json"),
         ("--rates config.json", "has no result of link, swap or adam"),

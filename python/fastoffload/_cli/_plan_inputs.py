@@ -11,6 +11,7 @@ import torch
 
 from fastoffload import _native
 from fastoffload._cli import _plan_rates
+from fastoffload._cli.plan import SETTINGS
 from fastoffload._engine.machine import worker_count
 from fastoffload._engine.rehearsal import rehearse
 from fastoffload._hf.skeleton import Skeleton
@@ -131,9 +132,8 @@ class Question:
         }
 
     def _settings(self, gpus: int) -> dict[str, Any]:
-        names = ("host_memory", "gpu_memory", "activation_memory", "moments", "threads")
-        settings = {name: getattr(self._config, name) for name in names}
-        for name in names:
+        settings = {name: getattr(self._config, name) for name in SETTINGS}
+        for name in SETTINGS:
             self._take(
                 name, None, GIVEN if os.environ.get(f"FASTOFFLOAD_{name.upper()}") else ASSUMED
             )

@@ -143,6 +143,7 @@ class Report:
             "seconds": step.seconds,
             "tokens_per_second": self._tokens_per_second(step),
             "bottleneck": step.bottleneck,
+            "micro_batch_group": self.forecast.group,
             "phases": [
                 {
                     "name": phase.name,
@@ -211,6 +212,8 @@ class Report:
             count = sum(phase.count for phase in part.phases)
             label = name.replace("_", " ") + f" x {count}" * (count > 1)
             yield f"  {label:<22}{_seconds(part.seconds):>9}  {_RESOURCES[part.bottleneck]}"
+        if self.forecast.group > 1:
+            yield f"Each pass is of a group of up to {self.forecast.group} micro-batches."
         if life := self._life(step):
             drives = "An SSD" if len(self.forecast.scenario.swap_dir) == 1 else "Each SSD"
             yield _wrapped(
@@ -247,6 +250,8 @@ class Report:
             yield "Disk space is not checked: give --disk-free."
         idle = {
             "share_gpu": True,
+            "update_in_backward": True,
+            "micro_batch_group": scenario.asked_group == 1,
             "disk_rate": not scenario.swap_dir,
             "reduction_rate": scenario.ranks == 1,
             "gpu_adam_rate": not scenario.on_gpu,

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 SUMMARY = "predict whether a model fits, its RAM and its step time, from config.json"
 
 EXIT_DOES_NOT_FIT = 1
-SETTINGS = ("host_memory", "gpu_memory", "activation_memory", "moments", "threads")
+SETTINGS = (
+    *("host_memory", "gpu_memory", "activation_memory"),
+    *("moments", "micro_batch_group", "update_in_backward", "threads"),
+)
 
 
 def main(argv: Sequence[str]) -> int:

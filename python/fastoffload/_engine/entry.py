@@ -44,6 +44,11 @@ class Entry:
     )
 
     @property
+    def nbytes(self) -> int:
+        """Of its weight, or of its gradient."""
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
     def weight(self) -> torch.Tensor:
         return self.homes[Array.WEIGHT].tensor
 

@@ -1,17 +1,19 @@
 """How many micro-batches should pass each block together, by the plan and a measured pass."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from fastoffload._engine import sinks
 from fastoffload._engine.engine import Engine
+from fastoffload._engine.entry import Entry
 from fastoffload._planning import hardware
-from fastoffload._planning.layout import Array
+from fastoffload._planning.layout import Array, Plan
 from fastoffload._planning.planner import block_sizes
 from fastoffload._planning.step_time import transfer_seconds
 from fastoffload._sizes import MIB
 
-# Transfers overlap compute, and only those beyond this share of it are worth a change of dropout.
-_HIDDEN_SHARE = 0.25
+_LEAST_GAIN = 1 / 16  # Of the compute time. Less is not worth a change of dropout.
 _TURN_SECONDS = 0.5e-3  # For a micro-batch to give way at a layer, in forward and in backward.
 _WORKSPACE_NBYTES = 33 * MIB  # cuBLAS's, for each thread.
 _FLOPS_PER_PARAMETER = 6  # For each token.
@@ -29,31 +31,48 @@ def _card(device: torch.device) -> hardware.Card:
     return hardware.CARDS[name or hardware.USUAL_CARD]
 
 
-def _extra_nbytes(engine: Engine, size: int) -> int:
+def extra_nbytes(entries: Sequence[Entry], plan: Plan, size: int, *, on_gpu: bool) -> int:
     """Beside activations: a block's sums in fp32, and what each thread holds when it gives way."""
-    sums = 2 * max(block_sizes(engine.plan.tensors, Array.GRAD).values())
-    bundles = sinks.bundles(entry for entry in engine.entries if entry.has_grad).values()
-    waiting = max((sum(entry.weight.nbytes for entry in each) for each in bundles), default=0)
-    return sums + size * (waiting + _WORKSPACE_NBYTES * (engine.device.type == "cuda"))
+    sums = 2 * max(block_sizes(plan.tensors, Array.GRAD).values())
+    bundles = sinks.bundles(entry for entry in entries if entry.has_grad).values()
+    waiting = max((sum(entry.nbytes for entry in each) for each in bundles), default=0)
+    return sums + size * (waiting + _WORKSPACE_NBYTES * on_gpu)
+
+
+def cheapest_size(
+    entries: Sequence[Entry],
+    count: int,
+    tokens: int,
+    card: hardware.Card,
+    plan_for: Callable[[int], Plan | None],
+) -> int:
+    """For a step of `count` micro-batches of `tokens` each. It reads no clock, so the same job on
+    the same machine always gets the same answer. `plan_for` gives None for a size too large."""
+    flops = _FLOPS_PER_PARAMETER * tokens * sum(entry.shape.numel() for entry in entries)
+    compute = count * flops / (card.tflops * 1e12 * hardware.SUSTAINED_SHARE)
+    layers = len({entry.layer for entry in entries})
+    price = compute * _LEAST_GAIN + count * layers * _TURN_SECONDS
+    costs = {}
+    for size in sorted({even_size(count, most) for most in range(1, count + 1)}):
+        if (plan := plan_for(size)) is None:
+            break
+        costs[size] = transfer_seconds(plan, -(-count // size), card, compute) + price * (size > 1)
+    return min(costs, key=costs.__getitem__, default=1)
+
+
+def _extra_nbytes(engine: Engine, size: int) -> int:
+    return extra_nbytes(engine.entries, engine.plan, size, on_gpu=engine.device.type == "cuda")
 
 
 def best_size(engine: Engine, count: int, tokens: int) -> int:
-    """After a step of `count` micro-batches of `tokens` each, run one at a time. It reads no clock,
-    so the same job on the same machine always gets the same answer."""
-    if count < 2 or not engine.headroom:
+    """After a step whose micro-batches ran one at a time."""
+    if count < 2 or not (headroom := engine.headroom):
         return 1
-    card = _card(engine.device)
-    flops = _FLOPS_PER_PARAMETER * tokens * sum(spec.count for spec in engine.plan.tensors)
-    compute = flops / (card.tflops * 1e12 * hardware.SUSTAINED_SHARE)
-    layers = len({entry.layer for entry in engine.entries})
-    price = count * (compute * _HIDDEN_SHARE + layers * _TURN_SECONDS)
-    costs = {}
-    for size in sorted({even_size(count, most) for most in range(1, count + 1)}):
-        plan = engine.headroom.plan_for_group(size, _extra_nbytes(engine, size))
-        if plan is None:
-            break
-        costs[size] = transfer_seconds(plan, -(-count // size), card) + price * (size > 1)
-    return min(costs, key=costs.__getitem__, default=1)
+
+    def plan_for(size: int) -> Plan | None:
+        return headroom.plan_for_group(size, _extra_nbytes(engine, size))
+
+    return cheapest_size(engine.entries, count, tokens, _card(engine.device), plan_for)
 
 
 def make_room(engine: Engine, size: int) -> None:

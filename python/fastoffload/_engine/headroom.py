@@ -34,7 +34,7 @@ _FRAGMENT_SHARE = 4  # Of the need. torch's allocator strands up to a fifth as m
 _DOUBT_SHARE = 16  # Of a need that is only predicted.
 _SLACK_SHARE = 64  # Of the GPU: added to every margin, and the least that is worth taking back.
 _LOGIT_NBYTES = 12  # At a loss's peak: the log-probability and two gradients, in fp32.
-_GROUP_SHARE = 0.75  # Of the GPU: the most that a group which nobody asked for may take.
+GROUP_SHARE = 0.75  # Of the GPU: the most that a group which nobody asked for may take.
 
 
 def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
@@ -57,6 +57,10 @@ def first_plan(fitting: Fitting) -> tuple[Plan, DeviceBudget]:
 def with_margin(need: int, total: int, largest_block: int = 0) -> int:
     """Even a small need has fragments the size of its largest tensors, the gradients."""
     return need + max(need // _FRAGMENT_SHARE, largest_block) + total // _SLACK_SHARE
+
+
+def is_tight(need: int, free: int) -> bool:
+    return need + need // _FRAGMENT_SHARE * 3 // 4 > free
 
 
 class Headroom:
@@ -167,7 +171,7 @@ class Headroom:
         if not self._room.from_evidence:
             return self._engine.plan if size == 1 or not self._is_tight(need) else None
         wanted = self._beside_exchange(self._with_margin(need))
-        if wanted > self._total * _GROUP_SHARE:
+        if wanted > self._total * GROUP_SHARE:
             return None
         try:
             return self._fitting.plan(replace(self._room, activations=wanted, taken=0))
@@ -230,7 +234,7 @@ class Headroom:
         return self._total - self._homed - plan.slot_nbytes - plan.outbox_nbytes
 
     def _is_tight(self, need: int) -> bool:
-        return need + need // _FRAGMENT_SHARE * 3 // 4 > self._free()
+        return is_tight(need, self._free())
 
     def _with_margin(self, need: int) -> int:
         return with_margin(need, self._total, max(self._blocks.values()))

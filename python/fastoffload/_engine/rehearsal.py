@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
 
 from fastoffload import _native
+from fastoffload._engine import refusals
 from fastoffload._engine.budgets import DeviceBudget, HostBudget, spared_nbytes
 from fastoffload._engine.device_update import LEAST_COUNT
+from fastoffload._engine.entry import Entry
 from fastoffload._engine.fitting import Fitting
-from fastoffload._engine.headroom import first_plan, with_margin
+from fastoffload._engine.group_choice import cheapest_size, extra_nbytes
+from fastoffload._engine.headroom import GROUP_SHARE, first_plan, is_tight, with_margin
 from fastoffload._engine.inventory import list_entries, list_specs, staging_buffer_nbytes
 from fastoffload._engine.ranks import Ranks
 from fastoffload._planning import hardware
@@ -62,20 +66,52 @@ def _device_budget(scenario: Scenario) -> DeviceBudget:
     return DeviceBudget(total, activations)
 
 
-def _rehearse_rank(fitting: Fitting, workload: Workload) -> tuple[Plan, Plan, int]:
-    """The plans before and after the first step, and the latter's room for activations."""
-    first, room = first_plan(fitting)
-    if not room.from_evidence:
-        return first, first, room.activations
-    assert room.total is not None
-    highest = workload.peak_with(first.outbox_nbytes + first.exchange_nbytes)
-    largest_block = max(block_sizes(first.tensors, Array.WEIGHT).values())
-    wanted, least = (
-        max(nbytes - first.exchange_nbytes, 0)
-        for nbytes in (with_margin(highest, room.total, largest_block), highest)
-    )
-    plan, room = fitting.roomiest(replace(room, activations=wanted), least)
-    return first, plan, room.activations
+class _Rank:
+    """What its `Headroom` decides, with a trace in place of measurements."""
+
+    def __init__(
+        self, fitting: Fitting, entries: Sequence[Entry], scenario: Scenario, workload: Workload
+    ) -> None:
+        self._fitting = fitting
+        self._entries = entries
+        self._scenario = scenario
+        self._workload = workload
+        self.first, self._room = first_plan(fitting)
+
+    def workload(self, group: int) -> Workload:
+        extra = extra_nbytes(self._entries, self.first, group, on_gpu=self._scenario.on_gpu)
+        return self._workload.in_group(group, extra)
+
+    def choose_group(self) -> int:
+        s = self._scenario
+        tokens, card = s.batch * s.seq_len, hardware.CARDS[s.gpu]
+        return cheapest_size(self._entries, s.accumulate, tokens, card, self._plan_for_group)
+
+    def settle(self, group: int) -> tuple[Plan, int]:
+        """The plan after the first step, and its room for activations."""
+        if not self._room.from_evidence:
+            return self.first, self._room.activations
+        least = max(self._highest(group) - self.first.exchange_nbytes, 0)
+        plan, room = self._fitting.roomiest(self._wanted(group), least)
+        return plan, room.activations
+
+    def _highest(self, group: int) -> int:
+        return self.workload(group).peak_with(self.first.outbox_nbytes + self.first.exchange_nbytes)
+
+    def _wanted(self, group: int) -> DeviceBudget:
+        largest_block = max(block_sizes(self.first.tensors, Array.WEIGHT).values())
+        nbytes = with_margin(self._highest(group), self._room.total or 0, largest_block)
+        return replace(self._room, activations=max(nbytes - self.first.exchange_nbytes, 0))
+
+    def _plan_for_group(self, group: int) -> Plan | None:
+        total = self._room.total or 0
+        if not self._room.from_evidence:
+            free = total - self.first.total_nbytes(Tier.DEVICE) + self.first.exchange_nbytes
+            return None if group > 1 and is_tight(self._highest(group), free) else self.first
+        if (wanted := self._wanted(group)).activations <= total * GROUP_SHARE:
+            with suppress(DoesNotFit):
+                return self._fitting.plan(wanted)
+        return None
 
 
 def _peak_swap(first: Plan, final: Plan) -> int:
@@ -130,12 +166,15 @@ def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Foreca
     device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
     dtypes = {param: param.dtype for param in model.parameters()}
     entries = list_entries(model, dtypes, set(dtypes), device.nbytes, scenario.ranks)
-    specs = list_specs(entries, scenario.moments, scenario.ranks)
+    if early := scenario.update_in_backward:
+        refusals.check_early_update(list(dtypes.values()), scenario.ranks, scenario.accumulate)
+    specs = list_specs(entries, scenario.moments, scenario.ranks, update_in_backward=early)
     commons = _native.commons_nbytes(len(specs), scenario.gpus) if scenario.ranks > 1 else 0
     buffer = staging_buffer_nbytes(entries)
     budget = Budget(None, host.nbytes, bool(scenario.swap_dir), buffer, scenario.threads, commons)
     if scenario.loop == "trainer":  # Only Trainer tells the engine.
-        budget = replace(budget, micro_batches=scenario.accumulate)
+        passes = -(-scenario.accumulate // (scenario.asked_group or 1))
+        budget = replace(budget, micro_batches=passes)
     forecast = Forecast(
         scenario=scenario,
         workload=workload,
@@ -148,10 +187,13 @@ def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Foreca
             _Fitting(specs, budget, host, device, _Absent(rank, scenario))
             for rank in range(scenario.gpus)
         )
-        outcomes = [_rehearse_rank(fitting, workload) for fitting in fittings]
+        ranks = [_Rank(fitting, entries, scenario, workload) for fitting in fittings]
+        group = scenario.asked_group or min(rank.choose_group() for rank in ranks)
+        forecast = replace(forecast, group=group, workload=ranks[0].workload(group))
+        plans, rooms = zip(*(rank.settle(group) for rank in ranks), strict=True)
     except DoesNotFit as short:
         return replace(forecast, shortages=[_refusal(short, forecast, device)])
-    firsts, plans, rooms = zip(*outcomes, strict=True)
+    firsts = [rank.first for rank in ranks]
     engine_ram = max(total_nbytes(firsts, Tier.HOST), total_nbytes(plans, Tier.HOST))
     forecast = replace(
         forecast,

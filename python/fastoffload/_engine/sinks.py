@@ -24,7 +24,7 @@ def bundles(entries: Iterable[Entry]) -> dict[Entry, list[Entry]]:
     bundle: list[Entry] = []
     nbytes = largest = 0
     for entry in entries:
-        size = entry.weight.nbytes
+        size = entry.nbytes
         nbytes, largest = nbytes + size, max(largest, size)
         if not bundle or bundle[0].block != entry.block or nbytes - largest > _BUNDLE_NBYTES:
             bundle, nbytes, largest = [], size, size

@@ -27,7 +27,7 @@ _IN_16_BITS = {"linear", "addmm", "matmul", "bmm", "baddbmm", "conv1d", "conv2d"
 class _Meter(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.flops = self.operations = self.nbytes = 0
+        self.flops = self.operations = self.nbytes = self.waiting = 0
         self.profile = [(0, 0)]
         self._known = weakref.WeakSet(param.untyped_storage() for param in model.parameters())
 
@@ -36,8 +36,12 @@ class _Meter(TorchDispatchMode):
         self.flops = self.operations = 0
         return work
 
+    def may_give_way(self) -> None:
+        self.waiting = max(self.waiting, self.nbytes)
+
     def take_gradient(self, param: Tensor) -> None:
         param.grad = None
+        self.may_give_way()
         self.profile.append((self.profile[-1][0] + param.nbytes, 0))
 
     def _free(self, nbytes: int) -> None:
@@ -121,10 +125,13 @@ def trace(
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), meter:
             torch.default_generator.manual_seed(0)  # Some models drop layers at random.
             with _AsOnGpu(meter, autocast):
-                loss = model(**inputs).loss
+                output = model(**inputs)
+            meter.may_give_way()
+            loss = output.loss
+            del output
             forward = meter.take_work()
             loss.backward()
     finally:
         for hook in hooks:
             hook.remove()
-    return Workload(meter.profile, forward, meter.take_work())
+    return Workload(meter.profile, meter.waiting, forward, meter.take_work())

@@ -16,6 +16,7 @@ _MOST_GIB = {"gpu": 192, "ram": 4096, "disk": 65536}
 _MOST_GPUS = 8
 _MOST_MACHINES = 8
 _LEAST_SEQ_LEN = 128
+_FIXED_BY_UPDATE_IN_BACKWARD = {"accumulate", "dtype", "gpus", "machines"}
 
 
 def _more(field: str, nbytes: int, most_gib: int) -> _Ladder:
@@ -33,6 +34,7 @@ def _ladders(forecast: Forecast) -> Iterator[_Ladder]:
             yield [{"host_memory": gib * GIB} for gib in range(forecast.host_budget // GIB, 0, -1)]
     if now.activation_memory != "auto":
         yield [{"activation_memory": "auto"}]
+    yield [{"micro_batch_group": size} for size in range(forecast.group - 1, 0, -1)]
     if not now.gradient_checkpointing:
         yield [{"gradient_checkpointing": True}]
     yield [
@@ -110,7 +112,8 @@ def find_remedies(
     def works(change: Change) -> bool:
         return after(change).fits
 
-    ladders = [ladder for ladder in _ladders(forecast) if ladder]
+    fixed = _FIXED_BY_UPDATE_IN_BACKWARD if forecast.scenario.update_in_backward else set()
+    ladders = [ladder for ladder in _ladders(forecast) if ladder and fixed.isdisjoint(ladder[0])]
     changes = [change for ladder in ladders if (change := _lowest(ladder, works))]
     if not changes and (change := _combined(ladders, works)):
         changes = [change]

@@ -1,7 +1,7 @@
 """A job on a machine, and what is forecast for it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fastoffload._planning import hardware
 from fastoffload._planning.hardware import CARDS, NO_GPU
@@ -45,6 +45,8 @@ class Scenario:
     gpu_memory: int | str
     activation_memory: int | str
     moments: str
+    micro_batch_group: int | str
+    update_in_backward: bool
     threads: int
 
     card_nbytes: int | None
@@ -58,6 +60,15 @@ class Scenario:
     @property
     def ranks(self) -> int:
         return self.gpus * self.machines
+
+    @property
+    def asked_group(self) -> int | None:
+        """None if the engine chooses. Only Trainer forms groups, and only a GPU is measured."""
+        if self.loop != "trainer" or self.accumulate == 1:
+            return 1
+        if isinstance(self.micro_batch_group, int):
+            return min(self.micro_batch_group, self.accumulate)
+        return None if self.on_gpu else 1
 
     @property
     def sharers(self) -> int:
@@ -98,6 +109,9 @@ class Work:
     flops: int
     operations: int
 
+    def __mul__(self, times: int) -> "Work":
+        return Work(self.flops * times, self.operations * times)
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:
@@ -105,6 +119,7 @@ class Workload:
 
     # As the pass goes on: the bytes of gradients made so far, and the most held beside them.
     profile: Sequence[tuple[int, int]]
+    waiting: int  # The most that it holds between two blocks.
     forward: Work
     backward: Work
     untraced: str | None = None  # Why a formula stood in for a trace.
@@ -117,6 +132,11 @@ class Workload:
     def activation_nbytes(self) -> int:
         return self.peak_with(0)
 
+    def in_group(self, size: int, extra: int) -> "Workload":
+        """With the memory of the group: while one micro-batch peaks, the others wait."""
+        more = (size > 1) * ((size - 1) * self.waiting + extra)
+        return replace(self, profile=[(made, held + more) for made, held in self.profile])
+
 
 def workload_by_formula(
     scenario: Scenario, parameters: int, width: int, layers: int, vocabulary: int, why: str
@@ -128,10 +148,11 @@ def workload_by_formula(
     # The logits, and three fp32 tensors of their size in the loss and its gradient.
     loss = vocabulary * (itemsize + 12)
     nbytes = tokens * (saved + max(layer // 2, loss)) + vocabulary * width * itemsize
+    waiting = nbytes - tokens * vocabulary * 8  # Two of those last only as long as the loss.
     forward = Work(tokens * (2 * parameters + 2 * layers * scenario.seq_len * width), 30 * layers)
     passes = 2 + scenario.gradient_checkpointing
     backward = Work(passes * forward.flops, passes * forward.operations)
-    return Workload([(parameters * itemsize, nbytes)], forward, backward, why)
+    return Workload([(parameters * itemsize, nbytes)], waiting, forward, backward, why)
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +173,7 @@ class Forecast:
     gpu_budget: int | None
     shortages: Sequence[Shortage]
     plans: Sequence[Plan] = ()
+    group: int = 1  # The micro-batches that pass a block together.
     activation_room: int = 0
     engine_ram: int = 0  # At its highest, which may be before the activations are measured.
     other_ram: int = 0

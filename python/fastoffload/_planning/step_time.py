@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fastoffload._planning import hardware
-from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.layout import STATE, Array, Plan, Tier
 from fastoffload._planning.scenario import Forecast, Work
 
 _GIGA = 1e9
+_HIDDEN_SHARE = 0.75  # Of the transfers that compute is long enough to cover.
 
 
 @dataclass(slots=True)
@@ -92,13 +93,22 @@ def _gradient_traffic(plans: Sequence[Plan], *, adding: bool, last: bool) -> Tra
     return traffic
 
 
-def transfer_seconds(plan: Plan, passes: int, card: hardware.Card) -> float:
-    """Of one rank's step, at assumed rates, if weights and gradients move `passes` times."""
-    weights = _weight_traffic([plan], kept_too=False)
-    moved = weights + weights + _gradient_traffic([plan], adding=passes > 1, last=False)
-    on_link = max(moved.to_gpu, moved.from_gpu) + moved.sent / hardware.REDUCTION_SHARE
-    on_disk = passes * (moved.read + moved.written) + 2 * plan.homed_nbytes(Tier.SWAP)
-    return (passes * on_link / card.link_rate + on_disk / hardware.DISK_RATE) / _GIGA
+def transfer_seconds(plan: Plan, passes: int, card: hardware.Card, compute: float) -> float:
+    """What weights and gradients that move `passes` times add to a step of `compute` seconds, with
+    the update's swapping. Rates are assumed, and the ranks that share the disk are all alike."""
+    ranks = plan.seat.local_size
+    link_rate, disk_rate = ranks * card.link_rate * _GIGA, hardware.DISK_RATE * _GIGA
+
+    def seconds(moved: Traffic) -> float:
+        on_link = max(moved.to_gpu, moved.from_gpu, moved.sent / hardware.REDUCTION_SHARE)
+        return max(on_link / link_rate, (moved.read + moved.written) / disk_rate)
+
+    weights = _weight_traffic([plan] * ranks, kept_too=False)
+    leaving = _gradient_traffic([plan] * ranks, adding=passes > 1, last=False)
+    moving = passes * (seconds(weights) + seconds(weights + leaving))
+    state = ranks * plan.homed_nbytes(Tier.SWAP, *STATE)
+    updating = Traffic(read=state + leaving.written + weights.read, written=state + weights.read)
+    return moving - _HIDDEN_SHARE * min(moving, compute) + seconds(updating)
 
 
 def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
@@ -120,6 +130,8 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
                 tier is Tier.DEVICE for array, tier in tiers.items() if array is not Array.WEIGHT
             )
             counts["gpu" if on_gpu else "cpu"] += tensor.count
+            if not (on_gpu or tensor.has_grad):  # Its gradient is read where backward made it.
+                traffic += Traffic(from_gpu=weight)
             for array, tier in tiers.items():
                 nbytes = tensor.nbytes(array)
                 changed = nbytes * (array is not Array.GRAD)
@@ -130,46 +142,57 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
     return traffic, counts
 
 
-def predict_step(forecast: Forecast) -> Step:
-    scenario, plans, workload = forecast.scenario, forecast.plans, forecast.workload
+def _phase(forecast: Forecast, name: str, work: Work, traffic: Traffic, count: int = 1) -> Phase:
+    scenario = forecast.scenario
     rates, devices = scenario.rates, scenario.gpus // scenario.sharers
+    busy = {
+        "compute": work.flops * scenario.sharers / (rates.gpu_tflops * 1e12),
+        "python": work.operations * hardware.OPERATION_SECONDS,
+        "link": max(traffic.to_gpu, traffic.from_gpu) / devices / (rates.link_rate * _GIGA),
+        "disk": (traffic.read + traffic.written) / (rates.disk_rate * _GIGA),
+        "reduction": traffic.sent / devices / (rates.reduction_rate * _GIGA),
+    }
+    return Phase(name, count, busy, traffic)
 
-    def busy(work: Work, traffic: Traffic) -> dict[str, float]:
-        return {
-            "compute": work.flops * scenario.sharers / (rates.gpu_tflops * 1e12),
-            "python": work.operations * hardware.OPERATION_SECONDS,
-            "link": max(traffic.to_gpu, traffic.from_gpu) / devices / (rates.link_rate * _GIGA),
-            "disk": (traffic.read + traffic.written) / (rates.disk_rate * _GIGA),
-            "reduction": traffic.sent / devices / (rates.reduction_rate * _GIGA),
-        }
 
-    def phase(name: str, count: int, work: Work, traffic: Traffic) -> Phase:
-        return Phase(name, count, busy(work, traffic), traffic)
-
-    # The pass that follows an update waits for each block as it comes to it.
+def _beside_update(forecast: Forecast, name: str, work: Work, fetching: Traffic) -> Phase:
+    """The pass that overlaps the update waits for each block as it comes to it."""
+    scenario = forecast.scenario
+    rates, devices = scenario.rates, scenario.gpus // scenario.sharers
     updating, counts = _update_traffic(forecast)
-    fetching = _weight_traffic(plans, kept_too=True)
     traffic = updating + fetching
-    first, alone = busy(workload.forward, traffic), busy(workload.forward, fetching)
-    # It starts only once the GPU has done its part, and other machines have their copies.
-    before = counts["gpu"] / devices / (rates.gpu_adam_rate * _GIGA)
+    busy = dict(_phase(forecast, name, work, traffic).busy)
+    alone = _phase(forecast, name, work, fetching)
+    # It cannot run while the GPU does its part, or before other machines have their copies.
+    serial = alone.seconds + (on_gpu := counts["gpu"] / devices / (rates.gpu_adam_rate * _GIGA))
     if updating.sent:
-        first["reduction"] += before + max(alone.values())
-    longest = max(alone, key=alone.__getitem__)
-    blamed = "compute" if before > alone[longest] else longest
-    first[blamed] = max(first[blamed], before + alone[longest])
+        busy["reduction"] += serial
+    blamed = "compute" if on_gpu > alone.seconds else alone.bottleneck
+    busy[blamed] = max(busy[blamed], serial)
     # The link and the disk draw on the same RAM bandwidth as the CPU's update.
     beside = traffic.to_gpu + traffic.from_gpu + traffic.read + traffic.written
     on_cpu = counts["cpu"] + beside / hardware.CPU_UPDATE_NBYTES
-    first["cpu_adam"] = on_cpu / (rates.cpu_adam_rate * _GIGA)
+    busy["cpu_adam"] = on_cpu / (rates.cpu_adam_rate * _GIGA)
+    return Phase(name, 1, busy, traffic)
 
-    weights, count = _weight_traffic(plans, kept_too=False), scenario.accumulate
-    name = "update_and_evaluation" if scenario.evaluate else "update_and_forward"
-    phases = [
-        Phase(name, 1, first, traffic),
-        phase("forward", count - (not scenario.evaluate), workload.forward, weights),
-    ]
-    for (adding, last), times in Counter((i > 0, i == count - 1) for i in range(count)).items():
-        leaving = _gradient_traffic(plans, adding=adding, last=last)
-        phases.append(phase("backward", times, workload.backward, weights + leaving))
-    return Step([each for each in phases if each.count])
+
+def predict_step(forecast: Forecast) -> Step:
+    scenario, plans, workload = forecast.scenario, forecast.plans, forecast.workload
+    count, most = scenario.accumulate, forecast.group
+    groups = [min(most, count - done) for done in range(0, count, most)]
+    fresh, weights = (_weight_traffic(plans, kept_too=kept) for kept in (True, False))
+    first, size = ("evaluation", 1) if scenario.evaluate else ("forward", groups[0])
+    if scenario.update_in_backward:
+        phases = [_phase(forecast, first, workload.forward, fresh)]
+    else:
+        phases = [_beside_update(forecast, f"update_and_{first}", workload.forward * size, fresh)]
+    for size, times in Counter(groups[not scenario.evaluate :]).items():
+        phases.append(_phase(forecast, "forward", workload.forward * size, weights, times))
+    if scenario.update_in_backward:
+        last = _beside_update(forecast, "backward_and_update", workload.backward, weights)
+        return Step([*phases, last])
+    kinds = Counter((size, i > 0, i == len(groups) - 1) for i, size in enumerate(groups))
+    for (size, adding, is_last), times in kinds.items():
+        traffic = weights + _gradient_traffic(plans, adding=adding, last=is_last)
+        phases.append(_phase(forecast, "backward", workload.backward * size, traffic, times))
+    return Step(phases)
