@@ -87,6 +87,24 @@ def test_checkpointing_and_evaluation_around_every_step(reentrant, max_grad_norm
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=0)
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.PreTrainedModel, "activation_checkpointing_enable"),
+    reason="this transformers checkpoints all layers or none",
+)
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("option", [{"every_n_layers": 2}, {"offload": True}])
+def test_transformers_options_for_checkpointing(option, reentrant, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "is_available", lambda: False)  # Or torch pins without a GPU.
+    settings = {
+        "activation_checkpointing": True,
+        "activation_checkpointing_kwargs": {"use_reentrant": reentrant, **option},
+    }
+    theirs, ours = both(tiny_gpt2, device, tmp_path, **settings)
+    train_alike(theirs, ours)
+    assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-4)
+    assert_close_weights(ours.model, theirs.model)
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_sixteen_bit_training_follows_stock_and_keeps_t5s_wo(precision, device, tmp_path):
     def start():
