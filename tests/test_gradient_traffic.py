@@ -1,5 +1,6 @@
 """Neighbours' gradients go to the core together, and nobody can tell but by the count of calls."""
 
+import threading
 import weakref
 
 import pytest
@@ -99,6 +100,36 @@ def test_gradients_that_waited_for_a_neighbour_in_vain_count(placement, ending, 
     expected = end(reference, adam, lambda x: nn.utils.clip_grad_norm_(reference.parameters(), x))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     assert_close_weights(model, reference)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_hook_waits_while_another_thread_sends_its_gradient(clears, tmp_path, monkeypatch):
+    def put_grads(self, grads, *, accumulate, real=Pipeline.put_grads):
+        if threading.current_thread() is sender:
+            sending.set()
+            looked.wait(0.2)  # In vain, unless the hook gets past the lock.
+        real(self, grads, accumulate=accumulate)
+
+    def hook(param):
+        if seen:
+            return
+        sender.start()
+        assert sending.wait(60)
+        if clears:
+            param.grad = None
+        seen.extend([param, param.grad is None])
+        looked.set()
+        sender.join()
+
+    monkeypatch.setattr(Pipeline, "put_grads", put_grads)
+    cpu, seen, sending, looked = torch.device("cpu"), [], threading.Event(), threading.Event()
+    model, optimizer = offload(wide_net(), cpu, tmp_path, "ram")
+    sender = threading.Thread(target=optimizer._engine.gradients.send_gathered)
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(hook)
+    model(*batches(1, cpu)).backward()
+    first, was_none = seen
+    assert was_none == (first.grad is None) == clears
 
 
 def test_gradients_on_their_way_stay_within_their_room(device, tmp_path, monkeypatch):

@@ -55,9 +55,10 @@ class Gradients:
         self._gathered.clear()
 
     def exists(self, entry: Entry) -> bool:
-        if self._of[entry].arrivals or entry in self._gathered:
-            return True
-        return bool(self._reducer and self._reducer.holds(entry))
+        with self._lock:  # One that another thread is sending is in none of these places.
+            if self._of[entry].arrivals or entry in self._gathered:
+                return True
+            return bool(self._reducer and self._reducer.holds(entry))
 
     def factor(self, entry: Entry) -> float:
         return self._of[entry].factor
@@ -67,10 +68,11 @@ class Gradients:
             self._reducer.drop(entry)
 
     def clear(self, entry: Entry) -> None:
-        self.drop_unreduced(entry)
-        self._gathered.pop(entry, None)
-        if self.exists(entry):
-            self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
+        with self._lock:
+            self.drop_unreduced(entry)
+            self._gathered.pop(entry, None)
+            if self.exists(entry):
+                self._of[entry] = _Gradient(usual_arrivals=self._of[entry].arrivals)
 
     def add(
         self, entry: Entry, grad: torch.Tensor, *, assigned: bool = False, gather: bool = False
