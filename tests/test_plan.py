@@ -189,6 +189,8 @@ def test_the_chosen_group_is_nearly_the_fastest_where_a_larger_one_would_swap(pl
     assert 1 < chosen["micro_batch_group"] < 8
     assert chosen["seconds"] < 1.05 * min(step["seconds"] for step in others)
     assert chosen["swap_write_bytes"] < others[-1]["swap_write_bytes"] / 2
+    cramped = plan(model, flags, "auto", "--disk-free", chosen["swap_write_bytes"])["step"]
+    assert 1 < cramped["micro_batch_group"] < chosen["micro_batch_group"]
 
 
 @pytest.mark.parametrize(("gpus", "machines", "host_mib"), [(2, 1, 16), (3, 1, 14), (1, 2, 9)])
@@ -330,6 +332,7 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
             {"--micro-batch-group"},
         ),
         ("--ram 6GiB --dtype fp32 --update-in-backward on", "ram", {"--ram"}),
+        ("--ram 64GiB --dtype fp32 --update-in-backward on --batch 32", "gpu", {"--batch"}),
         ("--host-memory 1GiB --batch 32 --gpu-memory 12GiB", "ram", {"--swap-dir", "--batch"}),
     ],
 )

@@ -2,8 +2,6 @@
 
 import argparse
 import os
-import shutil
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +10,7 @@ import torch
 from fastoffload import _native
 from fastoffload._cli import _plan_rates
 from fastoffload._cli.plan import SETTINGS
+from fastoffload._engine.budgets import free_swap_nbytes
 from fastoffload._engine.machine import worker_count
 from fastoffload._engine.rehearsal import rehearse
 from fastoffload._hf.skeleton import Skeleton
@@ -23,16 +22,6 @@ from fastoffload.errors import ConfigError
 GIVEN, DETECTED, MEASURED, ASSUMED = "given", "detected", "measured", "assumed"
 _USUAL_SEQ_LEN = 1024
 _T = TypeVar("_T")
-
-
-def _free_nbytes(directories: Sequence[str]) -> int | None:
-    """Swap is striped evenly, so the fullest disk decides. None unless they are all here."""
-    if not directories or not all(map(os.path.isdir, directories)):
-        return None
-    disks = [os.stat(path).st_dev for path in directories]
-    stripes = Counter(disks)
-    pairs = zip(directories, disks, strict=True)
-    return len(disks) * min(shutil.disk_usage(path).free // stripes[disk] for path, disk in pairs)
 
 
 class Question:
@@ -104,7 +93,7 @@ class Question:
             if not path or (os.path.exists(path) and not os.path.isdir(path)):
                 raise ConfigError(f"swap_dir={path!r} is not a directory. Give one on a local SSD.")
             self.sources["swap_dir"] = GIVEN
-        free = _free_nbytes(directories)
+        free = free_swap_nbytes(directories)
         source = ASSUMED if free is None else DETECTED
         return {"swap_dir": directories, "disk_free": self._take("disk_free", free, source)}
 

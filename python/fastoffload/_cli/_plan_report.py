@@ -40,6 +40,8 @@ def _arguments(change: Change) -> list[str]:
         flag = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(flag)
+        elif value is False:
+            words += [flag, "false"]
         elif name == "swap_dir":
             words += [flag, *value]
         elif name not in ("ram_in_use", "card_nbytes"):

@@ -1,6 +1,11 @@
 """From settings and the state of the machine to bytes, and to advice when they are too few."""
 
+import os
+import shutil
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -82,6 +87,16 @@ class DeviceBudget:
             f"with its gradients, and {format_size(self.nbytes or 0)} is available "
             f"({self.describe()}{taken}). Raise gpu_memory or lower activation_memory."
         )
+
+
+def free_swap_nbytes(directories: Sequence[str | Path]) -> int | None:
+    """Swap is striped evenly, so the fullest disk decides. None unless they are all here."""
+    if not directories or not all(map(os.path.isdir, directories)):
+        return None
+    disks = [os.stat(path).st_dev for path in directories]
+    stripes = Counter(disks)
+    pairs = zip(directories, disks, strict=True)
+    return len(disks) * min(shutil.disk_usage(path).free // stripes[disk] for path, disk in pairs)
 
 
 def device_budget(config: Config, device: torch.device, held: int) -> DeviceBudget:

@@ -4,16 +4,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fastoffload._engine import sinks
+from fastoffload._engine import budgets, sinks
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.entry import Entry
 from fastoffload._planning import hardware
-from fastoffload._planning.layout import Array, Plan
+from fastoffload._planning.layout import Array, Plan, Tier
 from fastoffload._planning.planner import block_sizes
 from fastoffload._planning.step_time import transfer_seconds
 from fastoffload._sizes import MIB
 
 _LEAST_GAIN = 1 / 16  # Of the compute time. Less is not worth a change of dropout.
+_DISK_SHARE = 0.5  # Of the free space: the most for what a group's activations push into swap.
 _TURN_SECONDS = 0.5e-3  # For a micro-batch to give way at a layer, in forward and in backward.
 _WORKSPACE_NBYTES = 33 * MIB  # cuBLAS's, for each thread.
 _FLOPS_PER_PARAMETER = 6  # For each token.
@@ -44,17 +45,22 @@ def cheapest_size(
     count: int,
     tokens: int,
     card: hardware.Card,
+    disk_free: int | None,
     plan_for: Callable[[int], Plan | None],
 ) -> int:
-    """For a step of `count` micro-batches of `tokens` each. It reads no clock, so the same job on
-    the same machine always gets the same answer. `plan_for` gives None for a size too large."""
+    """For a step of `count` micro-batches of `tokens` each. It reads no clock, so the same inputs
+    always get the same answer. `plan_for` gives None for a size too large."""
     flops = _FLOPS_PER_PARAMETER * tokens * sum(entry.shape.numel() for entry in entries)
     compute = count * flops / (card.tflops * 1e12 * hardware.SUSTAINED_SHARE)
     layers = len({entry.layer for entry in entries})
     price = compute * _LEAST_GAIN + count * layers * _TURN_SECONDS
-    costs = {}
+    costs, alone = {}, None
     for size in sorted({even_size(count, most) for most in range(1, count + 1)}):
         if (plan := plan_for(size)) is None:
+            break
+        alone = alone or plan
+        more = plan.seat.local_size * (alone.peak_swap_to(plan) - alone.total_nbytes(Tier.SWAP))
+        if disk_free is not None and more > disk_free * _DISK_SHARE:
             break
         costs[size] = transfer_seconds(plan, -(-count // size), card, compute) + price * (size > 1)
     return min(costs, key=costs.__getitem__, default=1)
@@ -72,7 +78,8 @@ def best_size(engine: Engine, count: int, tokens: int) -> int:
     def plan_for(size: int) -> Plan | None:
         return headroom.plan_for_group(size, _extra_nbytes(engine, size))
 
-    return cheapest_size(engine.entries, count, tokens, _card(engine.device), plan_for)
+    free = budgets.free_swap_nbytes(engine.homes.swap_dirs)
+    return cheapest_size(engine.entries, count, tokens, _card(engine.device), free, plan_for)
 
 
 def make_room(engine: Engine, size: int) -> None:

@@ -85,7 +85,8 @@ class _Rank:
     def choose_group(self) -> int:
         s = self._scenario
         tokens, card = s.batch * s.seq_len, hardware.CARDS[s.gpu]
-        return cheapest_size(self._entries, s.accumulate, tokens, card, self._plan_for_group)
+        free = s.disk_free and s.disk_free - s.gpus * self.settle(1)[0].total_nbytes(Tier.SWAP)
+        return cheapest_size(self._entries, s.accumulate, tokens, card, free, self._plan_for_group)
 
     def settle(self, group: int) -> tuple[Plan, int]:
         """The plan after the first step, and its room for activations."""
@@ -112,17 +113,6 @@ class _Rank:
             with suppress(DoesNotFit):
                 return self._fitting.plan(wanted)
         return None
-
-
-def _peak_swap(first: Plan, final: Plan) -> int:
-    """What moves into swap has its space reserved before anything moves out."""
-    moving = sum(
-        tensor.nbytes(array)
-        for tensor, before, after in zip(final.tensors, first.tiers, final.tiers, strict=True)
-        for array, tier in after.items()
-        if tier is Tier.SWAP and before.get(array) in (Tier.HOST, Tier.DEVICE)
-    )
-    return max(first.total_nbytes(Tier.SWAP) + moving, final.total_nbytes(Tier.SWAP))
 
 
 def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Shortage:
@@ -200,7 +190,7 @@ def rehearse(model: nn.Module, scenario: Scenario, workload: Workload) -> Foreca
         plans=plans,
         activation_room=min(rooms),
         engine_ram=engine_ram,
-        peak_swap=sum(map(_peak_swap, firsts, plans)),
+        peak_swap=sum(map(Plan.peak_swap_to, firsts, plans)),
         other_ram=_other_ram(forecast, plans, engine_ram),
         least_gpu_update=LEAST_COUNT.get("cuda" if scenario.on_gpu else "cpu", math.inf),
     )

@@ -127,6 +127,16 @@ class Plan:
             if tiers.get(array) is tier and (array is not Array.WEIGHT or not self.seat.local_rank)
         )
 
+    def peak_swap_to(self, final: "Plan") -> int:
+        """What moves into swap has its space reserved before anything moves out."""
+        moving = sum(
+            tensor.nbytes(array)
+            for tensor, before, after in zip(self.tensors, self.tiers, final.tiers, strict=True)
+            for array, tier in after.items()
+            if tier is Tier.SWAP and before.get(array) in (Tier.HOST, Tier.DEVICE)
+        )
+        return max(self.total_nbytes(Tier.SWAP) + moving, final.total_nbytes(Tier.SWAP))
+
     def total_nbytes(self, tier: Tier) -> int:
         nbytes = self.homed_nbytes(tier)
         if tier is Tier.DEVICE:

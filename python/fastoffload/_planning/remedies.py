@@ -16,7 +16,7 @@ _MOST_GIB = {"gpu": 192, "ram": 4096, "disk": 65536}
 _MOST_GPUS = 8
 _MOST_MACHINES = 8
 _LEAST_SEQ_LEN = 128
-_FIXED_BY_UPDATE_IN_BACKWARD = {"accumulate", "dtype", "gpus", "machines"}
+_AGAINST_UPDATE_IN_BACKWARD = {"accumulate", "dtype", "gpus", "machines"}
 
 
 def _more(field: str, nbytes: int, most_gib: int) -> _Ladder:
@@ -112,8 +112,12 @@ def find_remedies(
     def works(change: Change) -> bool:
         return after(change).fits
 
-    fixed = _FIXED_BY_UPDATE_IN_BACKWARD if forecast.scenario.update_in_backward else set()
-    ladders = [ladder for ladder in _ladders(forecast) if ladder and fixed.isdisjoint(ladder[0])]
+    def allowed(change: Change) -> Change:
+        if forecast.scenario.update_in_backward and change.keys() & _AGAINST_UPDATE_IN_BACKWARD:
+            return {"update_in_backward": False, **change}
+        return change
+
+    ladders = [list(map(allowed, ladder)) for ladder in _ladders(forecast) if ladder]
     changes = [change for ladder in ladders if (change := _lowest(ladder, works))]
     if not changes and (change := _combined(ladders, works)):
         changes = [change]
