@@ -184,6 +184,7 @@ def test_an_older_cpu_gets_its_own_kernels_and_the_same_bits(cpu, isas, unpacked
     torch.save((weight, grad), tmp_path / "inputs")
     python = [sys.executable, "-c", STEP]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(unpacked)}}
+    options["env"].pop("OPENBLAS_CORETYPE", None)  # numpy would use the real CPU's instructions.
     succeed(*python, "native", **options)
     done = succeed(tool("qemu-x86_64"), "-cpu", cpu, *python, "emulated", **options)
     extension, *offered = done.stdout.splitlines()
