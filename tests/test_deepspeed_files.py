@@ -59,6 +59,9 @@ RESAVED = {
     "utf-16-be-no-bom": TEXT.encode("utf-16-be"),
     "forum": curly(json.dumps(CLEAN)).replace(" ", "\u00a0"),
     "forum-in-notepad": curly(TEXT).replace(" ", "\u00a0").encode("cp1252"),
+    "blog": re.sub(r"(?<=\d)\u201d", "\u2033", curly(TEXT)),
+    "curly-openings": curly(TEXT).replace("\u201d", '"'),
+    "curly-closings": curly(TEXT).replace("\u201c", '"'),
     "fenced": f"```json\n{TEXT}\n```\n",
     "zero-width": TEXT.replace("\n", "\n\u200b"),
     "quoted-values": TEXT.replace("true", '"True"').replace("200", '"200"'),
@@ -338,6 +341,20 @@ def test_a_keyword_beats_a_variable_beats_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTOFFLOAD_SWAP_QUEUE_DEPTH", "32")
     assert chosen(Config())[2] == 32
     assert chosen(Config(swap_queue_depth=6))[2] == 6
+
+
+def test_a_path_after_a_half_curly_key_is_no_comment():
+    text = '{"zero_optimization": {"offload_param": {"device": "nvme", "nvme_path\u201d: "/a"}}}'
+    assert read(text).nvme_paths == ["/a"]
+
+
+def test_plan_refuses_a_dtype_that_training_would(tmp_path, capsys):
+    tiny_gpt2().config.save_pretrained(tmp_path)
+    text = '{"data_types": {"grad_accum_dtype": "fp32"}}'
+    command = ["plan", str(tmp_path), "--gpu", "a100", "--ram", "64GiB", "--deepspeed", text]
+    assert main(command) == 2
+    assert "grad_accum_dtype='fp32' is not supported" in capsys.readouterr().err
+    assert main([*command, "--dtype", "fp32"]) == 0
 
 
 def test_plan_shows_the_reading_and_plans_with_it(tmp_path, capsys):

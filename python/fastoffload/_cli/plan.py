@@ -39,6 +39,7 @@ def main(argv: Sequence[str]) -> int:
     total, available, _ = _native.read_limits()  # Before torch takes its part.
     try:
         from fastoffload._cli import _plan_inputs, _plan_report
+        from fastoffload._deepspeed import meaning
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "transformers"):
             raise
@@ -47,6 +48,8 @@ def main(argv: Sequence[str]) -> int:
             "Run `pip install torch transformers`."
         ) from None
     question = _plan_inputs.Question(args, config, measured, total, available)
+    if reading:
+        meaning.check_dtype(reading, question.scenario.dtype)
     report = _plan_report.Report(question, args.ssd_endurance)
     if args.json:
         extra = {"deepspeed": asdict(reading)} if reading else {}

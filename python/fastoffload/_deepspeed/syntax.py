@@ -13,16 +13,17 @@ from fastoffload.errors import ConfigError
 MOST_NBYTES = MIB
 MOST_DEPTH = 32
 
-# The lone surrogates are Windows-1252's bytes for the same characters.
+# Blogs turn a quote after a digit into a prime. The lone surrogates are Windows-1252's bytes
+# for the same characters.
 _PLAIN = {
-    **dict.fromkeys("\u201c\u201d\u201e\udc93\udc94", '"'),
-    **dict.fromkeys("\u2018\u2019\udc91\udc92", "'"),
+    **dict.fromkeys("\u201c\u201d\u201e\u2033\udc93\udc94", '"'),
+    **dict.fromkeys("\u2018\u2019\u2032\udc91\udc92", "'"),
     **dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000\udca0", " "),
     **dict.fromkeys("\u200b\u2060\ufeff", ""),
     "\u2212": "-",
 }
 _STRING_OR_ODD = re.compile(
-    rf'(?<!\\)"(?:\\.|[^"\\\n])*"(?=\s*(?:[,:}}\]#/]|$))|[{"".join(_PLAIN)}]', re.MULTILINE
+    rf'(?<![\\\w])"(?:\\.|[^"\\\n])*"(?=\s*(?:[,:}}\]#]|/[/*]|$))|[{"".join(_PLAIN)}]', re.MULTILINE
 )
 _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
 _BARE_WORD = re.compile(r"[\w.+-]+(?=[ \t]*(?:[,}\]#]|/[/*]|$))", re.MULTILINE)
