@@ -42,6 +42,11 @@ def _directories(name: str, value: Any) -> tuple[Path, ...] | None:
         # Only the last part: a missing parent is more likely a typo or a disk that is not mounted.
         with contextlib.suppress(OSError):
             path.mkdir(mode=0o700)
+        if not os.path.lexists(path.parent):
+            raise ConfigError(
+                f"{name}={str(path)!r} cannot be made, since {str(path.parent)!r} does not exist. "
+                "Check the path and that its disk is mounted, or make that directory."
+            )
         if not path.is_dir():
             raise ConfigError(
                 f"{name}={str(path)!r} is not a directory and cannot be made. Choose one on a "
