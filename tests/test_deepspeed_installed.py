@@ -37,3 +37,15 @@ def test_a_broken_deepspeed_is_never_imported(tmp_path, broken_deepspeed):
     fastoffload.disable()
     with pytest.raises(OSError, match="CUDA_HOME"):
         extract_model_from_parallel(torch.nn.Linear(1, 1))
+
+
+def test_a_scripts_own_config_object_leaves_loading_to_the_engine(tmp_path, broken_deepspeed):
+    fastoffload.enable()
+    saved = tiny_gpt2(n_layer=1)
+    saved.save_pretrained(tmp_path / "model")
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}, } // All of it.')
+    config = transformers.integrations.HfDeepSpeedConfig(str(tmp_path / "ds.json"))
+    assert config.is_zero3()
+    assert not transformers.integrations.is_deepspeed_zero3_enabled()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)

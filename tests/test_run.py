@@ -267,6 +267,15 @@ def test_a_port_in_use_is_refused():
         _torchrun.run_here(1, taken.getsockname()[1], ["train.py"])
 
 
+def test_a_script_that_imports_an_absent_deepspeed_is_told_what_to_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    monkeypatch.setattr(sys, "argv", ["", "script", "no-local-rank", "train.py"])
+    monkeypatch.setattr(_rank, "_end_with_launcher", lambda: None)
+    monkeypatch.setattr(_rank, "_run_script", lambda _: __import__("deepspeed"))
+    with pytest.raises(ModuleNotFoundError, match=r"deepspeed.*remove that import"):
+        _rank.main()
+
+
 def test_only_a_parser_that_has_local_rank_is_given_it(monkeypatch):
     stock = argparse.ArgumentParser.parse_known_args
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stock)  # To be restored.

@@ -97,10 +97,18 @@ def main() -> None:
     kind, local_rank, *sys.argv = sys.argv[1:]
     if local_rank == "local-rank":
         _offer_local_rank(os.environ["LOCAL_RANK"])
-    if kind == "module":
-        _run_module(sys.argv[0])
-    else:
-        _run_script(os.path.abspath(sys.argv[0]))
+    try:
+        if kind == "module":
+            _run_module(sys.argv[0])
+        else:
+            _run_script(os.path.abspath(sys.argv[0]))
+    except ModuleNotFoundError as error:
+        if error.name == "deepspeed":
+            error.msg += (
+                ". Under `fastoffload run` Trainer does not need it: remove that import and its "
+                "uses. A loop of your own needs fastoffload.prepare() for deepspeed.initialize()."
+            )
+        raise
 
 
 if __name__ == "__main__":

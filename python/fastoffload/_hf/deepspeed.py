@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import accelerate.utils.deepspeed
 import accelerate.utils.other
 import torch
 import transformers
 from torch.optim.lr_scheduler import LambdaLR
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-from fastoffload._deepspeed import meaning
+from fastoffload._deepspeed import meaning, syntax
 from fastoffload._deepspeed.reading import Reading, read, read_accelerate
 from fastoffload._deepspeed.schedules import Schedule
 from fastoffload._engine.loss_scale import Hysteresis
@@ -73,6 +75,26 @@ def _not_imported() -> Iterator[None]:
 
 
 @contextmanager
+def _no_partitioned_loading() -> Iterator[None]:
+    """A script makes an HfDeepSpeedConfig so that DeepSpeed loads its model in parts. The engine
+    loads it within the budgets unasked, so the object only answers questions about the file."""
+    original = HfDeepSpeedConfig.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, config_file_or_dict: object) -> None:
+        root, _ = syntax.load(config_file_or_dict)
+        # transformers derives its class from that one only where DeepSpeed is installed.
+        self.__class__ = accelerate.utils.deepspeed.HfDeepSpeedConfig
+        self.__init__(dict(root))
+
+    HfDeepSpeedConfig.__init__ = __init__  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        HfDeepSpeedConfig.__init__ = original  # type: ignore[method-assign]
+
+
+@contextmanager
 def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
     """A file is read with the arguments, so that a mistake shows before the model is loaded."""
     stock: Any = transformers.TrainingArguments
@@ -89,7 +111,7 @@ def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
 
     stock.__post_init__ = __post_init__
     try:
-        with _not_imported():
+        with _not_imported(), _no_partitioned_loading():
             yield
     finally:
         stock.__post_init__ = original
