@@ -188,8 +188,9 @@ def meets_bad_directories(folder):
     drop_privileges()
     closed = folder / os.fsdecode(b"closed \xff")
     closed.mkdir(0o500)
-    for path, named in [(folder / "no" / "parent", "cannot be made"), (turned, "not writable")]:
-        with pytest.raises(ConfigError, match=f"{path}.*{named}.*Choose"):
+    missing = folder / "no" / "parent", "/no' does not exist. Check"
+    for path, named in [missing, (turned, "not writable. Choose")]:
+        with pytest.raises(ConfigError, match=f"{path}.*{named}"):
             prepared(path)
     model = Net(depth=1)
     with pytest.raises(EngineError, match=f"{turned}.*Read-only.*choose a writable"):

@@ -130,7 +130,7 @@ def test_text_that_cannot_be_used_is_refused(run_demo, tmp_path, content, expect
         (["--data", "{tmp}"], "cannot be read: Is a directory"),
         (["--model", "{tmp}"], "--model '{tmp}' cannot be loaded"),
         (["--model", "{tmp}/absent"], "--model '{tmp}/absent' cannot be loaded"),
-        (["--swap-dir", "{tmp}/unmounted/swap"], "is not a directory"),
+        (["--swap-dir", "{tmp}/unmounted/swap"], "'{tmp}/unmounted' does not exist"),
         (["--sequence-length", "33"], "Give 32 or less"),
         (["--host-memory", "1KiB"], "set host_memory="),
     ],
