@@ -115,8 +115,7 @@ class Gradients:
         leaving: defaultdict[bool, dict[Entry, torch.Tensor]] = defaultdict(dict)
         for entry, grad in grads.items():
             state, home = self._of[entry], entry.homes.get(Array.GRAD)
-            if state.factor != 1:
-                self._apply_factor(entry)
+            self._apply_factor(entry)
             if grad is None or home is None:
                 state.arrivals += 1
             elif home.tier is Tier.DEVICE:

@@ -23,6 +23,7 @@ from fastoffload._engine.fitting import Fitting
 from fastoffload._engine.spill import Spill
 from fastoffload._planning.layout import MOMENTS, Array, Plan, Tier
 from fastoffload._planning.planner import block_sizes
+from fastoffload._planning.scenario import group_surplus
 from fastoffload.errors import BudgetError
 
 if TYPE_CHECKING:
@@ -161,9 +162,8 @@ class Headroom:
             self._held = max(self._held, self._in_use() - self._measured[1])
 
     def _group_need(self, size: int, extra: int) -> int:
-        """While one micro-batch peaks, the others wait between two blocks."""
         self._end_pass()
-        return (self._highest or 0) + (size > 1) * ((size - 1) * self._held + extra)
+        return (self._highest or 0) + group_surplus(size, self._held, extra)
 
     def plan_for_group(self, size: int, extra: int) -> Plan | None:
         """None if `size` passes like the largest so far, and `extra` bytes, would not fit."""

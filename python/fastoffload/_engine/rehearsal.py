@@ -92,24 +92,25 @@ class _Rank:
         """The plan after the first step, and its room for activations."""
         if not self._room.from_evidence:
             return self.first, self._room.activations
-        least = max(self._highest(group) - self.first.exchange_nbytes, 0)
-        plan, room = self._fitting.roomiest(self._wanted(group), least)
+        highest = self._highest(group)
+        least = max(highest - self.first.exchange_nbytes, 0)
+        plan, room = self._fitting.roomiest(self._wanted(highest), least)
         return plan, room.activations
 
     def _highest(self, group: int) -> int:
         return self.workload(group).peak_with(self.first.outbox_nbytes + self.first.exchange_nbytes)
 
-    def _wanted(self, group: int) -> DeviceBudget:
+    def _wanted(self, highest: int) -> DeviceBudget:
         largest_block = max(block_sizes(self.first.tensors, Array.WEIGHT).values())
-        nbytes = with_margin(self._highest(group), self._room.total or 0, largest_block)
+        nbytes = with_margin(highest, self._room.total or 0, largest_block)
         return replace(self._room, activations=max(nbytes - self.first.exchange_nbytes, 0))
 
     def _plan_for_group(self, group: int) -> Plan | None:
-        total = self._room.total or 0
+        total, highest = self._room.total or 0, self._highest(group)
         if not self._room.from_evidence:
             free = total - self.first.total_nbytes(Tier.DEVICE) + self.first.exchange_nbytes
-            return None if group > 1 and is_tight(self._highest(group), free) else self.first
-        if (wanted := self._wanted(group)).activations <= total * GROUP_SHARE:
+            return None if group > 1 and is_tight(highest, free) else self.first
+        if (wanted := self._wanted(highest)).activations <= total * GROUP_SHARE:
             with suppress(DoesNotFit):
                 return self._fitting.plan(wanted)
         return None

@@ -6,9 +6,10 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
+from unittest import mock
 
 import accelerate.utils.deepspeed
 import accelerate.utils.other
@@ -59,39 +60,30 @@ def hidden(args: Any, reading: Reading | None) -> Iterator[None]:
         os.environ.update(variables)
 
 
-@contextmanager
-def _not_imported() -> Iterator[None]:
+def _not_imported() -> AbstractContextManager[object]:
     """To unwrap any model, accelerate imports an installed DeepSpeed, which is slow or broken.
 
     It wants only the engine's class, and no model is of a class that was never imported.
     """
     module = accelerate.utils.other
     original = module.is_deepspeed_available
-    module.is_deepspeed_available = lambda: "deepspeed" in sys.modules and original()
-    try:
-        yield
-    finally:
-        module.is_deepspeed_available = original
+    return mock.patch.object(
+        module, "is_deepspeed_available", lambda: "deepspeed" in sys.modules and original()
+    )
 
 
-@contextmanager
-def _no_partitioned_loading() -> Iterator[None]:
+def _no_partitioned_loading() -> AbstractContextManager[object]:
     """A script makes an HfDeepSpeedConfig so that DeepSpeed loads its model in parts. The engine
     loads it within the budgets unasked, so the object only answers questions about the file."""
-    original = HfDeepSpeedConfig.__init__
 
-    @functools.wraps(original)
+    @functools.wraps(HfDeepSpeedConfig.__init__)
     def __init__(self: Any, config_file_or_dict: object) -> None:
         root, _ = syntax.load(config_file_or_dict)
         # transformers derives its class from that one only where DeepSpeed is installed.
         self.__class__ = accelerate.utils.deepspeed.HfDeepSpeedConfig
         self.__init__(dict(root))
 
-    HfDeepSpeedConfig.__init__ = __init__  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        HfDeepSpeedConfig.__init__ = original  # type: ignore[method-assign]
+    return mock.patch.object(HfDeepSpeedConfig, "__init__", __init__)
 
 
 @contextmanager
@@ -109,12 +101,12 @@ def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
         if reading:
             on_read(reading)
 
-    stock.__post_init__ = __post_init__
-    try:
-        with _not_imported(), _no_partitioned_loading():
-            yield
-    finally:
-        stock.__post_init__ = original
+    with (
+        mock.patch.object(stock, "__post_init__", __post_init__),
+        _not_imported(),
+        _no_partitioned_loading(),
+    ):
+        yield
 
 
 def _arguments(args: Any) -> meaning.Arguments:

@@ -113,6 +113,11 @@ class Work:
         return Work(self.flops * times, self.operations * times)
 
 
+def group_surplus(size: int, waiting: int, extra: int) -> int:
+    """Over one pass's bytes: while one micro-batch peaks, the others wait between two blocks."""
+    return (size > 1) * ((size - 1) * waiting + extra)
+
+
 @dataclass(frozen=True, slots=True)
 class Workload:
     """One rank's forward and backward pass over one micro-batch."""
@@ -133,8 +138,8 @@ class Workload:
         return self.peak_with(0)
 
     def in_group(self, size: int, extra: int) -> "Workload":
-        """With the memory of the group: while one micro-batch peaks, the others wait."""
-        more = (size > 1) * ((size - 1) * self.waiting + extra)
+        """With the memory of the whole group, and still the work of one micro-batch."""
+        more = group_surplus(size, self.waiting, extra)
         return replace(self, profile=[(made, held + more) for made, held in self.profile])
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fastoffload._planning import hardware
 from fastoffload._planning.layout import STATE, Array, Plan, Tier
-from fastoffload._planning.scenario import Forecast, Work
+from fastoffload._planning.scenario import Forecast, Scenario, Work
 
 _GIGA = 1e9
 _HIDDEN_SHARE = 0.75  # Of the transfers that compute is long enough to cover.
@@ -142,17 +142,19 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
     return traffic, counts
 
 
-def _phase(forecast: Forecast, name: str, work: Work, traffic: Traffic, count: int = 1) -> Phase:
-    scenario = forecast.scenario
+def _busy(scenario: Scenario, work: Work, traffic: Traffic) -> dict[str, float]:
     rates, devices = scenario.rates, scenario.gpus // scenario.sharers
-    busy = {
+    return {
         "compute": work.flops * scenario.sharers / (rates.gpu_tflops * 1e12),
         "python": work.operations * hardware.OPERATION_SECONDS,
         "link": max(traffic.to_gpu, traffic.from_gpu) / devices / (rates.link_rate * _GIGA),
         "disk": (traffic.read + traffic.written) / (rates.disk_rate * _GIGA),
         "reduction": traffic.sent / devices / (rates.reduction_rate * _GIGA),
     }
-    return Phase(name, count, busy, traffic)
+
+
+def _phase(forecast: Forecast, name: str, work: Work, traffic: Traffic, count: int = 1) -> Phase:
+    return Phase(name, count, _busy(forecast.scenario, work, traffic), traffic)
 
 
 def _beside_update(forecast: Forecast, name: str, work: Work, fetching: Traffic) -> Phase:
@@ -161,10 +163,11 @@ def _beside_update(forecast: Forecast, name: str, work: Work, fetching: Traffic)
     rates, devices = scenario.rates, scenario.gpus // scenario.sharers
     updating, counts = _update_traffic(forecast)
     traffic = updating + fetching
-    busy = dict(_phase(forecast, name, work, traffic).busy)
+    busy = _busy(scenario, work, traffic)
     alone = _phase(forecast, name, work, fetching)
     # It cannot run while the GPU does its part, or before other machines have their copies.
-    serial = alone.seconds + (on_gpu := counts["gpu"] / devices / (rates.gpu_adam_rate * _GIGA))
+    on_gpu = counts["gpu"] / devices / (rates.gpu_adam_rate * _GIGA)
+    serial = alone.seconds + on_gpu
     if updating.sent:
         busy["reduction"] += serial
     blamed = "compute" if on_gpu > alone.seconds else alone.bottleneck
