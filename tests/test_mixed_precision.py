@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 
 import pytest
 import torch
@@ -165,31 +164,3 @@ def test_preparing_again_keeps_the_master_weights(device, tmp_path):
     assert_same_bits(masters_of(model, second), masters)
     with pytest.raises(fastoffload.UnsupportedError, match="prepared again"):
         optimizer.step()
-
-
-@pytest.mark.parametrize("placement", ["ram", "all-swap"])
-@pytest.mark.parametrize("kind", ["fp16", "bf16"])
-def test_putting_a_weight_back_warns_and_the_remedy_keeps_the_master(
-    kind, placement, device, tmp_path
-):
-    dtype = torch.float16 if kind == "fp16" else torch.bfloat16
-    model, optimizer = offload(Net(), device, tmp_path, placement, dtype=dtype)
-    param = model.embed.weight
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*put back")
-        for batch in batches(3, device):  # Edits that stay, and those that change nothing.
-            train(model, optimizer, [batch])
-            param.data[0] = 0
-            param.data.clamp_(-100, 100)
-    train(model, optimizer, batches(1, device))
-    master = optimizer.master_weight(param)
-
-    arrays = param.data, optimizer.state[param][f"master_low_{kind}"]
-    kept = [each.clone() for each in arrays]
-    param.data.add_(1)
-    param.data.add_(1)
-    with pytest.warns(UserWarning, match=f"embed.weight was changed and put back.*low_{kind}"):
-        for each, values in zip(arrays, kept, strict=True):
-            each.copy_(values)
-    assert not torch.equal(master, master.to(dtype).float())
-    assert_same_bits(optimizer.master_weight(param), master)

@@ -137,6 +137,7 @@ def source_of(tensor: Tensor) -> Source:
 @contextmanager
 def _written_directly(engine: Engine) -> Iterator[None]:
     with engine.ranks.together():
+        engine.edits.settle_all()  # That goes through the page cache, which direct writes pass by.
         engine.pipeline.wait()
         engine.pipeline.read_ahead([])
         yield

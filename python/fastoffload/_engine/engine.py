@@ -13,6 +13,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from fastoffload._engine import device_update, scope, sinks, turns
 from fastoffload._engine.early_update import EarlyUpdate, Planner
+from fastoffload._engine.edits import Edits
 from fastoffload._engine.entry import Entry
 from fastoffload._engine.gradients import Gradients
 from fastoffload._engine.group import Group
@@ -48,6 +49,7 @@ class Engine:
         self.wire = Wire(self.device, next(ranks.serials)) if ranks.size > 1 else None
         self.weights = Weights(entries, pipeline, plan)
         self.gradients = Gradients(entries, pipeline, plan.outbox_nbytes, ranks, self.wire)
+        self.edits = Edits(pipeline)
         self.headroom: Headroom | None = None
         self.early: EarlyUpdate | None = None
         largest_block = max(block_sizes(plan.tensors, Array.WEIGHT).values())
@@ -199,6 +201,7 @@ class Engine:
             self.check_whole(*half_loaded)
         self.gradients.flush()
         self.weights.forget_all()
+        self.edits.before_update(steps)
         order = [entry for entry in self.weights.forward_order() if entry in steps]
         mine = {entry: step for entry in order if (step := steps[entry])}
         room = self.plan.outbox_nbytes + (self.headroom.unused_nbytes() if self.headroom else 0)
@@ -270,6 +273,8 @@ class Engine:
             self.weights.flush(entry)
         elif array is Array.GRAD:
             self.gradients.apply_factor(entry)
+        elif array is Array.LOW:
+            self.edits.settle(entry)
 
     def read(self, entry: Entry, array: Array, *, may_write: bool = False) -> torch.Tensor:
         """The home's tensor, up to date."""
@@ -284,14 +289,14 @@ class Engine:
         For a weight, every rank must enter.
         """
         if array is Array.WEIGHT:
-            with self.overwrite([entry], f"editing {entry.name}"), self.pipeline.edit(entry, array):
+            with self.overwrite([entry], f"editing {entry.name}"), self.edits.of_weight(entry):
+                yield
+        elif array is Array.GRAD:
+            with self.gradients.edit(entry):
                 yield
         else:
-            with (
-                self.gradients.edit(entry)
-                if array is Array.GRAD
-                else self.pipeline.edit(entry, array)
-            ):
+            self.settle(entry, array)
+            with self.pipeline.edit(entry, array):
                 yield
 
     @contextmanager
@@ -311,6 +316,7 @@ class Engine:
         Shared weights are copied if `unshare`, or each rank's edits would show in the others.
         """
         self.weights.forget_all()
+        self.edits.settle_all()
         self.pipeline.wait()
         for entry in self.entries:  # What goes on is checked for the last time.
             for array in entry.homes.keys() & {Array.WEIGHT, Array.LOW}:
@@ -329,7 +335,7 @@ class Engine:
         self.gradients.close()
         self.entries = ()
         self.headroom = self.early = self._sharing = None
-        del self.homes, self.pipeline, self.weights, self.gradients
+        del self.homes, self.pipeline, self.weights, self.gradients, self.edits
         self.on_release.clear()
         self.sinks.clear()
         self._bundles, self._first_to_arrive = {}, None

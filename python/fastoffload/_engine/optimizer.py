@@ -232,13 +232,14 @@ class OffloadOptimizer(torch.optim.Optimizer):
 
         With several ranks, every rank must call it.
         """
-        entry, read = self._known(param), self._engine.read
-        return self._from_owner(
-            entry,
-            lambda: masters.join(
-                read(entry, Array.WEIGHT), None if entry.low is None else read(entry, Array.LOW)
-            ),
-        )
+        entry, engine = self._known(param), self._engine
+
+        def read() -> torch.Tensor:
+            engine.check_whole(entry, Array.LOW)
+            weight = engine.read(entry, Array.WEIGHT)
+            return masters.join(weight, None if entry.low is None else engine.edits.low_half(entry))
+
+        return self._from_owner(entry, read)
 
     def gradient(self, param: torch.Tensor) -> torch.Tensor | None:
         """An fp32 copy, on the CPU, of the gradient that the next step would apply to `param`.

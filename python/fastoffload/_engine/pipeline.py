@@ -19,7 +19,6 @@ from fastoffload._engine.homes import Homes
 from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.stalls import Stalls
 from fastoffload._engine.swap_views import SwapViews
-from fastoffload._engine.undone_edits import UndoneEdits, add_to_sum
 from fastoffload._planning.layout import STATE, Array, Tier
 from fastoffload.errors import EngineError
 
@@ -95,7 +94,6 @@ class Pipeline:
         self.uses_swap = _uses_swap(entries)
         self._views = SwapViews()
         self._changing: frozenset[Entry] = frozenset()
-        self._undone_edits = UndoneEdits()
         # The handle keeps the homes and what is lent to it alive. None of that may lead back to
         # the engine: the collector cannot see through the handle.
         self._handle = _native.create_pipeline(
@@ -253,21 +251,8 @@ class Pipeline:
 
     @contextmanager
     def edit(self, entry: Entry, array: Array) -> Iterator[torch.Tensor]:
-        """As `claim`, for writing. Only the weights that change lose their low halves."""
+        """As `claim`, for writing."""
         tensor = self.claim(entry, array)
         if array in STATE and entry.homes[array].tier is Tier.SWAP:
             _native.read_ahead(self._handle, [])
-        if array is not Array.WEIGHT or entry.low is None:
-            yield tensor
-            return
-        before = tensor.to("cpu", copy=True)
-        try:
-            yield tensor
-        finally:
-            old_sum = new_sum = 0
-            with self.edit(entry, Array.LOW) as low:
-                for old, piece, rest in masters.pieces(before, tensor, low):
-                    new = piece.cpu()
-                    rest.masked_fill_((old != new).to(rest.device), 0)
-                    old_sum, new_sum = add_to_sum(old_sum, old), add_to_sum(new_sum, new)
-            self._undone_edits.note(entry, old_sum, new_sum)
+        yield tensor
