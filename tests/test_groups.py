@@ -1,6 +1,7 @@
 """Micro-batches that go through each block together."""
 
 import dataclasses
+import gc
 import os
 import tempfile
 import threading
@@ -378,3 +379,25 @@ def test_a_thread_that_starts_during_a_group_is_not_left_on_its_one_cpu():
         assert len(os.sched_getaffinity(thread.native_id)) == 1
     assert os.sched_getaffinity(thread.native_id) == os.sched_getaffinity(0) == allowed
     done.set()
+
+
+def test_a_group_ages_no_objects_and_leaves_the_collector_as_it_was(tmp_path):
+    model, optimizer = offload(Net(), CPU, tmp_path, "ram")
+    thresholds, generations = gc.get_threshold(), set()
+
+    def note(phase, info):
+        generations.add(info["generation"])
+
+    def step(batch):
+        gc.callbacks.append(note)
+        try:
+            kept = [[] for _ in range(100_000)]
+            backward(model, batch)
+        finally:
+            gc.callbacks.remove(note)
+        raise ZeroDivisionError(len(kept))
+
+    with pytest.raises(ZeroDivisionError):
+        run_group(model, optimizer, (partial(step, batch) for batch in batches(2, CPU)))
+    assert generations == {0}
+    assert gc.get_threshold() == thresholds

@@ -6,8 +6,9 @@ is furthest behind goes next, so those that skip a layer wait for the others. A 
 layer into blocks, so turns go by layers: the sums then have one order under every budget.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,19 @@ from fastoffload._engine import scope, shared_state, turns
 from fastoffload._engine.entry import Entry
 
 _NOT_BEGUN = -1
+_NEVER = 1 << 30
+
+
+@contextmanager
+def _collecting_only_the_young() -> Iterator[None]:
+    """A group's graphs live long enough to count as old, and would bring a full collection every
+    few steps. With transformers imported, that takes a quarter of a second."""
+    young, middle, old = gc.get_threshold()
+    try:
+        gc.set_threshold(young, _NEVER, old)
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 class _Place(NamedTuple):
@@ -67,7 +81,8 @@ class Group:
         turn.give_way()
 
     def add(self, entry: Entry, grad: Tensor) -> None:
-        grad = grad.detach().to_dense()
+        if grad.requires_grad or grad.layout is not torch.strided:
+            grad = grad.detach().to_dense()
         if entry in self._sums:
             self._sums[entry].add_(grad)
         else:
@@ -79,6 +94,7 @@ class Group:
     ) -> list[Any]:
         watch = shared_state.Watch(model)
         with (
+            _collecting_only_the_young(),
             watch.watching(),
             turns.taking_turns(functions, device) as members,
             ExitStack() as backward,

@@ -99,7 +99,8 @@ class Watch:
         add_hook, remove_hook = RemovableHandle.__init__, RemovableHandle.remove
 
         def checked(module: nn.Module, name: str, value: Any) -> None:
-            watched = self.has_company and id(module) in self._names and turns.current()
+            is_new = self.has_company and vars(module).get(name, _MISSING) is not value
+            watched = is_new and id(module) in self._names and turns.current()
             if watched and _changes(module, name, value):
                 raise refusal(repr(name), self._names[id(module)])
             set_attribute(module, name, value)
