@@ -6,6 +6,7 @@ from torch import nn
 
 import fastoffload
 from fastoffload._engine import device_adam, device_update, split
+from fastoffload._engine.masters import LOW_KEYS
 from fastoffload._planning.layout import CHUNK_COUNT
 from support import Net, adamw, batches, offload, train
 
@@ -75,6 +76,9 @@ def test_awkward_values_give_the_same_bits(device, tmp_path, device_updates, dty
             for param in model:
                 finite = step < 4 or dtype == torch.float16  # fp16 would skip the step.
                 param.grad = awkward(len(param), generator, dtype, finite=finite).to(device)
+                if step == 2 and dtype in LOW_KEYS:  # A zero must not borrow from its sign.
+                    param.data[:4] = torch.tensor([0.0, -0.0, -0.0, 0.0])
+                    optimizer.state[param][LOW_KEYS[dtype]][:4] = -5
             optimizer.step()
         results.append(all_bits(model, optimizer))
     assert set(device_updates) == {12_345, 8192, 333}

@@ -41,16 +41,25 @@ INLINE vu vec_pair_largest(vu x)
     return vec_pair_max(x, (vu)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(2, 3, 0, 1)));
 }
 
-INLINE vu vec_load_u8(const void *at)
+INLINE void vec_unzip(vf x[2])
 {
-    return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at));
+    vf lower = _mm256_permute2f128_ps(x[0], x[1], 0x20);
+    vf upper = _mm256_permute2f128_ps(x[0], x[1], 0x31);
+    x[0] = _mm256_shuffle_ps(lower, upper, _MM_SHUFFLE(2, 0, 2, 0));
+    x[1] = _mm256_shuffle_ps(lower, upper, _MM_SHUFFLE(3, 1, 3, 1));
 }
 
-INLINE void vec_store_8(void *at, vu x)
+INLINE void vec_zip(vf x[2])
 {
-    __m128i words = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
-                                     _mm256_extracti128_si256((__m256i)x, 1));
-    _mm_storel_epi64(at, _mm_packus_epi16(words, words));
+    vf lower = _mm256_unpacklo_ps(x[0], x[1]);
+    vf upper = _mm256_unpackhi_ps(x[0], x[1]);
+    x[0] = _mm256_permute2f128_ps(lower, upper, 0x20);
+    x[1] = _mm256_permute2f128_ps(lower, upper, 0x31);
+}
+
+INLINE vh vec_load_u8(const void *at)
+{
+    return (vh)_mm256_cvtepu8_epi16(_mm_loadu_si128(at));
 }
 
 INLINE vu vec_load_u16(const void *at)

@@ -42,14 +42,25 @@ INLINE vu vec_pair_largest(vu x)
     return vec_pair_max(x, (vu)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_CDAB));
 }
 
-INLINE vu vec_load_u8(const void *at)
+INLINE void vec_unzip(vf x[2])
 {
-    return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(at));
+    const vi evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    vf first = x[0];
+    x[0] = _mm512_permutex2var_ps(first, (__m512i)evens, x[1]);
+    x[1] = _mm512_permutex2var_ps(first, (__m512i)(evens + 1), x[1]);
 }
 
-INLINE void vec_store_8(void *at, vu x)
+INLINE void vec_zip(vf x[2])
 {
-    _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)x));
+    const vi in_turn = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    vf even = x[0];
+    x[0] = _mm512_permutex2var_ps(even, (__m512i)in_turn, x[1]);
+    x[1] = _mm512_permutex2var_ps(even, (__m512i)(in_turn + 8), x[1]);
+}
+
+INLINE vh vec_load_u8(const void *at)
+{
+    return (vh)_mm512_cvtepu8_epi16(_mm256_loadu_si256(at));
 }
 
 INLINE vu vec_load_u16(const void *at)

@@ -37,34 +37,52 @@ INLINE size_t unit_count(bool in_8_bits)
 
 /* Several short loops, not one long one: a single chain from load through division to store is
  * more than the CPU can overlap with the next. */
+INLINE void adam_line(fo_dtype dtype, const fo_adam_coef *c, const fo_adam_span *s, size_t start)
+{
+    vf p[LINE_COUNT / LANES];
+    for (size_t k = 0; k < LINE_COUNT / LANES; k++)
+        p[k] = load_master(dtype, s->weight, s->low, start + k * LANES);
+    for (size_t k = 0, i = start; k < LINE_COUNT / LANES; k++, i += LANES) {
+        vf m = load(FO_FP32, s->exp_avg, i);
+        vf v = load(FO_FP32, s->exp_avg_sq, i);
+        adam_lanes(c, load(dtype, s->grad, i), &p[k], &m, &v);
+        store(FO_FP32, s->exp_avg, i, m);
+        store(FO_FP32, s->exp_avg_sq, i, v);
+    }
+    for (size_t k = 0; k < LINE_COUNT / LANES; k++)
+        store_master(dtype, s->weight, s->low, start + k * LANES, p[k]);
+}
+
+/* With 8-bit moments it is the count of operations that bounds a core, not the RAM. */
+INLINE void adam_block(fo_dtype dtype, const fo_adam_coef *c, const fo_adam_span *s, size_t start)
+{
+    vf p[BLOCK_VECTORS];
+    for (size_t k = 0; k < BLOCK_VECTORS; k += 2)
+        load_master_unzipped(dtype, s->weight, s->low, start + k * LANES, &p[k]);
+    moments block;
+    load_moments(&block, s, start);
+    for (size_t k = 0, i = start; k < BLOCK_VECTORS; k += 2, i += 2 * LANES) {
+        vf g[2];
+        load_unzipped(dtype, s->grad, i, g);
+        for (size_t odd = 0, j = k; odd < 2; odd++, j++) {
+            adam_lanes(c, g[odd], &p[j], &block.m[j], &block.v[j]);
+            /* Here, so that the integer units have work while the divider has its own. */
+            vu random = noise((uint32_t)(s->first_index + i + odd), c->step);
+            block.levels[j] = levels_of(block.m[j], block.v[j], random);
+        }
+    }
+    store_moments(&block, s, start);
+    for (size_t k = 0; k < BLOCK_VECTORS; k += 2)
+        store_master_unzipped(dtype, s->weight, s->low, start + k * LANES, &p[k]);
+}
+
 INLINE void adam_unit(fo_dtype dtype, bool in_8_bits, const fo_adam_coef *c, const fo_adam_span *s,
                       size_t start)
 {
-    const size_t vectors = unit_count(in_8_bits) / LANES;
-    vf p[BLOCK_VECTORS];
-    for (size_t k = 0; k < vectors; k++)
-        p[k] = load_master(dtype, s->weight, s->low, start + k * LANES);
-    if (in_8_bits) {
-        moments block;
-        load_moments(&block, s, start);
-        for (size_t k = 0, i = start; k < vectors; k++, i += LANES) {
-            adam_lanes(c, load(dtype, s->grad, i), &p[k], &block.m[k], &block.v[k]);
-            /* Here, so that the integer units have work while the divider has its own. */
-            block.levels[k] =
-                levels_of(block.m[k], block.v[k], noise((uint32_t)(s->first_index + i), c->step));
-        }
-        store_moments(&block, s, start);
-    } else {
-        for (size_t k = 0, i = start; k < vectors; k++, i += LANES) {
-            vf m = load(FO_FP32, s->exp_avg, i);
-            vf v = load(FO_FP32, s->exp_avg_sq, i);
-            adam_lanes(c, load(dtype, s->grad, i), &p[k], &m, &v);
-            store(FO_FP32, s->exp_avg, i, m);
-            store(FO_FP32, s->exp_avg_sq, i, v);
-        }
-    }
-    for (size_t k = 0; k < vectors; k++)
-        store_master(dtype, s->weight, s->low, start + k * LANES, p[k]);
+    if (in_8_bits)
+        adam_block(dtype, c, s, start);
+    else
+        adam_line(dtype, c, s, start);
 }
 
 INLINE void adam_tail(fo_dtype dtype, bool in_8_bits, const fo_adam_coef *coef,

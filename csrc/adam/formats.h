@@ -30,7 +30,7 @@ INLINE vf load(fo_dtype dtype, const void *array, size_t i)
 /* Rounding a NaN's bits could carry into the sign and leave a zero. */
 INLINE vu bits_with_quiet_nan(vf value)
 {
-    vu is_nan = (vu)((vi)((vu)value & MAGNITUDE) > (int32_t)EXPONENT);
+    vu is_nan = (vu)(value != value);
     return ((vu)value & ~is_nan) | (is_nan & QUIET_NAN);
 }
 
@@ -53,9 +53,7 @@ INLINE vf store(fo_dtype dtype, void *array, size_t i, vf value)
 /* The exponent field that fixes an fp16 weight's last place: subnormals share that of 2^-14. */
 INLINE vu half_exponent(vf weight)
 {
-    vu exponent = (vu)weight & EXPONENT;
-    vu is_subnormal = (vu)((vi)exponent < (113 << 23));
-    return (exponent & ~is_subnormal) | (is_subnormal & (113U << 23));
+    return vec_pair_max((vu)weight & EXPONENT, (vu){0} + (113U << 23));
 }
 
 INLINE vf load_master(fo_dtype dtype, const void *weight, const int16_t *low, size_t i)
@@ -69,7 +67,7 @@ INLINE vf load_master(fo_dtype dtype, const void *weight, const int16_t *low, si
         return high - __builtin_convertvector(-rest, vf) * unit;
     }
     /* A weight zeroed from outside must not borrow from its sign and become a NaN. */
-    rest &= ~((((vu)high & MAGNITUDE) == 0) & (rest < 0));
+    rest &= ~((high == 0) & (rest < 0));
     return (vf)((vu)high + (vu)rest);
 }
 

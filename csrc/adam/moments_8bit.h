@@ -5,53 +5,62 @@
 #ifndef FO_ADAM_MOMENTS_8BIT_H
 #define FO_ADAM_MOMENTS_8BIT_H
 
-#include "adam/formats.h"
+#include "adam/unzipped.h"
 
 #define BLOCK_VECTORS (FO_SCALE_COUNT / LANES)
 #define LEVEL_SHIFT 20
 
+/* Unzipped: see unzipped.h. */
 typedef struct moments {
     vf m[BLOCK_VECTORS], v[BLOCK_VECTORS];
     vu levels[BLOCK_VECTORS]; /* Of both, once they are updated. */
 } moments;
 
+/* A sign and a level are the top bits of a bf16. */
 INLINE void load_moments(moments *out, const fo_adam_span *s, size_t start)
 {
     uint32_t scale = 0;
     memcpy(&scale, element(s->scales, start / FO_SCALE_COUNT, sizeof scale), sizeof scale);
-    for (size_t k = 0; k < BLOCK_VECTORS; k++) {
-        vu code = vec_load_u8(s->exp_avg_8bit + start + k * LANES);
-        vu size = code & 0x7FU;
-        vu level = (size + (scale & 0xFFFFU)) & (vu)(size != 0);
-        out->m[k] = (vf)(level << LEVEL_SHIFT | (code & 0x80U) << 24);
-        code = vec_load_u8(s->exp_avg_sq_8bit + start + k * LANES);
-        out->v[k] = (vf)((code + (scale >> 16)) << LEVEL_SHIFT);
+    for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
+        vh code = vec_load_u8(s->exp_avg_8bit + start + k * LANES);
+        vh size = code & 0x7F;
+        vh level = (size + (uint16_t)scale) & (vh)(size != 0);
+        from_halves(level << (LEVEL_SHIFT - 16) | (code << 8 & 0x8000), (vh){0}, &out->m[k]);
+        level = vec_load_u8(s->exp_avg_sq_8bit + start + k * LANES) + (uint16_t)(scale >> 16);
+        from_halves(level << (LEVEL_SHIFT - 16), (vh){0}, &out->v[k]);
     }
 }
 
 /* With beta2 = 0.999 a step moves the second moment by a hundredth of a level, so rounding to
  * nearest would freeze it. It is rounded at random instead, by a hash of index and step. An evenly
  * spread sequence would be less noisy but is biased: it correlates with the levels it has chosen.
- */
+ * This is the hash of every second element from `index` on. */
 INLINE vu noise(uint32_t index, uint32_t step)
 {
     vu bits;
     for (uint32_t lane = 0; lane < LANES; lane++)
-        bits[lane] = lane * 0xC13FA9A9U;
+        bits[lane] = 2 * lane * 0xC13FA9A9U;
     bits += index * 0xC13FA9A9U + step * 0x9E3779B9U;
-    bits = (bits ^ (bits >> 15)) * 0x2C1B3C6DU;
-    return bits ^ (bits >> 16);
+    return (bits ^ (bits >> 15)) * 0x2C1B3C6DU;
 }
 
-/* The levels of both moments, the second's in the high half, as in a scale. Each half of `random`
- * is a fraction of a level. A NaN's payload differs between instruction sets, and is dropped. */
+/* The levels of both moments, the second's in the high half, as in a scale. The high half of
+ * `random` is the second's fraction of a level, and the XOR of its halves the first's. A NaN's
+ * payload differs between instruction sets, and is dropped. */
 INLINE vu levels_of(vf m, vf v, vu random)
 {
     const uint32_t fraction = 0xFFFFU << (LEVEL_SHIFT - 16);
-    vu first = ((vu)m & MAGNITUDE) + ((random << (LEVEL_SHIFT - 16)) & fraction);
-    vu second = ((vu)v & MAGNITUDE) + ((random >> (32 - LEVEL_SHIFT)) & fraction);
+    vu upper = random >> (32 - LEVEL_SHIFT);
+    vu first = ((vu)m & MAGNITUDE) + ((random << (LEVEL_SHIFT - 16) ^ upper) & fraction);
+    vu second = ((vu)v & MAGNITUDE) + (upper & fraction);
     vu levels = first >> LEVEL_SHIFT | ((second >> (LEVEL_SHIFT - 16)) & 0xFFFF0000U);
     return levels - vec_pair_excess(levels, (vu){0} + (QUIET_NAN >> LEVEL_SHIFT) * 0x10001U);
+}
+
+INLINE vu codes_of(const moments *in, size_t k, vu offsets)
+{
+    vu is_negative = (vu)((vi)in->m[k] <= (int32_t)(EXPONENT | ~MAGNITUDE)); /* And no NaN. */
+    return vec_pair_excess(in->levels[k], offsets) | (is_negative & 0x80U);
 }
 
 INLINE void store_moments(const moments *in, const fo_adam_span *s, size_t start)
@@ -61,11 +70,10 @@ INLINE void store_moments(const moments *in, const fo_adam_span *s, size_t start
     for (size_t k = 1; k < BLOCK_VECTORS; k++)
         largest = vec_pair_max(largest, in->levels[k]);
     vu offsets = vec_pair_excess(vec_pair_largest(largest), top_codes);
-    for (size_t k = 0; k < BLOCK_VECTORS; k++) {
-        vu codes = vec_pair_excess(in->levels[k], offsets);
-        vu is_negative = (vu)((vi)in->m[k] <= (int32_t)(EXPONENT | ~MAGNITUDE)); /* And no NaN. */
-        vec_store_8(s->exp_avg_8bit + start + k * LANES, (codes & 0xFFU) | (is_negative & 0x80U));
-        vec_store_8(s->exp_avg_sq_8bit + start + k * LANES, codes >> 16);
+    for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
+        vu codes = codes_of(in, k, offsets) | codes_of(in, k + 1, offsets) << 8;
+        vec_store_16(s->exp_avg_8bit + start + k * LANES, codes);
+        vec_store_16(s->exp_avg_sq_8bit + start + k * LANES, codes >> 16);
     }
     uint32_t scale = offsets[0];
     memcpy(element(s->scales, start / FO_SCALE_COUNT, sizeof scale), &scale, sizeof scale);

@@ -7,7 +7,7 @@
 #define KERNELS fo_kernels_portable
 #include "adam/vector.h"
 
-typedef uint8_t vu8 __attribute__((vector_size(LANES)));
+typedef uint8_t vu8 __attribute__((vector_size(LANES * 2)));
 typedef uint16_t vu16 __attribute__((vector_size(LANES * 2)));
 
 INLINE vu choose(vi condition, vu yes, vu no)
@@ -34,8 +34,7 @@ INLINE void vec_widen(vf x, vd out[2])
 
 INLINE vu vec_pair_max(vu a, vu b)
 {
-    typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
-    return choose((vi)((halves)a > (halves)b), a, b);
+    return choose((vi)((vh)a > (vh)b), a, b);
 }
 
 INLINE vu vec_pair_excess(vu a, vu b)
@@ -49,17 +48,25 @@ INLINE vu vec_pair_largest(vu x)
     return vec_pair_max(x, (vu){x[1], x[0], x[3], x[2]});
 }
 
-INLINE vu vec_load_u8(const void *at)
+INLINE void vec_unzip(vf x[2])
+{
+    vf first = x[0];
+    x[0] = (vf){first[0], first[2], x[1][0], x[1][2]};
+    x[1] = (vf){first[1], first[3], x[1][1], x[1][3]};
+}
+
+INLINE void vec_zip(vf x[2])
+{
+    vf even = x[0];
+    x[0] = (vf){even[0], x[1][0], even[1], x[1][1]};
+    x[1] = (vf){even[2], x[1][2], even[3], x[1][3]};
+}
+
+INLINE vh vec_load_u8(const void *at)
 {
     vu8 narrow;
     memcpy(&narrow, at, sizeof narrow);
-    return __builtin_convertvector(narrow, vu);
-}
-
-INLINE void vec_store_8(void *at, vu x)
-{
-    vu8 narrow = __builtin_convertvector(x, vu8);
-    memcpy(at, &narrow, sizeof narrow);
+    return __builtin_convertvector(narrow, vh);
 }
 
 INLINE vu vec_load_u16(const void *at)
