@@ -111,16 +111,17 @@ def test_a_schedulers_notice_lets_the_step_finish_before_its_handler_saves(
     assert signal.getsignal(number) is handler
 
 
-def test_a_handler_in_c_that_chains_to_pythons_outlasts_a_step(handling, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+def test_a_handler_in_c_that_chains_to_pythons_outlasts_a_step(number, handling, tmp_path):
     calls = []
-    send = handling(signal.SIGUSR1, lambda: calls.append(1))
+    send = handling(number, lambda: calls.append(1))
     with open(tmp_path / "stacks", "w") as stacks:
-        faulthandler.register(signal.SIGUSR1, stacks, chain=True)
+        faulthandler.register(number, stacks, chain=True)
         try:
             train(*offload(Net(), CPU, tmp_path, "ram"), batches(1, CPU))
             send()
         finally:
-            faulthandler.unregister(signal.SIGUSR1)
+            faulthandler.unregister(number)
     assert calls == [1]
     assert "outlasts_a_step" in (tmp_path / "stacks").read_text()
 

@@ -87,7 +87,7 @@ def _holding_ctrl_c(handler: _Handler) -> Iterator[Callable[[], bool]]:
             reminder = threading.Timer(GRACE_SECONDS, _thread.interrupt_main)
             reminder.start()
 
-    signal.signal(signal.SIGINT, hold_back)
+    _set_handler(signal.SIGINT, hold_back)
     try:
         yield lambda: is_owed
     finally:
@@ -95,6 +95,6 @@ def _holding_ctrl_c(handler: _Handler) -> Iterator[Callable[[], bool]]:
         if reminder:
             reminder.cancel()
             reminder.join()
-        signal.signal(signal.SIGINT, handler)
+        _set_handler(signal.SIGINT, handler)
         if is_owed:
             handler(signal.SIGINT, None)
