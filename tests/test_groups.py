@@ -5,6 +5,7 @@ import gc
 import os
 import tempfile
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -381,23 +382,26 @@ def test_a_thread_that_starts_during_a_group_is_not_left_on_its_one_cpu():
     done.set()
 
 
-def test_a_group_ages_no_objects_and_leaves_the_collector_as_it_was(tmp_path):
+def test_a_group_ages_no_objects_and_frees_its_cycles_at_the_end(tmp_path):
     model, optimizer = offload(Net(), CPU, tmp_path, "ram")
-    thresholds, generations = gc.get_threshold(), set()
+    thresholds, generations, cycles = gc.get_threshold(), set(), []
 
     def note(phase, info):
-        generations.add(info["generation"])
+        if turns.current():
+            generations.add(info["generation"])
 
     def step(batch):
-        gc.callbacks.append(note)
-        try:
-            kept = [[] for _ in range(100_000)]
-            backward(model, batch)
-        finally:
-            gc.callbacks.remove(note)
-        raise ZeroDivisionError(len(kept))
+        cycle = torch.zeros(1)
+        cycle.held = cycle, [[] for _ in range(100_000)]
+        cycles.append(weakref.ref(cycle))
+        backward(model, batch)
 
-    with pytest.raises(ZeroDivisionError):
+    gc.collect()
+    gc.callbacks.append(note)
+    try:
         run_group(model, optimizer, (partial(step, batch) for batch in batches(2, CPU)))
+    finally:
+        gc.callbacks.remove(note)
     assert generations == {0}
+    assert [cycle() for cycle in cycles] == [None, None]
     assert gc.get_threshold() == thresholds

@@ -23,7 +23,7 @@ _NEVER = 1 << 30
 
 
 @contextmanager
-def _collecting_only_the_young() -> Iterator[None]:
+def _ageing_objects_only_at_the_end() -> Iterator[None]:
     """A group's graphs live long enough to count as old, and would bring a full collection every
     few steps. With transformers imported, that takes a quarter of a second."""
     young, middle, old = gc.get_threshold()
@@ -32,6 +32,8 @@ def _collecting_only_the_young() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
+        if young and gc.isenabled():  # Between groups, too little is allocated to bring it on.
+            gc.collect(1)
 
 
 class _Place(NamedTuple):
@@ -94,7 +96,7 @@ class Group:
     ) -> list[Any]:
         watch = shared_state.Watch(model)
         with (
-            _collecting_only_the_young(),
+            _ageing_objects_only_at_the_end(),
             watch.watching(),
             turns.taking_turns(functions, device) as members,
             ExitStack() as backward,
