@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import fastoffload
-from fastoffload._engine import device_update, edits, masters
+from fastoffload._engine import device_update, masters
 from launch import launch
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, offload, train
 from test_mixed_precision import CLIP, SCALE, PlainMixedPrecision, masters_of
@@ -76,11 +76,12 @@ def test_edits_between_steps_match_plain_torch(dtype, placement, device, tmp_pat
         perturb_and_put_back(model, meanwhile=lambda batch=batch: model(batch))
 
 
-@pytest.mark.parametrize("times", [1, edits._MOST_EDITS, 3 * edits._MOST_EDITS])
+@pytest.mark.parametrize("times", [1, 12])
 def test_a_weight_comes_back_from_any_number_of_edits(times, device, tmp_path):
     model, optimizer = trained(device, tmp_path)
+    prune(model)
     before = masters_of(model, optimizer)
-    assert not any(torch.equal(each, each.bfloat16().float()) for each in before)
+    assert not torch.equal(before[0], before[0].bfloat16().float())
     perturb_and_put_back(model, times, meanwhile=lambda: masters_of(model, optimizer))
     assert_same_bits(masters_of(model, optimizer), before)
 
@@ -88,7 +89,7 @@ def test_a_weight_comes_back_from_any_number_of_edits(times, device, tmp_path):
 def test_many_edits_that_stay_all_reach_the_master(device, tmp_path):
     model, optimizer = trained(device, tmp_path)
     expected = optimizer.master_weight(model.embed.weight)
-    for row in range(3 * edits._MOST_EDITS):
+    for row in range(12):
         model.embed.weight.data[row] = expected[row] = 4 + row
     assert_same_bits(optimizer.master_weight(model.embed.weight), expected)
 
@@ -146,19 +147,19 @@ def test_an_update_in_backward_sees_an_edit(device, tmp_path):
     assert_same_bits(*results)
 
 
-def test_saving_the_swapped_in_weights_alone_keeps_the_masters(device, tmp_path):
-    model, optimizer = trained(device, tmp_path)
+@pytest.mark.parametrize("placement", ["ram", "all-swap"])
+@pytest.mark.parametrize("look", [through_a_checkpoint, through_an_export])
+def test_saving_swapped_in_weights_keeps_the_masters(look, placement, device, tmp_path):
+    model, optimizer = trained(device, tmp_path, placement)
     before = masters_of(model, optimizer)
-    perturb_and_put_back(model, 1, lambda: fastoffload.save_checkpoint(tmp_path / "ema", model))
+    perturb_and_put_back(model, 1, lambda: look(model, optimizer, tmp_path))
     assert_same_bits(masters_of(model, optimizer), before)
 
 
-def test_a_weight_that_comes_back_after_its_state_was_saved_is_reported(device, tmp_path):
+def test_a_weight_that_comes_back_after_its_low_half_was_read_is_reported(device, tmp_path):
     model, optimizer = trained(device, tmp_path)
-    with pytest.warns(UserWarning, match="embed.weight was changed and put back.*bfloat16"):
-        perturb_and_put_back(
-            model, 1, lambda: fastoffload.save_checkpoint(tmp_path / "ema", model, optimizer)
-        )
+    with pytest.warns(UserWarning, match="embed.weight was changed and put back.*low_bf16"):
+        perturb_and_put_back(model, 1, lambda: through_the_state(model, optimizer, tmp_path))
 
 
 @each_dtype

@@ -73,6 +73,10 @@ class Param:
     def source(self, array: Array) -> Source:
         def open_() -> Read:
             self.engine.check_savable(self.entry, array)
+            if array is Array.LOW and self.engine.edits.are_open(self.entry):
+                low = self.engine.edits.low_half(self.entry)
+                self.engine.pipeline.leave_views()
+                return sources.reader(low)
             home = self._settled(array)
             if home.swap is None:
                 return sources.reader(home.tensor)

@@ -8,13 +8,12 @@ master again. Meanwhile an edit is kept as a bit an element, with a checksum of 
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastoffload._engine import masters
@@ -22,31 +21,54 @@ from fastoffload._engine.entry import Entry
 from fastoffload._engine.pipeline import Pipeline
 from fastoffload._planning.layout import Array
 
-_MOST_EDITS = 4  # Kept apart, for one piece. A further one merges the two oldest.
-
-
-class _Edit(NamedTuple):
-    replaced: int  # The checksum of the piece before it.
-    changed: bytes  # Compressed, since most edits change few elements or nearly all.
-
 
 def _checksum(piece: Tensor) -> int:
     return zlib.crc32(piece.view(torch.uint8).numpy().data)
 
 
-def _pack(mask: Tensor) -> bytes:
-    return zlib.compress(np.packbits(mask.numpy()).data, 1)
+def _deflate(bits: NDArray[np.uint8]) -> bytes:
+    return zlib.compress(bits.data, 1)
 
 
-def _changed_by(edits: Sequence[_Edit], count: int) -> Tensor:
-    packed = (np.frombuffer(zlib.decompress(edit.changed), np.uint8) for edit in edits)
-    return torch.from_numpy(np.unpackbits(reduce(np.bitwise_or, packed), count=count).view(bool))
+def _inflate(data: bytes) -> NDArray[np.uint8]:
+    return np.frombuffer(zlib.decompress(data), np.uint8)
+
+
+class _Piece:
+    """The edits of a part of a weight. Most change few elements or nearly all, so bits deflate."""
+
+    def __init__(self) -> None:
+        self.replaced: list[int] = []  # The checksum before each edit.
+        self._first_changed: list[bytes] = []  # By each, and by none before it.
+        self._changed = b""  # By any.
+
+    def add(self, replaced: int, changed: Tensor) -> None:
+        bits = np.packbits(changed.numpy())
+        if self.replaced:
+            earlier = _inflate(self._changed)
+            first, self._changed = _deflate(bits & ~earlier), _deflate(bits | earlier)
+        else:
+            first = self._changed = _deflate(bits)
+        self._first_changed.append(first)
+        self.replaced.append(replaced)
+
+    def return_to(self, checksum: int) -> None:
+        count, bits = self.replaced.index(checksum), _inflate(self._changed)
+        for undone in self._first_changed[count:]:
+            bits = bits ^ _inflate(undone)
+        self._changed = _deflate(bits)
+        del self.replaced[count:], self._first_changed[count:]
+
+    def clear_changed(self, low: Tensor) -> None:
+        if self.replaced:
+            changed = np.unpackbits(_inflate(self._changed), count=len(low)).view(bool)
+            low.masked_fill_(torch.from_numpy(changed).to(low.device), 0)
 
 
 class Edits:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._open: defaultdict[Entry, dict[int, list[_Edit]]] = defaultdict(dict)  # By piece.
+        self._open: defaultdict[Entry, dict[int, _Piece]] = defaultdict(dict)
         # Pieces and checksums that a weight can no longer return to with its master.
         self._lost: defaultdict[Entry, set[tuple[int, int]]] = defaultdict(set)
         self._has_warned = False
@@ -67,9 +89,10 @@ class Edits:
             if any(came_late) and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"fastoffload: {entry.name} was changed and put back, and the optimizer's "
-                    "state was used in between. That rounded its fp32 master weight to "
-                    f"{entry.dtype}. Put the weights back before reading or saving that state.",
+                    f"fastoffload: {entry.name} was changed and put back, and its "
+                    f"{masters.LOW_KEYS[entry.dtype]!r} in the optimizer's state was used in "
+                    f"between. That rounded its fp32 master weight to {entry.dtype}. Put the "
+                    "weight back first.",
                     stacklevel=2,
                 )
 
@@ -78,36 +101,34 @@ class Edits:
         changed = old != new
         if not changed.any():
             return False
-        edits, result = self._open[entry].setdefault(index, []), _checksum(new)
-        if result in (earlier := [edit.replaced for edit in edits]):
-            del edits[earlier.index(result) :]
+        piece, result = self._open[entry].setdefault(index, _Piece()), _checksum(new)
+        if result in piece.replaced:
+            piece.return_to(result)
             return False
-        edits.append(_Edit(_checksum(old), _pack(changed)))
-        if len(edits) > _MOST_EDITS:
-            edits[:2] = [_Edit(edits[0].replaced, _pack(_changed_by(edits[:2], len(new))))]
+        piece.add(_checksum(old), changed)
         return (index, result) in self._lost.get(entry, ())
 
-    def _is_open(self, entry: Entry) -> bool:
-        return entry in self._open and any(self._open[entry].values())
+    def are_open(self, entry: Entry) -> bool:
+        return entry in self._open and any(each.replaced for each in self._open[entry].values())
 
     def _clear_changed(self, entry: Entry, low: Tensor) -> Tensor:
-        for index, (piece,) in enumerate(masters.pieces(low)):
-            if edits := self._open[entry].get(index):
-                piece.masked_fill_(_changed_by(edits, len(piece)).to(piece.device), 0)
+        for index, (part,) in enumerate(masters.pieces(low)):
+            if piece := self._open[entry].get(index):
+                piece.clear_changed(part)
         return low
 
     def low_half(self, entry: Entry) -> Tensor:
         """To read, as it would be once settled. The edits can still be undone."""
         low = self._pipeline.claim(entry, Array.LOW, only_to_read=True)
-        return self._clear_changed(entry, low.to("cpu", copy=True)) if self._is_open(entry) else low
+        return self._clear_changed(entry, low.to("cpu", copy=True)) if self.are_open(entry) else low
 
     def settle(self, entry: Entry) -> None:
         """Before the home of its low half is used."""
-        if self._is_open(entry):
+        if self.are_open(entry):
             with self._pipeline.edit(entry, Array.LOW) as low:
                 self._clear_changed(entry, low)
-        for index, edits in self._open.pop(entry, {}).items():
-            self._lost[entry].update((index, edit.replaced) for edit in edits)
+        for index, piece in self._open.pop(entry, {}).items():
+            self._lost[entry].update((index, checksum) for checksum in piece.replaced)
 
     def settle_all(self) -> None:
         for entry in list(self._open):
