@@ -94,6 +94,15 @@ def test_many_edits_that_stay_all_reach_the_master(device, tmp_path):
     assert_same_bits(optimizer.master_weight(model.embed.weight), expected)
 
 
+def test_the_edits_of_a_weight_without_a_gradient_end_with_the_step_too(tmp_path):
+    cpu = torch.device("cpu")
+    model, optimizer = trained(cpu, tmp_path)
+    prune(model)
+    train(model, optimizer, batches(1, cpu), loss_of=lambda m, batch: m(batch, skip=[0]))
+    engine = optimizer._engine
+    assert not any(map(engine.edits.are_open, engine.entries))
+
+
 def through_the_state(model, optimizer, directory):
     lows = [optimizer.state[param]["master_low_bf16"].cpu() for param in model.parameters()]
     return [masters.join(p.cpu(), low) for p, low in zip(model.parameters(), lows, strict=True)]

@@ -87,7 +87,7 @@ class EarlyUpdate:
         grad = grad.detach().to_dense().to(engine.device).contiguous()
         self._give_back(engine.plan.outbox_nbytes - grad.nbytes)
         engine.weights.flush(entry)
-        engine.edits.before_update([entry])
+        engine.edits.settle(entry)
         engine.pipeline.wait([entry.index])
         if not self.is_open:
             self.is_open = True

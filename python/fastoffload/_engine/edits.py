@@ -8,7 +8,7 @@ master again. Meanwhile an edit is kept as a bit an element, with a checksum of 
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -134,7 +134,7 @@ class Edits:
         for entry in list(self._open):
             self.settle(entry)
 
-    def before_update(self, entries: Collection[Entry]) -> None:
-        for entry in [each for each in (*self._open, *self._lost) if each in entries]:
-            self.settle(entry)
-            self._lost.pop(entry, None)
+    def before_update(self) -> None:
+        """Also of weights that it leaves out, or their edits could pile up for ever."""
+        self.settle_all()
+        self._lost.clear()

@@ -201,7 +201,7 @@ class Engine:
             self.check_whole(*half_loaded)
         self.gradients.flush()
         self.weights.forget_all()
-        self.edits.before_update(steps)
+        self.edits.before_update()
         order = [entry for entry in self.weights.forward_order() if entry in steps]
         mine = {entry: step for entry in order if (step := steps[entry])}
         room = self.plan.outbox_nbytes + (self.headroom.unused_nbytes() if self.headroom else 0)
