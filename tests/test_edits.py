@@ -47,9 +47,8 @@ def perturb_and_put_back(model, times=1, meanwhile=lambda: None):
         param.data = values
 
 
-def pruned_masters(model, optimizer):
-    """Worked out before the edit."""
-    expected = masters_of(model, optimizer)
+def pruned(expected, model):
+    """The masters of `model`, changed in place as `prune` is about to change them."""
     for master, param in zip(expected, model.parameters(), strict=True):
         master.view(-1)[::3][param.detach().cpu().view(-1)[::3] != PRUNED] = PRUNED
     return expected
@@ -68,9 +67,7 @@ def test_edits_between_steps_match_plain_torch(dtype, placement, device, tmp_pat
         train(model, optimizer, [batch], clip=CLIP)
         assert_same_bits(masters_of(model, optimizer), plain.masters)
         if step == 1:
-            for index, param in enumerate(plain.model.parameters()):
-                master = plain.masters[index]
-                master.view(-1)[::3][param.detach().cpu().view(-1)[::3] != PRUNED] = PRUNED
+            plain.masters = pruned(plain.masters, plain.model)
             prune(plain.model)
             prune(model)
         perturb_and_put_back(model, meanwhile=lambda batch=batch: model(batch))
@@ -132,7 +129,7 @@ def through_preparing_again(model, optimizer, directory):
 )
 def test_an_edit_shows_wherever_the_master_does(look, placement, device, tmp_path):
     model, optimizer = trained(device, tmp_path, placement)
-    expected = pruned_masters(model, optimizer)
+    expected = pruned(masters_of(model, optimizer), model)
     prune(model)
     assert_same_bits(look(model, optimizer, tmp_path), expected)
 
@@ -171,11 +168,14 @@ def test_a_weight_that_comes_back_after_its_low_half_was_read_is_reported(device
         perturb_and_put_back(model, 1, lambda: through_the_state(model, optimizer, tmp_path))
 
 
+@pytest.mark.parametrize("placement", ["ram", "part-swap", "all-swap"])
 @each_dtype
-def test_the_low_half_may_be_put_back_too(dtype, device, tmp_path):
-    model, optimizer = trained(device, tmp_path, dtype=dtype)
+def test_the_low_half_may_be_put_back_too(dtype, placement, device, tmp_path):
+    model, optimizer = trained(device, tmp_path, placement, dtype)
     param = model.embed.weight
     master = optimizer.master_weight(param)
+    assert not torch.equal(master, master.to(dtype).float())
+    param.data.clamp_(-100, 100)  # An edit that changes nothing.
     arrays = param.data, optimizer.state[param][masters.LOW_KEYS[dtype]]
     kept = [each.clone() for each in arrays]
     param.data.add_(1)
