@@ -40,7 +40,7 @@ def _default_settings(monkeypatch):
             monkeypatch.delenv(name)
     yield
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set.
-    if "fastoffload._hf.patches" in sys.modules:
+    if "fastoffload._frontends.patches" in sys.modules:
         fastoffload.disable()
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from fastoffload._checkpoint import files, staging
+from fastoffload._files import files, staging
 
 SHORT = "short"  # A transfer moves about half, and ends at no block's end.
 STUCK = "stuck"  # A transfer moves nothing.

@@ -3,7 +3,9 @@
 import math
 from types import SimpleNamespace
 
-from fastoffload._engine import budgets, device_update, spill, split, split_trial
+from fastoffload._compute import activations
+from fastoffload._optim import device_update, split, split_trial
+from fastoffload._system import limits
 
 
 def share_updates(monkeypatch):
@@ -17,13 +19,13 @@ def share_updates(monkeypatch):
 def spill_activations(monkeypatch):
     """Models that are prepared from here on spill all that they may, into several pools."""
     gauge = SimpleNamespace(allocated=lambda: 0, peak=lambda: 0, reset_peak=lambda: None)
-    begin_pass = spill.Spill.begin_pass
+    begin_pass = activations.ActivationOffload.begin_pass
 
     def wanting_all(self):
         begin_pass(self)
         self.wanted = math.inf
 
-    monkeypatch.setattr(budgets, "gauge_for", lambda _: gauge)
-    monkeypatch.setattr(spill.Spill, "begin_pass", wanting_all)
-    monkeypatch.setattr(spill, "PAGE_NBYTES", 256)
-    monkeypatch.setattr(spill, "_POOL_PAGES", 16)
+    monkeypatch.setattr(limits, "gauge_for", lambda _: gauge)
+    monkeypatch.setattr(activations.ActivationOffload, "begin_pass", wanting_all)
+    monkeypatch.setattr(activations, "PAGE_NBYTES", 256)
+    monkeypatch.setattr(activations, "_POOL_PAGES", 16)

@@ -28,7 +28,7 @@ _context.set_forkserver_preload(
     [
         *("pytest", "torch", "torch._dynamo", "torch.testing._comparison"),
         *("transformers.trainer", "transformers.models.gpt2.modeling_gpt2"),
-        *("fastoffload._hf.trainer", "fastoffload._saving"),
+        *("fastoffload._frontends.trainer.mixin", "fastoffload._frontends.saving"),
     ]
 )
 

@@ -7,9 +7,9 @@ import weakref
 import torch
 
 import fastoffload
-from fastoffload._engine import budgets
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
+from fastoffload._system import limits
 
 
 class SmallGpu:
@@ -17,14 +17,14 @@ class SmallGpu:
         self.device, self.total = device, total
         self._live, self._peak, self._model = weakref.WeakSet(), 0, None
         if device.type == "cpu":
-            monkeypatch.setattr(budgets, "gauge_for", lambda _: self if self._model else None)
-            real = budgets.device_budget
-            monkeypatch.setattr(budgets, "device_budget", lambda *a: self._budget(real(*a)))
+            monkeypatch.setattr(limits, "gauge_for", lambda _: self if self._model else None)
+            real = limits.device_budget
+            monkeypatch.setattr(limits, "device_budget", lambda *a: self._budget(real(*a)))
 
     def _budget(self, real):
         if not self._model:
             return real
-        return dataclasses.replace(real, activations=real.total // 2, from_evidence=True)
+        return dataclasses.replace(real, activations=real.total // 2, is_measured=True)
 
     def config(self, model, **settings):
         """For `model`, which is the one that is measured from here on."""
@@ -35,10 +35,10 @@ class SmallGpu:
 
     def allocated(self):
         (engine,) = engines_of(self._model)
-        homes = (home for entry in engine.entries for home in entry.homes.values())
+        allocator = (place for record in engine.records for place in record.places.values())
         # Whatever still refers to an old home keeps it in here.
-        self._live.update(h.tensor.untyped_storage() for h in homes if h.tier is Tier.DEVICE)
-        return engine.weights.slot_nbytes() + sum(storage.nbytes() for storage in self._live)
+        self._live.update(h.tensor.untyped_storage() for h in allocator if h.tier is Tier.DEVICE)
+        return engine.weights.prefetch_nbytes() + sum(storage.nbytes() for storage in self._live)
 
     def peak(self):
         return max(self._peak, self.allocated())

@@ -10,19 +10,19 @@ from torch.utils.checkpoint import checkpoint
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._engine import budgets
+from fastoffload._system import limits
 
 PLACEMENTS = ("ram", "part-swap", "all-swap", "device", "device-state")
 _GPU_ACTIVATIONS = 8 << 30
 
 
-def _whatever_else_is_on_the_gpu(*args, real=budgets.device_budget):
+def _whatever_else_is_on_the_gpu(*args, real=limits.device_budget):
     """A stock model beside ours would take all of a tiny budget. It counts as activations."""
     found = real(*args)
     return dataclasses.replace(found, taken=0) if found.activations == _GPU_ACTIVATIONS else found
 
 
-budgets.device_budget = _whatever_else_is_on_the_gpu
+limits.device_budget = _whatever_else_is_on_the_gpu
 
 
 def budget(placement, model, device, swap_dir, dtype=torch.float32, **settings):

@@ -25,7 +25,7 @@ import transformers
 
 import architectures
 import fastoffload
-from fastoffload._engine import survey
+from fastoffload._compute import partition
 from support import assert_same_bits, budget
 
 CPU = torch.device("cpu")
@@ -60,8 +60,8 @@ def _in_stock(model, inputs, mode, device):
     reference = copy.deepcopy(model).to(device)
     if mode != "bf16":
         return _backward(reference, inputs, mode), True
-    if not survey.kept_in_fp32(model, torch.bfloat16):
-        for param, dtype in survey.choose_dtypes(reference, torch.bfloat16).items():
+    if not partition.kept_in_fp32(model, torch.bfloat16):
+        for param, dtype in partition.choose_dtypes(reference, torch.bfloat16).items():
             param.data = param.data.to(dtype)
         with contextlib.suppress(RuntimeError):
             return _backward(reference, inputs, mode), True

@@ -9,7 +9,7 @@ from torch import nn
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._engine import moments
+from fastoffload._store import moments
 from support import (
     PLACEMENTS,
     Net,

@@ -8,8 +8,8 @@ from torch import nn
 
 import fastoffload
 from fastoffload import BudgetError, Config, ConfigError, UnsupportedError, _native
-from fastoffload._engine.budgets import host_budget
 from fastoffload._sizes import GIB
+from fastoffload._system.limits import host_budget
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
 
 CPU = torch.device("cpu")

@@ -15,8 +15,9 @@ from torch import nn
 
 import fastoffload
 from checkpoint_support import CPU, tiny_mixtral, whole_state
-from fastoffload._checkpoint import homes, jobs, manifest, sources, staging, tensor_file
-from fastoffload._checkpoint.layout import Layout
+from fastoffload._checkpoint import stored
+from fastoffload._files import jobs, manifest, sources, staging, tensor_file
+from fastoffload._files.layout import Layout
 from support import (
     PLACEMENTS,
     Net,
@@ -128,7 +129,7 @@ def test_moments_that_wait_for_the_first_step_are_counted_and_loaded(device, tmp
     data, settings = gpu.data(SHORT, SHORT), {"swap_dir": tmp_path, "host_memory": gpu.state // 4}
     first = gpu.prepare(**settings)
     fastoffload.save_checkpoint(tmp_path / "saved", *first)
-    expected = first[1].stats()["swap_bytes"] + homes.State(first[1]).swap_to_come()
+    expected = first[1].stats()["swap_bytes"] + stored.State(first[1]).swap_to_come()
     train(*first, data[:1])
     assert 0 < expected <= first[1].stats()["swap_bytes"]
     fastoffload.save_checkpoint(tmp_path / "saved", *first)
@@ -213,7 +214,7 @@ def test_a_conversion_that_computes_is_not_undone_wrongly():
 @pytest.mark.parametrize("direct", [True, False])
 def test_files_agree_with_the_safetensors_library_and_zlib(direct, tmp_path, monkeypatch):
     if not direct:
-        monkeypatch.setattr("fastoffload._checkpoint.files.fcntl.fcntl", refuse_direct)
+        monkeypatch.setattr("fastoffload._files.files.fcntl.fcntl", refuse_direct)
     tensors = {
         f"{dtype}-{count}": torch.randint(2 if dtype is torch.bool else 99, (count,)).to(dtype)
         for dtype in (torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64)

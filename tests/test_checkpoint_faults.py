@@ -12,7 +12,7 @@ from torch import nn
 
 import fastoffload
 from checkpoint_support import CPU, make_trainer, state_of, whole_state
-from fastoffload._checkpoint import files, staging
+from fastoffload._files import files, staging
 from faulty_files import SHORT, STUCK, held_under, sweep
 from support import assert_same_bits, offload, tiny_gpt2, train
 

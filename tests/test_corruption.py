@@ -12,7 +12,7 @@ from torch import nn
 import fastoffload
 import rank_support
 from fastoffload import EngineError
-from fastoffload._engine.guard import link_of
+from fastoffload._params.guard import link_of
 from fastoffload._planning.layout import Array
 from launch import launch
 from support import Net, assert_close_weights, batches, offload, stock, train
@@ -26,15 +26,15 @@ class OnDisk:
     """An array's second page, reached through the swap file as another program would."""
 
     def __init__(self, model, array, swap_dir):
-        home = link_of(model.get_parameter(NAME)).entry.homes[array]
-        start = home.tensor.data_ptr()
+        place = link_of(model.get_parameter(NAME)).record.places[array]
+        start = place.tensor.data_ptr()
         for line in Path("/proc/self/maps").read_text().splitlines():
             addresses, _, _, _, inode, *_ = line.split()
             if start in range(*(int(each, 16) for each in addresses.split("-"))):
                 links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
                 self.path = next(path for path in links if path.stat().st_ino == int(inode))
         assert os.readlink(self.path).startswith(str(swap_dir))
-        self.offset = home.address + PAGE
+        self.offset = place.address + PAGE
 
     def read(self, pages_on=0):
         with self.path.open("rb") as file:

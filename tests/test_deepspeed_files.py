@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from fastoffload import Config, ConfigError, EngineError, FastOffloadError, UnsupportedError
 from fastoffload._cli import main
-from fastoffload._deepspeed import meaning
-from fastoffload._deepspeed.reading import read
-from fastoffload._engine.loss_scale import Hysteresis, LossScale
+from fastoffload._frontends.deepspeed import meaning
+from fastoffload._frontends.deepspeed.reading import read
+from fastoffload._optim.loss_scale import Hysteresis, LossScale
 from fastoffload._sizes import format_size, parse_size
 from fastoffload.config import _from_keywords
 from support import tiny_gpt2

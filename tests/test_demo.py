@@ -12,7 +12,8 @@ import transformers
 
 from fastoffload import ConfigError
 from fastoffload import _cli as cli
-from fastoffload._cli import _corpus, _finetune, demo
+from fastoffload._cli.demo import command as demo
+from fastoffload._cli.demo import corpus, finetune
 
 SHORT = ["--steps", "4", "--sequence-length", "16"]
 
@@ -96,12 +97,12 @@ def test_a_gpu_is_left_too_little_room_to_make_swap_needless(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (30 << 30, 32 << 30))
     counts = [40_000_000] + [7_000_000] * 6
-    budgets = _finetune._tight_budgets(counts, {})
+    budgets = finetune._tight_budgets(counts, {})
     for_engine = budgets["gpu_memory"] - budgets["activation_memory"]
     assert budgets["gpu_memory"] < 30 << 30
     assert for_engine > 2 * 4 * max(counts)
     assert for_engine + budgets["host_memory"] < 16 * sum(counts)
-    assert set(_finetune._tight_budgets(counts, {"gpu_memory": "4GiB"})) == {"host_memory"}
+    assert set(finetune._tight_budgets(counts, {"gpu_memory": "4GiB"})) == {"host_memory"}
 
 
 @pytest.mark.parametrize(
@@ -179,19 +180,19 @@ def test_without_transformers_the_demo_says_what_to_install(tmp_path):
 
 def test_only_the_start_of_a_large_file_is_read(tmp_path):
     (tmp_path / "large.txt").write_bytes(b"a" * 100_000 + b"\xff")
-    assert _corpus.read_text(tmp_path / "large.txt", 10) == "a" * 10
+    assert corpus.read_text(tmp_path / "large.txt", 10) == "a" * 10
 
 
 @pytest.mark.parametrize("count", [8, 11, 100, 10_000])
 def test_no_token_is_both_trained_on_and_held_out(count):
-    split = _corpus.split_tokens(range(count), 4)
-    assert 1 <= len(split.held_out) <= _corpus.MOST_HELD_OUT_SEQUENCES
+    split = corpus.split_tokens(range(count), 4)
+    assert 1 <= len(split.held_out) <= corpus.MOST_HELD_OUT_SEQUENCES
     assert {len(sequence) for sequence in split.train + split.held_out} == {4}
     assert split.train[-1][-1] < split.held_out[0][0]
 
 
 def test_the_built_in_text_repeats_no_paragraph():
-    paragraphs = _corpus.python_reference().split("\n")
+    paragraphs = corpus.python_reference().split("\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 

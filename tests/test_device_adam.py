@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._engine import device_adam, device_update, split
-from fastoffload._engine.masters import LOW_KEYS
+from fastoffload._optim import device_adam, device_update, split
 from fastoffload._planning.layout import CHUNK_COUNT
+from fastoffload._store.masters import LOW_KEYS
 from support import Net, adamw, batches, offload, train
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

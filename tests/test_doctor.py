@@ -13,7 +13,8 @@ import pytest
 import fastoffload
 from fastoffload import _cli as cli
 from fastoffload import _native, errors
-from fastoffload._cli import _doctor_gpu, _doctor_host, _findings
+from fastoffload._cli.doctor import findings as _findings
+from fastoffload._cli.doctor import gpu, host
 
 NO_KERNELS = """
 __version__ = "2.11.0+cu130"
@@ -129,7 +130,7 @@ def test_a_bad_directory_or_variable_is_a_blocker(doctor, tmp_path, monkeypatch)
     assert "FASTOFFLOAD_HOST_MEMORY='plenty'" in blocker["detail"]
 
 
-@pytest.mark.skipif(_doctor_host._file_system(Path("/dev/shm")) != "tmpfs", reason="no tmpfs")
+@pytest.mark.skipif(host._file_system(Path("/dev/shm")) != "tmpfs", reason="no tmpfs")
 def test_swap_in_ram_is_a_warning(doctor):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         code, findings = doctor("--swap-dir", folder)
@@ -147,9 +148,9 @@ def test_slow_storage_is_a_warning(tmp_path, monkeypatch, kind, rotational, expe
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "sda/queue/rotational").write_text(f"{rotational}\n")
     (tmp_path / f"dev/block/{os.major(device)}:{os.minor(device)}").symlink_to("../../sda/sda1")
-    monkeypatch.setattr(_doctor_host, "_file_system", lambda path: kind)
-    monkeypatch.setattr(_doctor_host, "_LITTLE_DISK", 0)
-    details = " ".join(row.detail for row in _doctor_host.check_storage(tmp_path, tmp_path))
+    monkeypatch.setattr(host, "_file_system", lambda path: kind)
+    monkeypatch.setattr(host, "_LITTLE_DISK", 0)
+    details = " ".join(row.detail for row in host.check_storage(tmp_path, tmp_path))
     assert re.findall("network|rotates", details) == expected
 
 
@@ -163,4 +164,4 @@ def test_a_fallback_of_the_core_gets_a_remedy(monkeypatch):
 
 def test_the_oldest_versions_are_those_that_the_package_requires():
     pyproject = (Path(__file__).parents[1] / "pyproject.toml").read_text()
-    assert all(f'"{name}>={oldest}"' in pyproject for name, oldest in _doctor_gpu._OLDEST.items())
+    assert all(f'"{name}>={oldest}"' in pyproject for name, oldest in gpu._OLDEST.items())

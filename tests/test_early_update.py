@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastoffload
 from checkpoint_support import state_of
-from fastoffload._engine import device_update
+from fastoffload._optim import device_update
 from fastoffload._planning.layout import Array
 from mishaps import run_out_of_memory
 from support import (
@@ -47,7 +47,7 @@ def test_it_is_torchs_adam_and_no_gradient_has_a_home(
     assert_close_weights(early[0], reference[0])
     assert_same_bits((logs[2][0], weights_of(early[0])), (logs[1][0], weights_of(usual[0])))
     assert logs[2][1] == pytest.approx(logs[0][1], rel=1e-4)
-    assert not any(Array.GRAD in entry.homes for entry in early[1]._engine.entries)
+    assert not any(Array.GRAD in record.places for record in early[1]._engine.records)
 
 
 def make_trainer(folder, device, early, **overrides):

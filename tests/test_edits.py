@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import fastoffload
-from fastoffload._engine import device_update, masters
+from fastoffload._optim import device_update
+from fastoffload._store import masters
 from launch import launch
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, offload, train
 from test_mixed_precision import CLIP, SCALE, PlainMixedPrecision, masters_of
@@ -97,7 +98,7 @@ def test_the_edits_of_a_weight_without_a_gradient_end_with_the_step_too(tmp_path
     prune(model)
     train(model, optimizer, batches(1, cpu), loss_of=lambda m, batch: m(batch, skip=[0]))
     engine = optimizer._engine
-    assert not any(map(engine.edits.are_open, engine.entries))
+    assert not any(map(engine.edits.are_open, engine.records))
 
 
 def through_the_state(model, optimizer, directory):

@@ -33,8 +33,14 @@ def valid_calls(folder):
     swap = _native.open_swap(*opening)
     weight, moment, grad, slot = (torch.zeros(COUNT) for _ in range(4))
     half, low = torch.zeros(COUNT, dtype=torch.half), torch.zeros(COUNT, dtype=torch.short)
-    homes = (HOST, -1, weight), None, (DEVICE, -1, moment), (SWAP, -1, (swap, 0)), (HOST, -1, grad)
-    tensor = (0, COUNT, *homes, None)
+    allocator = (
+        (HOST, -1, weight),
+        None,
+        (DEVICE, -1, moment),
+        (SWAP, -1, (swap, 0)),
+        (HOST, -1, grad),
+    )
+    tensor = (0, COUNT, *allocator, None)
     creation = ([tensor], (b"name",), workers, device, staging, 0, 8)
     pipeline = _native.create_pipeline(*creation, commons, 0, 1)
     return {

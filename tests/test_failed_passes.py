@@ -15,10 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastoffload
 import rank_support
 from checkpoint_support import whole_state
-from fastoffload._engine import device_update, line, sinks, spill
-from fastoffload._engine.gradients import Gradients
-from fastoffload._engine.ranks import Ranks
-from fastoffload._engine.wire import Wire
+from fastoffload._compute import activations, grad_leaves
+from fastoffload._grads.gradients import Gradients
+from fastoffload._optim import device_update
+from fastoffload._ranks import connection
+from fastoffload._ranks.transport import Transport
+from fastoffload._ranks.world import Ranks
 from features import spill_activations
 from launch import launch
 from mishaps import InterruptAt, ignores_late_scopes
@@ -84,10 +86,12 @@ def test_a_pass_that_is_interrupted_as_it_begins_does_not_hide_the_next(tmp_path
         with pytest.raises(KeyboardInterrupt), InterruptAt(nth):
             model(*data)
         model(*data)
-        assert optimizer._engine.headroom.spill.most_nbytes, nth
+        assert optimizer._engine.activation_budget.spill.most_nbytes, nth
 
 
-@pytest.mark.parametrize("hook", [sinks._filled, sinks._Bypass.__call__, Gradients.send_gathered])
+@pytest.mark.parametrize(
+    "hook", [grad_leaves._filled, grad_leaves._Bypass.__call__, Gradients.send_gathered]
+)
 def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
     def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
         return model(batch) + model.layers[0][1].weight.square().sum()
@@ -140,13 +144,13 @@ def test_a_failed_pass_that_spills_changes_no_later_bit(
     spill_activations(monkeypatch)
     for nth in itertools.count(0, stride):
         model, optimizer = offload(net, CPU, tmp_path, "ram")  # Its first pass makes the pools.
-        chance, spilling = failure(nth), optimizer._engine.headroom.spill
+        chance, spilling = failure(nth), optimizer._engine.activation_budget.spill
         with suppress(failure.error), chance:
             model(data[0]).backward()
         optimizer.zero_grad()
         assert_same_bits(trained(model, optimizer), expected)
         assert spilling.nbytes == 0, nth
-        assert len(spilling.free_pages) == len(spilling._pools) * spill._POOL_PAGES > 0, nth
+        assert len(spilling.free_pages) == len(spilling._pools) * activations._POOL_PAGES > 0, nth
         if chance.left >= 0:
             break
     assert spilling.most_nbytes and nth > 5 * stride
@@ -286,14 +290,14 @@ def run_out_of_memory_in_an_exchange(swap_dir, failing, nth):
     data = rank_support.my_batches(2, CPU)
     net = Net(width=16, depth=2)
     reference, (model, optimizer) = (rank_support.offload(net, CPU, swap_dir) for _ in range(2))
-    wire, calls = optimizer._engine.wire, itertools.count()
+    transport, calls = optimizer._engine.transport, itertools.count()
 
     def start_packed(*args):
         if next(calls) == nth and dist.get_rank() in failing:
             raise torch.OutOfMemoryError
-        return Wire.start_packed(wire, *args)
+        return Transport.start_packed(transport, *args)
 
-    wire.start_packed = start_packed
+    transport.start_packed = start_packed
     if dist.get_rank() in failing:
         with pytest.raises(torch.OutOfMemoryError):
             model(data[0]).backward()
@@ -316,16 +320,16 @@ def test_no_memory_for_an_exchange_is_survived_by_all_or_stops_all(ranks, failin
 
 def loses_a_rank_under_nccl():
     """A transfer that never ends stands in for NCCL's."""
-    line._GRACE_SECONDS = 0
+    connection._GRACE_SECONDS = 0
     ranks = Ranks.current()
     if ranks.rank:
-        ranks.line.hang_up(KeyboardInterrupt())
+        ranks.connection.hang_up(KeyboardInterrupt())
         return
     with (
         pytest.raises(fastoffload.EngineError, match="rank 1 has closed its connection"),
-        ranks.line.talking("exchanging"),
+        ranks.connection.talking("exchanging"),
     ):
-        ranks.line.poll(lambda: False)
+        ranks.connection.poll(lambda: False)
 
 
 def test_a_wait_on_the_gpu_ends_when_another_rank_hangs_up():

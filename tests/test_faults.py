@@ -17,7 +17,7 @@ import fastoffload
 import faulty_core
 from checkpoint_support import whole_state
 from fastoffload import _native, errors
-from fastoffload._engine import homes
+from fastoffload._store import allocate
 from features import share_updates, spill_activations
 from support import Net, adamw, assert_same_bits, batches, budget, train
 
@@ -49,7 +49,7 @@ def controls(monkeypatch):
     gc.collect()
     for name in (name for name in vars(module) if not name.startswith("__")):
         monkeypatch.setattr(_native, name, getattr(module, name))
-    monkeypatch.setattr(homes, "_HOST_DEVICE", 0)
+    monkeypatch.setattr(allocate, "_HOST_DEVICE", 0)
     monkeypatch.setattr(errors, "_reported", set())
     yield controls
     heal(controls)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from fastoffload._engine import sinks
-from fastoffload._engine.pipeline import Pipeline
+from fastoffload._compute import grad_leaves
+from fastoffload._store.pipeline import Pipeline
 from support import Net, assert_close_weights, batches, offload, stock, train
 
 
@@ -48,7 +48,7 @@ def test_a_layers_gradients_leave_in_one_call(reentrant, calls, device, tmp_path
 def test_a_large_gradient_does_not_wait_for_the_rest_of_its_layer(
     calls, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sinks, "_BUNDLE_NBYTES", 16 * 32 * 4)
+    monkeypatch.setattr(grad_leaves, "_BUNDLE_NBYTES", 16 * 32 * 4)
     model, _ = offload(wide_net(), device, tmp_path, "ram")
     model(*batches(1, device)).backward()
     assert calls[0] == ["layers.2.3.bias", "layers.2.3.weight"]
@@ -144,5 +144,5 @@ def test_gradients_on_their_way_stay_within_their_room(device, tmp_path, monkeyp
     monkeypatch.setattr(Pipeline, "is_busy", lambda *_: True)  # A link that never catches up.
     model, optimizer = offload(Net(depth=12), device, tmp_path, "ram")
     model(*batches(1, device)).backward()
-    room = optimizer._engine.plan.outbox_nbytes
+    room = optimizer._engine.plan.grad_queue_nbytes
     assert room / 2 < max(peaks) <= room

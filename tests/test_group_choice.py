@@ -12,9 +12,10 @@ import transformers
 
 import fastoffload
 from checkpoint_support import state_of
-from fastoffload._engine import group_choice, turns
+from fastoffload._budget import group_size as group_choice
+from fastoffload._compute import microbatch_threads
 from fastoffload._engine.engine import Engine
-from fastoffload._hf import group_size
+from fastoffload._frontends.trainer import group_size
 from fastoffload._planning import hardware
 from launch import launch
 from mishaps import run_out_of_memory
@@ -196,7 +197,7 @@ def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, mo
         def keep(module, _, output):
             if cause != "out of memory":
                 module.last_mean = output.mean().item()
-            elif turns.current() and turns.current().index == 2:
+            elif microbatch_threads.current() and microbatch_threads.current().index == 2:
                 run_out_of_memory()
 
         trainer.model.transformer.h[1].mlp.register_forward_hook(keep)
@@ -250,7 +251,7 @@ def test_an_adapter_that_hooks_each_batch_follows_stock(kind, groups, tmp_path, 
 
 def fail_a_group_in_backward_of(module):
     def fail(_):
-        if turns.current():
+        if microbatch_threads.current():
             run_out_of_memory()
 
     def arm(_, inputs, output):

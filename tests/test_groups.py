@@ -18,7 +18,8 @@ from torch.utils.hooks import RemovableHandle
 import fastoffload
 import rank_support
 from checkpoint_support import state_of, tiny_mixtral
-from fastoffload._engine import affinity, shared_state, turns
+from fastoffload._compute import microbatch_checks, microbatch_threads
+from fastoffload._system import affinity
 from launch import launch
 from mishaps import press_ctrl_c, run_out_of_memory
 from support import (
@@ -218,9 +219,11 @@ def test_a_trainer_that_keeps_a_batchs_values_is_refused_before_the_step(tmp_pat
 
 
 def hook_count(model):
-    tables = shared_state.global_hooks()
-    tables += [hooks for each in model.modules() for hooks in shared_state.module_hooks(each)]
-    tables += [hooks for each in model.parameters() for hooks in shared_state.parameter_hooks(each)]
+    tables = microbatch_checks.global_hooks()
+    tables += [hooks for each in model.modules() for hooks in microbatch_checks.module_hooks(each)]
+    tables += [
+        hooks for each in model.parameters() for hooks in microbatch_checks.parameter_hooks(each)
+    ]
     return sum(map(len, tables))
 
 
@@ -298,7 +301,7 @@ def test_a_budget_that_splits_a_layer_of_experts_changes_no_bit(tmp_path):
         routes = enumerate(["0127", "27", "134567", "7"])
         run_group(model, optimizer, [partial(step, model, *route) for route in routes])
         results.append(gradients_of(model))
-        block_counts.append(len({entry.block for entry in optimizer._engine.entries}))
+        block_counts.append(len({record.block for record in optimizer._engine.records}))
     assert block_counts[0] > block_counts[1]
     assert_same_bits(*results)
 
@@ -320,7 +323,7 @@ def test_an_error_in_one_micro_batch_ends_all_and_harms_nothing(mishap, error, p
     with pytest.raises(error):
         run_group(model, optimizer, steps)
     runners = [thread for thread in threading.enumerate() if thread.name == "fo-turn"]
-    assert set(runners) == {runner.thread for runner in turns._idle_runners}
+    assert set(runners) == {runner.thread for runner in microbatch_threads._idle_runners}
     hook.remove()
     optimizer.zero_grad()
     run_group(model, optimizer, steps)
@@ -387,7 +390,7 @@ def test_a_group_ages_no_objects_and_frees_its_cycles_at_the_end(tmp_path):
     thresholds, generations, cycles = gc.get_threshold(), set(), []
 
     def note(phase, info):
-        if turns.current():
+        if microbatch_threads.current():
             generations.add(info["generation"])
 
     def step(batch):

@@ -16,8 +16,9 @@ import rank_support
 from checkpoint_support import whole_state
 from fastoffload import EngineError, UnsupportedError
 from fastoffload._checkpoint import filling, state
-from fastoffload._checkpoint.homes import State
-from fastoffload._engine import device_adam, device_update, uninterrupted
+from fastoffload._checkpoint.stored import State
+from fastoffload._optim import device_adam, device_update
+from fastoffload._system import signals
 from features import share_updates
 from launch import launch
 from mishaps import press_ctrl_c, run_out_of_memory
@@ -73,7 +74,7 @@ def test_after_an_update_that_raises_all_is_refused(on_device, device, tmp_path,
 
 def test_ctrl_c_lets_the_step_finish_first(on_device, device, monkeypatch):
     calm, interrupted, handler = on_device(), on_device(), signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(uninterrupted, "GRACE_SECONDS", 100)
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 100)
     train(*calm, batches(1, device))
     before_call(monkeypatch, device_adam, "update", 5, press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
@@ -177,7 +178,7 @@ def test_ctrl_c_does_not_wait_for_a_step_that_hangs(
             time.sleep(0.01)
 
     model, optimizer = on_device()
-    monkeypatch.setattr(uninterrupted, "GRACE_SECONDS", 0.05 if presses == 1 else 100)
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.05 if presses == 1 else 100)
     before_call(monkeypatch, device_adam, "update", 5, hang)
     with pytest.raises(KeyboardInterrupt):
         train(model, optimizer, batches(1, device))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fastoffload
-from fastoffload._engine import device_update
-from fastoffload._engine.evidence import Evidence, Size
+from fastoffload._budget.peak_history import PeakHistory, Size
 from fastoffload._engine.prepare import engines_of
+from fastoffload._optim import device_update
 from small_gpu import SmallGpu
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
 
@@ -84,13 +84,13 @@ def test_an_update_leaves_alone_what_stays_on_the_gpu_between_passes(gpu, monkey
     update, needs = device_update.update, []
 
     def recording(pipeline, steps, room, share):
-        needs.append(optimizer._engine.headroom._gauge.allocated() + room)
+        needs.append(optimizer._engine.activation_budget._gauge.allocated() + room)
         update(pipeline, steps, room, share)
 
     monkeypatch.setattr(device_update, "update", recording)
     train(model, optimizer, gpu.data(SHORT, SHORT))
-    assert optimizer._engine.headroom.nbytes > teacher.nbytes
-    assert max(needs) <= optimizer._engine.headroom._total
+    assert optimizer._engine.activation_budget.nbytes > teacher.nbytes
+    assert max(needs) <= optimizer._engine.activation_budget._total
 
 
 def test_a_first_pass_may_need_more_than_half(gpu, tmp_path):
@@ -137,7 +137,7 @@ def test_repeated_inference_keeps_as_many_weights_as_fit(gpu):
 
 def test_a_decoder_step_is_not_taken_for_a_huge_batch():
     tokens = torch.zeros(4, 512, dtype=torch.long)
-    evidence = Evidence(80_000)
+    evidence = PeakHistory(80_000)
     evidence.record(Size.of((), {"input_ids": tokens, "decoder_input_ids": tokens}), 3000)
     step = {"encoder_outputs": (torch.zeros(4, 512, 256),), "decoder_input_ids": tokens[:, :1]}
     with torch.no_grad():

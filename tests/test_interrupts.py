@@ -12,9 +12,9 @@ import torch.distributed as dist
 import fastoffload
 import rank_support
 from checkpoint_support import whole_state
-from fastoffload._checkpoint import files
-from fastoffload._engine.ranks import Ranks
-from fastoffload._engine.wire import Wire
+from fastoffload._files import files
+from fastoffload._ranks.transport import Transport
+from fastoffload._ranks.world import Ranks
 from launch import Job
 from mishaps import HANG_SECONDS, ctrl_c, ends_quietly
 from support import Net, assert_same_bits, batches, offload, train
@@ -29,8 +29,8 @@ def waits(swap_dir):
     def on_ranks(wait):
         return lambda: lambda ranks=Ranks.current(): wait(ranks)  # noqa: B008
 
-    def wire():
-        made = Wire(CPU, 0)
+    def transport():
+        made = Transport(CPU, 0)
         return lambda: made.finish(made.start([(data, 1)], [(data.clone(), 1)]))
 
     def broadcast():
@@ -61,8 +61,8 @@ def waits(swap_dir):
         "broadcast": broadcast,
         "send": on_ranks(lambda ranks: ranks.send(data, 1)),
         "receive": on_ranks(lambda ranks: ranks.receive(data, 1)),
-        "nccl": on_ranks(lambda ranks: ranks.line.poll(lambda: False)),
-        "wire": wire,
+        "nccl": on_ranks(lambda ranks: ranks.connection.poll(lambda: False)),
+        "wire": transport,
         "backward": on_engine(lambda _, __, loss: loss.backward()),
         "step": on_engine(lambda _, optimizer, __: optimizer.step()),
         "save": on_engine(lambda *both: fastoffload.save_checkpoint(swap_dir / "saved", *both[:2])),
@@ -113,7 +113,7 @@ def test_an_interrupted_rank_exits_without_the_one_it_waited_for(is_connected, t
 
 
 def test_ctrl_c_ends_a_save_and_a_load_on_a_slow_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastoffload._checkpoint.jobs._THREAD_COUNT", 1)
+    monkeypatch.setattr("fastoffload._files.jobs._THREAD_COUNT", 1)
     data = batches(2, CPU)
     model, optimizer = offload(Net(), CPU, tmp_path)
     train(model, optimizer, data[:1])

@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader
 
 import fastoffload
 from checkpoint_support import CPU, state_of
-from fastoffload._engine import line, orphans
-from fastoffload._engine.ranks import Ranks
+from fastoffload._ranks import connection
+from fastoffload._ranks.world import Ranks
+from fastoffload._system import orphans
 from launch import HANG_SECONDS, Job, sessions, until
 from rank_support import shared_budget
 from support import Net, arguments, assert_same_bits, tiny_gpt2, token_dataset
@@ -180,7 +181,7 @@ def dies_before_it_connects():
     if dist.get_rank():
         time.sleep(0.2)
         kill(os.getpid())
-    line._GRACE_SECONDS = 0
+    connection._GRACE_SECONDS = 0
     fastoffload.prepare(Net(depth=1), None, device=CPU)
 
 
@@ -190,7 +191,7 @@ def dies_and_leaves_a_child_with_its_sockets():
         if os.fork():
             kill(os.getpid())
         time.sleep(10 * STOP_SECONDS)
-    line._GRACE_SECONDS = 0
+    connection._GRACE_SECONDS = 0
     ranks.receive(torch.empty(1), 1)
 
 

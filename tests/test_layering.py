@@ -92,13 +92,13 @@ def test_benchmarks_and_the_public_header_use_no_private_header(folder):
 
 @pytest.mark.parametrize("module", ["transformers", "accelerate"])
 def test_only_the_glue_and_the_demo_import_hugging_face(module):
-    demo = {"_cli/demo.py", "_cli/_finetune.py"}
+    demo = {"_cli/demo/command.py", "_cli/demo/finetune.py"}
     importers = importers_of(module)
     assert importers
-    assert {name for name in importers if not name.startswith("_hf/")} <= demo
+    assert {name for name in importers if not name.startswith("_frontends/")} <= demo
 
 
-@pytest.mark.parametrize("folder", ["_planning", "_deepspeed"])
+@pytest.mark.parametrize("folder", ["_planning"])
 @pytest.mark.parametrize("module", ["torch", "fastoffload._engine"])
 def test_plain_data_needs_neither_torch_nor_the_engine(module, folder):
     assert importers_of(module)

@@ -17,7 +17,7 @@ BUILD_AND_PREPARE = """
 import json, sys, threading, time
 import torch, transformers
 import fastoffload
-from fastoffload._engine.paging import resident_nbytes
+from fastoffload._system.pages import resident_nbytes
 
 how, folder, shape = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 auto = transformers.AutoModelForCausalLM

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastoffload
-from fastoffload._engine.loss_scale import LossScale
+from fastoffload._optim.loss_scale import LossScale
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, offload, train
 
 SCALE, CLIP = 1024.0, 0.5

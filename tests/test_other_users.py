@@ -10,7 +10,8 @@ import torch
 
 from checkpoint_support import CPU
 from conditions import NOBODY, drop_privileges, in_child, open_directory
-from fastoffload._engine import loading, shared_homes, siblings
+from fastoffload._load import loading, shared_load
+from fastoffload._store import shared_memory
 from support import Net, offload
 
 
@@ -29,8 +30,11 @@ def make_one_of_each(swap):
     data = torch.ones(4096, dtype=torch.uint8)
     return [
         offload(Net(depth=1), CPU, swap, "all-swap"),
-        shared_homes._create([4096], [swap]),
-        [siblings.Siblings(2)._offer("fastoffload-loaded", 0, data, at) for at in (None, swap)],
+        shared_memory._create([4096], [swap]),
+        [
+            shared_load.SharedLoad(2)._offer("fastoffload-loaded", 0, data, at)
+            for at in (None, swap)
+        ],
         loading._file_memory(swap, 4096),
     ]
 

@@ -15,12 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import fastoffload
 from fastoffload import _cli as cli
 from fastoffload import _native
-from fastoffload._engine import budgets, rehearsal
 from fastoffload._engine.prepare import engines_of
-from fastoffload._hf import skeleton
+from fastoffload._forecast import dry_run
+from fastoffload._frontends import skeleton
 from fastoffload._planning.hardware import CARDS
 from fastoffload._planning.layout import Array, Tier
 from fastoffload._sizes import GIB, KIB, MIB
+from fastoffload._system import limits
 from launch import launch
 from support import arguments
 
@@ -174,7 +175,7 @@ def test_the_plan_is_what_trainer_does(
     trainer.train()
     (engine,) = engines_of(trainer.model)
     swap, stats = answer["tiers"]["swap"], change_between(*seen)
-    assert swap["gradient_bytes"] == engine.plan.homed_nbytes(Tier.SWAP, Array.GRAD)
+    assert swap["gradient_bytes"] == engine.plan.stored_nbytes(Tier.SWAP, Array.GRAD)
     assert (swap["gradient_bytes"] > 0) == swaps_gradients
     assert swap["total_bytes"] > 0
     assert_as_planned(answer, [stats])
@@ -214,23 +215,23 @@ def test_the_plan_is_what_the_engine_settles_on_once_it_has_measured(plan, small
 
     class Gauge:
         def allocated(self):
-            return engine.plan.homed_nbytes(Tier.DEVICE) + engine.weights.slot_nbytes()
+            return engine.plan.stored_nbytes(Tier.DEVICE) + engine.weights.prefetch_nbytes()
 
         def peak(self):
-            held = engine.plan.homed_nbytes(Tier.DEVICE) + engine.plan.slot_nbytes
-            return held + workload.peak_with(engine.plan.outbox_nbytes)
+            held = engine.plan.stored_nbytes(Tier.DEVICE) + engine.plan.prefetch_nbytes
+            return held + workload.peak_with(engine.plan.grad_queue_nbytes)
 
         def reset_peak(self):
             pass
 
-    budget = budgets.DeviceBudget(20 * MIB, 10 * MIB, from_evidence=True)
-    monkeypatch.setattr(budgets, "device_budget", lambda *_: budget)
-    monkeypatch.setattr(budgets, "gauge_for", lambda _: Gauge())
+    budget = limits.DeviceBudget(20 * MIB, 10 * MIB, is_measured=True)
+    monkeypatch.setattr(limits, "device_budget", lambda *_: budget)
+    monkeypatch.setattr(limits, "gauge_for", lambda _: Gauge())
     model, optimizer = prepared(small, settings)
     (engine,) = engines_of(model)
     first, stats = optimizer.stats(), step(model, optimizer)
     assert stats["gpu_bytes"] > first["gpu_bytes"]
-    assert answer["activations"]["room_bytes"] == engine.headroom.nbytes
+    assert answer["activations"]["room_bytes"] == engine.activation_budget.nbytes
     assert_as_planned(answer, [stats])
 
 
@@ -241,8 +242,8 @@ def test_a_described_machine_gets_the_engines_own_ram_budget(monkeypatch, total,
         ram=total, ram_in_use=300 * MIB, gpus=2, process_nbytes=GIB // 2, host_memory=setting
     )
     monkeypatch.setattr(_native, "read_limits", lambda: (total, total - GIB - 300 * MIB, 0))
-    expected = budgets.host_budget(fastoffload.Config(host_memory=setting), 0).nbytes
-    assert rehearsal.host_nbytes(machine) == expected
+    expected = limits.host_budget(fastoffload.Config(host_memory=setting), 0).nbytes
+    assert dry_run.host_nbytes(machine) == expected
 
 
 def test_it_refuses_where_the_engine_refuses(plan, small):

@@ -57,7 +57,8 @@ def test_every_array_has_one_home_within_budget_and_refusals_name_enough(tensors
         resident = {tiers[Array.WEIGHT] is Tier.DEVICE for _, tiers in members}
         assert len(resident) == 1
         assert (
-            True in resident or sum(t.nbytes(Array.WEIGHT) for t, _ in members) <= plan.slot_nbytes
+            True in resident
+            or sum(t.nbytes(Array.WEIGHT) for t, _ in members) <= plan.prefetch_nbytes
         )
 
 
@@ -77,10 +78,10 @@ def test_opt_13b_fills_the_gpu_and_ram_and_swaps_only_the_last_state():
 
     least = 14 * 12_853_473_280 - 142 * GIB
     assert least < plan.total_nbytes(Tier.SWAP) < least + 1.4 * GIB  # Buffers and checksums.
-    assert plan.homed_nbytes(Tier.SWAP, *STATE) == swap_written_per_step(plan)
-    assert plan.homed_nbytes(Tier.SWAP, Array.WEIGHT, Array.GRAD) == 0
+    assert plan.stored_nbytes(Tier.SWAP, *STATE) == swap_written_per_step(plan)
+    assert plan.stored_nbytes(Tier.SWAP, Array.WEIGHT, Array.GRAD) == 0
     assert {tiers[Array.WEIGHT] for tiers in plan.tiers} == {Tier.DEVICE}
-    assert plan.slot_nbytes == 0
+    assert plan.prefetch_nbytes == 0
     swapped = [
         t.block for t, tiers in zip(tensors, plan.tiers, strict=True) if Tier.SWAP in tiers.values()
     ]
@@ -97,14 +98,14 @@ def test_resident_layers_are_spread_over_the_model():
 
 def test_a_frozen_parameter_costs_its_weight_alone():
     plan = make_plan([TensorSpec(MIB, 2, 0, False, False)], Budget(None, GIB, False, 32 * KIB, 1))
-    assert plan.homed_nbytes(Tier.HOST) == 2 * MIB
+    assert plan.stored_nbytes(Tier.HOST) == 2 * MIB
 
 
 def test_with_one_micro_batch_swap_takes_gradients_before_state():
     budget = Budget(30 * GIB, 112 * GIB, True, 8 * MIB, 15)
     usual = make_plan(opt_13b(), budget)
     plan = make_plan(opt_13b(), dataclasses.replace(budget, micro_batches=1))
-    assert plan.homed_nbytes(Tier.HOST, Array.GRAD) < GIB
+    assert plan.stored_nbytes(Tier.HOST, Array.GRAD) < GIB
     assert abs(swap_written_per_step(plan) - swap_written_per_step(usual)) < GIB
 
 
@@ -130,9 +131,9 @@ def test_ranks_hold_each_array_once_and_stay_within_the_machine(tensors, budget,
         pytest.fail("the budgets that the refusals named were refused too")
 
     for index, tensor in enumerate(tensors):
-        homes = [plan.tiers[index] for plan in plans]
-        assert {tiers[Array.WEIGHT] for tiers in homes} in ({Tier.HOST}, {Tier.SWAP})
-        for rank, tiers in enumerate(homes):
+        allocator = [plan.tiers[index] for plan in plans]
+        assert {tiers[Array.WEIGHT] for tiers in allocator} in ({Tier.HOST}, {Tier.SWAP})
+        for rank, tiers in enumerate(allocator):
             arrays = {array for array in Array if tensor.nbytes(array)}
             assert set(tiers) == (arrays if rank == tensor.owner else {Array.WEIGHT})
     for first in range(0, size, local):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from fastoffload import _native
-from fastoffload._engine import pipeline, weights
-from fastoffload._engine.gradients import Gradients
+from fastoffload._compute import blocks
+from fastoffload._grads.gradients import Gradients
+from fastoffload._store import pipeline
 from support import PLACEMENTS, Net, assert_same_bits, batches, offload, train
 
 POISON = 0xFF  # A NaN in every floating-point dtype.
@@ -41,7 +42,7 @@ def hostile(monkeypatch, device):
         add(self, entry, late.copy_(grad), **options)
 
     def switch_on():
-        monkeypatch.setattr(weights, "allocate_slot", allocate_slot)
+        monkeypatch.setattr(blocks, "allocate_slot", allocate_slot)
         monkeypatch.setattr(Gradients, "add", add_gradient)
         _native.set_jitter(600)
 
@@ -81,9 +82,9 @@ def test_the_hunt_finds_a_wait_that_is_taken_out(hostile, device, tmp_path, monk
     calm = run(device, tmp_path, "ram")
     hostile()
     kept = []
-    allocate = weights.allocate_slot
-    monkeypatch.setattr(weights, "allocate_slot", lambda *a: kept.append(allocate(*a)) or kept[-1])
-    monkeypatch.setattr(weights.Weights, "_await", lambda *_: None)
+    allocate = blocks.allocate_slot
+    monkeypatch.setattr(blocks, "allocate_slot", lambda *a: kept.append(allocate(*a)) or kept[-1])
+    monkeypatch.setattr(blocks.Weights, "_await", lambda *_: None)
     with pytest.raises(AssertionError):
         assert_same_bits(run(device, tmp_path, "ram"), calm)
 

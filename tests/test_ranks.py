@@ -17,10 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._engine import averaging, device_update, sharing
-from fastoffload._engine.paging import MappedFiles
 from fastoffload._engine.prepare import engines_of
+from fastoffload._grads import average
+from fastoffload._optim import device_update
 from fastoffload._planning.layout import Tier
+from fastoffload._store import publish
+from fastoffload._system.pages import MappedFiles
 from launch import Job, launch
 from rank_support import ddp, my_batches, offload, shared_budget
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, train, weights_of
@@ -44,7 +46,7 @@ def assert_follows_ddp(source, device, swap_dir, loss_of=None, placements=PLACEM
 
 def follows_ddp(device, swap_dir):
     device_update.LEAST_COUNT = {"cpu": 0, "cuda": 0}
-    averaging._LEAST_SPLIT_COUNT = 1000
+    average._LEAST_SPLIT_COUNT = 1000
     _native.set_jitter(200)
     # Ranks start from different weights, and rank 0's must win.
     results = assert_follows_ddp(Net(seed=dist.get_rank()), device, swap_dir)
@@ -75,7 +77,7 @@ def skips_by_batch(model, batch):
 
 
 def takes_other_paths(device, swap_dir):
-    averaging._LEAST_SPLIT_COUNT = 1000
+    average._LEAST_SPLIT_COUNT = 1000
     placements = ("all-swap", "device")
     skipping = assert_follows_ddp(Net(), device, swap_dir, skips_by_batch, placements)
     assert_follows_ddp(Experts(depth=6), device, swap_dir, placements=placements)
@@ -103,9 +105,9 @@ def by_either_route(device, swap_dir):
     results, taken = [], []
     for collective in (False, True):
         model, optimizer = offload(Net(), device, swap_dir, "device", torch.float16)
-        wire = optimizer._engine.wire
-        wire.has_reduce_scatter, start = collective, wire.start_reduce_scatter
-        wire.start_reduce_scatter = lambda *args, start=start: taken.append(1) or start(*args)
+        transport = optimizer._engine.transport
+        transport.has_reduce_scatter, start = collective, transport.start_reduce_scatter
+        transport.start_reduce_scatter = lambda *args, start=start: taken.append(1) or start(*args)
         model(*my_batches(1, device)).backward()  # Unscaled, so that many are subnormal.
         results.append([optimizer.gradient(param) for param in model.parameters()])
         assert bool(taken) == collective
@@ -227,7 +229,7 @@ def goes_wrong_on_one_rank(swap_dir):
     with pytest.raises(ValueError, match="read-only"):
         model.embed.weight.detach().numpy()[:] += 1
 
-    sharing.PATIENCE_SECONDS = 0.01
+    publish.PATIENCE_SECONDS = 0.01
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if rank == 0:

@@ -13,7 +13,7 @@ from torch import nn
 
 import fastoffload
 from fastoffload import _native
-from fastoffload._engine.scalar import as_scalar
+from fastoffload._params.scalar import as_scalar
 from support import (
     Net,
     adamw,

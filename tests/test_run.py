@@ -15,7 +15,8 @@ from types import SimpleNamespace
 import pytest
 
 from fastoffload import _cli as cli
-from fastoffload._cli import _deaths, _rank, _torchrun
+from fastoffload._cli.run import deaths, torchrun
+from fastoffload._cli.run import rank as _rank
 from launch import free_port
 
 TRAIN = """
@@ -98,7 +99,7 @@ def waiting(tmp_path):
     (tmp_path / "wait.py").write_text(WAIT)
     code = (
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "from fastoffload._cli._torchrun import run_here; sys.exit(run_here(2, 0, ['wait.py']))"
+        "from fastoffload._cli.run.torchrun import run_here; sys.exit(run_here(2, 0, ['wait.py']))"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, **pipes) as launcher:
@@ -191,7 +192,7 @@ def dry_run(monkeypatch, tmp_path):
         monkeypatch.setattr(os, "environ", variables)
         monkeypatch.setattr(cli.run, "_count_gpus", lambda: gpus)
         for name in ("run", "run_here"):
-            monkeypatch.setattr(_torchrun, name, lambda *args: calls.append(args) or 0)
+            monkeypatch.setattr(torchrun, name, lambda *args: calls.append(args) or 0)
         code = cli.main(["run", *line.split()])
         nproc, where, command = calls[0] if calls else (None, None, [])
         return SimpleNamespace(
@@ -264,7 +265,7 @@ def test_a_mistake_is_refused_before_anything_starts(dry_run, capsys, line, mess
 def test_a_port_in_use_is_refused():
     refused = pytest.raises(cli.FastOffloadError, match=r"already in use.*Leave it out")
     with socket.create_server(("127.0.0.1", 0)) as taken, refused:
-        _torchrun.run_here(1, taken.getsockname()[1], ["train.py"])
+        torchrun.run_here(1, taken.getsockname()[1], ["train.py"])
 
 
 def test_a_script_that_imports_an_absent_deepspeed_is_told_what_to_do(monkeypatch):
@@ -310,7 +311,7 @@ os.environ["D"] = "4"
 )
 def test_the_rank_that_brought_the_others_down_is_blamed(seen, blamed):
     failures = {rank: SimpleNamespace(exitcode=code, timestamp=at) for rank, code, at in seen}
-    assert _torchrun.first_failure(failures) == blamed
+    assert torchrun.first_failure(failures) == blamed
 
 
 @pytest.mark.parametrize(
@@ -329,8 +330,8 @@ def test_memory_is_blamed_only_on_evidence(tmp_path, kills, free_gib, expected):
         (tmp_path / "proc/meminfo").write_text(meminfo)
 
     set_machine(5, 60)
-    watch = _deaths.MemoryWatch(str(tmp_path))
+    watch = deaths.MemoryWatch(str(tmp_path))
     set_machine(kills, free_gib)
     watch.sample()
-    assert expected in _deaths.describe_death(1, -signal.SIGKILL, watch)
-    assert "--shm-size" in _deaths.describe_death(1, -signal.SIGBUS, watch)
+    assert expected in deaths.describe_death(1, -signal.SIGKILL, watch)
+    assert "--shm-size" in deaths.describe_death(1, -signal.SIGBUS, watch)

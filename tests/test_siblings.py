@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fastoffload
-from fastoffload._engine import siblings
-from fastoffload._engine.siblings import Siblings
+from fastoffload._load import shared_load
+from fastoffload._load.shared_load import SharedLoad
 from launch import launch
 from mishaps import ctrl_c
 
@@ -25,11 +25,11 @@ def inode_under(tensor):
 
 def shares_with_few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    siblings, values = Siblings(2), [torch.full((1024,), float(index)) for index in range(80)]
-    assert siblings.can_share()
+    loader, values = SharedLoad(2), [torch.full((1024,), float(index)) for index in range(80)]
+    assert loader.can_share()
     if dist.get_rank():
         dist.barrier()
-    shared = [siblings.share(each, None) for each in values]
+    shared = [loader.share(each, None) for each in values]
     if not dist.get_rank():
         del shared[:10]  # Which leaves gaps before the files that collided with them.
         dist.barrier()
@@ -56,10 +56,10 @@ def waits_for_a_sibling():
         fcntl.flock(os.open(f"/proc/{os.getppid()}", os.O_RDONLY), fcntl.LOCK_EX)
         before = os.listdir("/proc/self/fd")
         with ctrl_c():
-            Siblings(2).share(torch.ones(1 << 16), None)
-        siblings.PATIENCE_SECONDS = 0.05
+            SharedLoad(2).share(torch.ones(1 << 16), None)
+        shared_load.PATIENCE_SECONDS = 0.05
         with pytest.warns(fastoffload.FallbackWarning, match="has held the lock"):
-            assert Siblings(2).share(torch.ones(1 << 16), None) is None
+            assert SharedLoad(2).share(torch.ones(1 << 16), None) is None
         code = int(os.listdir("/proc/self/fd") != before)
     finally:
         os._exit(code)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastoffload
-from fastoffload._engine import paging
+from fastoffload._system import pages
 from launch import Job
 from support import assert_same_bits
 
@@ -70,8 +70,8 @@ def test_ten_times_the_tensors_take_about_ten_times_the_calls(swaps, tmp_path):
 
 def test_the_list_of_mappings_is_not_read_for_each_tensor(tmp_path, monkeypatch):
     """It has a line for each of them, or for each layer."""
-    reads, original = [], paging._file_mappings
-    monkeypatch.setattr(paging, "_file_mappings", lambda: reads.append(1) or original())
+    reads, original = [], pages._file_mappings
+    monkeypatch.setattr(pages, "_file_mappings", lambda: reads.append(1) or original())
     config = fastoffload.Config(swap_dir=tmp_path, host_memory="1MiB", verbose=False)
     values = {str(index): torch.full((128, 128), float(index)) for index in range(60)}
     save_file(values, tmp_path / "model.safetensors")

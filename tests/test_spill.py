@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._engine import spill
+from fastoffload._compute import activations
 from features import spill_activations
 from small_gpu import SmallGpu
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
@@ -25,7 +25,7 @@ class Job:
         self.data = batches(2, device, shape=(rows, 255))
         boundary = rows * 255 * self.width * 4
         self.gpu = SmallGpu(device, monkeypatch, int(self.depth * boundary / 1.4))
-        monkeypatch.setattr(spill, "PAGE_NBYTES", boundary * 3 // 10)
+        monkeypatch.setattr(activations, "PAGE_NBYTES", boundary * 3 // 10)
 
     def reference(self, reentrant=False):
         self.source = Net(self.width, self.depth, reentrant=reentrant)
@@ -56,11 +56,11 @@ def trained(model, optimizer, data):
 def test_a_pass_larger_than_the_gpu_gives_the_same_bits(job, reentrant):
     expected = trained(*job.reference(reentrant), job.data)
     model, optimizer = job.prepare()
-    spilling = optimizer._engine.headroom.spill
+    spilling = optimizer._engine.activation_budget.spill
     assert_same_bits(trained(model, optimizer, job.data), expected)
     assert spilling.most_nbytes > 0.4 * job.gpu.total
     assert spilling.nbytes == 0
-    assert len(spilling.free_pages) * spill.PAGE_NBYTES >= spilling.most_nbytes
+    assert len(spilling.free_pages) * activations.PAGE_NBYTES >= spilling.most_nbytes
 
 
 def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
@@ -89,7 +89,7 @@ def test_a_first_pass_leaves_room_for_its_logits(job):
 
     model.head.register_forward_hook(count_logits)
     train(model, optimizer, job.data[:1])
-    assert optimizer._engine.headroom.spill.most_nbytes > boundaries / 2
+    assert optimizer._engine.activation_budget.spill.most_nbytes > boundaries / 2
 
 
 def test_spilling_stays_within_host_memory(job):
@@ -131,5 +131,5 @@ def test_tensors_that_are_more_than_their_bytes_give_torchs_gradients(tmp_path, 
     model, optimizer = offload(reference, torch.device("cpu"), tmp_path, "ram")
     for each in (reference, model):
         each(x).backward()
-    assert optimizer._engine.headroom.spill.most_nbytes
+    assert optimizer._engine.activation_budget.spill.most_nbytes
     assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastoffload._engine import split, split_trial
+from fastoffload._optim import split, split_trial
 
 GIGA = 10**9
 

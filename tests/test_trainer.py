@@ -14,7 +14,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import fastoffload
-from fastoffload._engine.loss_scale import LossWatch
+from fastoffload._optim.loss_scale import LossWatch
 from support import (
     arguments,
     assert_close_weights,
@@ -470,7 +470,7 @@ def test_the_engines_figures_reach_the_logs_and_tensorboard(device, tmp_path, mo
         def on_evaluate(self, *args, **kwargs):
             self.now += 100
 
-    monkeypatch.setattr("fastoffload._hf.figures.time", clock := Clock())
+    monkeypatch.setattr("fastoffload._frontends.trainer.figures.time", clock := Clock())
     settings = {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
     trainer = trainer_for(tiny_gpt2(), device, tmp_path, report_to="tensorboard", **settings)
     trainer.add_callback(clock)

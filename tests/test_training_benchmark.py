@@ -174,7 +174,7 @@ def test_the_disk_jobs_budget_makes_the_planner_swap_the_state_and_no_more(momen
     plan = planner.make_plan(specs, planner.Budget(room, given.host_memory, True, 8 * MIB, 15))
 
     def share(tier, *arrays):
-        return plan.homed_nbytes(tier, *arrays) / sum(s.nbytes(a) for s in specs for a in arrays)
+        return plan.stored_nbytes(tier, *arrays) / sum(s.nbytes(a) for s in specs for a in arrays)
 
     assert share(layout.Tier.SWAP, *layout.STATE) > 0.999
     assert share(layout.Tier.DEVICE, layout.Array.WEIGHT) == 1

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import fastoffload
-from fastoffload._hf import hooks
+from fastoffload._frontends import hooks
 from support import arguments, tiny_gpt2, token_dataset
 
 CPU = torch.device("cpu")

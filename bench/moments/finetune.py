@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fastoffload
-from fastoffload._cli import _corpus
+from fastoffload._cli.demo import corpus
 
 from . import curves, loop
 
@@ -17,7 +17,7 @@ _HELD_OUT_BATCH = 4
 
 def run(args: argparse.Namespace) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokenizer(_corpus.python_reference(), verbose=False)["input_ids"])
+    tokens = torch.tensor(tokenizer(corpus.python_reference(), verbose=False)["input_ids"])
     rows = tokens[: len(tokens) // args.sequence * args.sequence].view(-1, args.sequence)
     cut = len(rows) - _HELD_OUT_BATCHES * _HELD_OUT_BATCH
     drawn = random.Random(args.seed).choices(range(cut), k=args.steps * args.batch)

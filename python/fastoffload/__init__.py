@@ -17,13 +17,13 @@ from fastoffload.errors import (
 )
 
 if TYPE_CHECKING:
-    from fastoffload._engine.cpu_adam import CPUAdam
-    from fastoffload._engine.loading import loading
-    from fastoffload._engine.optimizer import OffloadOptimizer
     from fastoffload._engine.prepare import prepare, release
-    from fastoffload._hf.patches import disable, enable
-    from fastoffload._hf.trainer import Seq2SeqTrainer, Trainer, TrainerMixin
-    from fastoffload._saving import export_fp32, load_checkpoint, save_checkpoint
+    from fastoffload._frontends.patches import disable, enable
+    from fastoffload._frontends.saving import export_fp32, load_checkpoint, save_checkpoint
+    from fastoffload._frontends.trainer.mixin import Seq2SeqTrainer, Trainer, TrainerMixin
+    from fastoffload._load.loading import loading
+    from fastoffload._optim.cpu_adam import CPUAdam
+    from fastoffload._optim.optimizer import OffloadOptimizer
 
 __version__ = "0.1.0"
 
@@ -51,19 +51,19 @@ __all__ = [
 ]
 
 _LAZY = {
-    "CPUAdam": "_engine.cpu_adam",
-    "OffloadOptimizer": "_engine.optimizer",
-    "loading": "_engine.loading",
+    "CPUAdam": "_optim.cpu_adam",
+    "OffloadOptimizer": "_optim.optimizer",
+    "loading": "_load.loading",
     "prepare": "_engine.prepare",
     "release": "_engine.prepare",
-    "disable": "_hf.patches",
-    "enable": "_hf.patches",
-    "Seq2SeqTrainer": "_hf.trainer",
-    "Trainer": "_hf.trainer",
-    "TrainerMixin": "_hf.trainer",
-    "export_fp32": "_saving",
-    "load_checkpoint": "_saving",
-    "save_checkpoint": "_saving",
+    "disable": "_frontends.patches",
+    "enable": "_frontends.patches",
+    "Seq2SeqTrainer": "_frontends.trainer.mixin",
+    "Trainer": "_frontends.trainer.mixin",
+    "TrainerMixin": "_frontends.trainer.mixin",
+    "export_fp32": "_frontends.saving",
+    "load_checkpoint": "_frontends.saving",
+    "save_checkpoint": "_frontends.saving",
 }
 
 

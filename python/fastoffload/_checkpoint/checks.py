@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastoffload._checkpoint import manifest, paths, staging, state_files
-from fastoffload._checkpoint.files import damaged, reading
-from fastoffload._engine.ranks import Ranks
+from fastoffload._checkpoint import state_files
+from fastoffload._files import manifest, paths, staging
+from fastoffload._files.files import damaged, reading
+from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import format_size
 from fastoffload.errors import BudgetError, ConfigError
 

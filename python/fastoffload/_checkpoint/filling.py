@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastoffload._checkpoint import sources
-from fastoffload._checkpoint.homes import Param
-from fastoffload._checkpoint.jobs import PIECE_NBYTES, Job, typed_scratch
-from fastoffload._checkpoint.sources import Source, Write
-from fastoffload._engine import masters, moments
+from fastoffload._checkpoint.stored import Param
+from fastoffload._files import sources
+from fastoffload._files.jobs import PIECE_NBYTES, Job, typed_scratch
+from fastoffload._files.sources import Source, Write
 from fastoffload._planning.layout import ALIGNMENT, SCALE_COUNT, Array, scale_count
+from fastoffload._store import masters, moments
 
 # Few, since converting takes many temporaries, but enough that their scales fill aligned blocks.
 _CONVERTED_COUNT = 2 * SCALE_COUNT * ALIGNMENT // 4

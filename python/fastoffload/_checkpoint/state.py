@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastoffload._checkpoint import filling, homes, jobs, plain_data, state_files
-from fastoffload._checkpoint.homes import Param
-from fastoffload._checkpoint.sources import Source
+from fastoffload._checkpoint import filling, state_files, stored
 from fastoffload._checkpoint.state_files import Saved
-from fastoffload._engine import moments
-from fastoffload._engine.hyperparameters import check_group
-from fastoffload._engine.masters import LOW_KEYS
-from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._engine.ranks import Ranks
+from fastoffload._checkpoint.stored import Param
+from fastoffload._files import jobs, plain_data
+from fastoffload._files.sources import Source
+from fastoffload._optim.optimizer import OffloadOptimizer
+from fastoffload._optim.rules import check_group
 from fastoffload._planning.layout import Array, scale_count
+from fastoffload._ranks.world import Ranks
+from fastoffload._store import moments
+from fastoffload._store.masters import LOW_KEYS
 from fastoffload.errors import ConfigError
 
 _MEMBERS = ("params", "param_names")
@@ -46,7 +47,7 @@ def _savable(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
-    state = homes.State(optimizer)
+    state = stored.State(optimizer)
     arrays: dict[str, dict[str, Source]] = {}
     for param in (each for each in state.all_trained() if each.is_mine):
         own = arrays[param.name] = {}
@@ -74,7 +75,7 @@ class Restore:
     def __init__(self, optimizer: OffloadOptimizer, saved: Saved) -> None:
         self._optimizer = optimizer
         self._saved = saved
-        self._state = homes.State(optimizer)
+        self._state = stored.State(optimizer)
         groups = optimizer.param_groups
         if len(groups) != len(saved.groups):
             raise self._misfit(f"has {len(saved.groups)} parameter groups, not {len(groups)}")
@@ -104,7 +105,7 @@ class Restore:
         if len(keys) != len(group["params"]):  # A pickle numbers them, the frozen ones too.
             raise self._misfit(f"has a group of {len(keys)} parameters, not {len(group['params'])}")
         pairs = zip(group["params"], keys, strict=True)
-        return [(param, key) for each, key in pairs if (param := homes.param_of(each))]
+        return [(param, key) for each, key in pairs if (param := stored.param_of(each))]
 
     def _match(self, param: Param, arrays: Mapping[str, Source]) -> _Match:
         def checked(key: str, shape: list[int], dtype: torch.dtype | None) -> Source:

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from fastoffload._checkpoint import manifest, paths, plain_data, sources, tensor_file
-from fastoffload._checkpoint.files import InputFile, damaged, writing
-from fastoffload._checkpoint.sources import Source
-from fastoffload._engine import moments, optimizer_state
-from fastoffload._engine.loss_scale import LossScale
-from fastoffload._engine.masters import LOW_KEYS
-from fastoffload._engine.ranks import Ranks
+from fastoffload._files import manifest, paths, plain_data, sources, tensor_file
+from fastoffload._files.files import InputFile, damaged, writing
+from fastoffload._files.sources import Source
+from fastoffload._optim import state as optimizer_state
+from fastoffload._optim.loss_scale import LossScale
+from fastoffload._ranks.world import Ranks
+from fastoffload._store import moments
+from fastoffload._store.masters import LOW_KEYS
 
 FOLDER = "optimizer"
 PICKLE_NAMES = ("optimizer.pt", "optimizer.bin")

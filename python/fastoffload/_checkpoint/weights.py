@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fastoffload._checkpoint import filling, homes, jobs, manifest, paths, sources, tensor_file
-from fastoffload._checkpoint.files import damaged, inside
-from fastoffload._checkpoint.homes import Param
-from fastoffload._checkpoint.layout import Convert, Layout
-from fastoffload._checkpoint.sources import Source
+from fastoffload._checkpoint import filling, stored
 from fastoffload._checkpoint.state_files import Saved, load_pickle, pickled_source
+from fastoffload._checkpoint.stored import Param
+from fastoffload._files import jobs, manifest, paths, sources, tensor_file
+from fastoffload._files.files import damaged, inside
+from fastoffload._files.layout import Convert, Layout
+from fastoffload._files.sources import Source
 from fastoffload._planning.layout import Array
 from fastoffload.errors import ConfigError
 
@@ -79,7 +80,7 @@ class Restore:
         saved = read(shards)
         everything = model.state_dict(keep_vars=True)
         self._tensors = {name: t for name, t in everything.items() if isinstance(t, Tensor)}
-        own = {name: homes.source_of(tensor) for name, tensor in self._tensors.items()}
+        own = {name: stored.source_of(tensor) for name, tensor in self._tensors.items()}
         layouts = (Layout(convert, own) for convert in (*converts, lambda same: same))
         layout = max(layouts, key=lambda each: sum(each.is_in(name, saved) for name in own))
         # By tensor, since a tied one has several names and is saved under one.
@@ -93,7 +94,7 @@ class Restore:
         self._small: dict[str, Tensor] = {}
         for name in found.values():
             source, tensor = layout.restored(name, saved), self._tensors[name]
-            param = homes.param_of(tensor)
+            param = stored.param_of(tensor)
             is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
             if is_weight and not source.dtype.is_floating_point:
                 raise damaged(directory, f"has {name} as {source.dtype}")
@@ -143,7 +144,7 @@ class Restore:
             params = [param for param in self._on_engine if param.engine is engine]
             mine = [param for param in params if param.is_mine]
             nbytes = sum(self._on_engine[param].nbytes for param in mine)
-            with homes.overwriting_weights(params):
+            with stored.overwriting_weights(params):
                 jobs.run(self._jobs(mine), "loading the weights", nbytes)
         for name, source in self._plain.items():
             tensor = self._tensors[name]

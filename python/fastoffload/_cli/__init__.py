@@ -10,7 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from fastoffload import __version__
-from fastoffload._cli import bench, demo, doctor, plan, run
+from fastoffload._cli import bench
+from fastoffload._cli.demo import command as demo
+from fastoffload._cli.doctor import command as doctor
+from fastoffload._cli.plan import command as plan
+from fastoffload._cli.run import command as run
 from fastoffload.errors import FastOffloadError
 
 COMMANDS = {"bench": bench, "demo": demo, "doctor": doctor, "plan": plan, "run": run}

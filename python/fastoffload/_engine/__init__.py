@@ -1,1 +1,1 @@
-"""The glue between torch and the C core. It does not import transformers."""
+"""Assembling the layers below into one engine."""

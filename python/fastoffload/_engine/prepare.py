@@ -10,27 +10,29 @@ import torch
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._engine import budgets, orphans, refusals, survey
-from fastoffload._engine.budgets import DeviceBudget, GpuCap
+from fastoffload._budget.activation_budget import ActivationBudget, first_plan
+from fastoffload._budget.fit import Fitting
+from fastoffload._budget.inventory import describe, list_records, list_specs, staging_buffer_nbytes
+from fastoffload._compute import partition
+from fastoffload._compute.bind import bind_modules
+from fastoffload._engine import checks
 from fastoffload._engine.engine import Engine
-from fastoffload._engine.entry import Entry
-from fastoffload._engine.fitting import Fitting
-from fastoffload._engine.gloo_exit import wait_for_gloo_at_exit
-from fastoffload._engine.guard import link_of
-from fastoffload._engine.headroom import Headroom, first_plan
-from fastoffload._engine.homes import Homes
-from fastoffload._engine.inventory import describe, list_entries, list_specs, staging_buffer_nbytes
-from fastoffload._engine.machine import isa_code, worker_count
-from fastoffload._engine.modules import bind_modules
-from fastoffload._engine.move_in import MoveIn
-from fastoffload._engine.optimizer import OffloadOptimizer
-from fastoffload._engine.paging import MappedFiles
-from fastoffload._engine.parameter import guard_parameters
-from fastoffload._engine.pipeline import Pipeline
-from fastoffload._engine.ranks import Ranks
 from fastoffload._engine.timeline import SPAN_CAPACITY
+from fastoffload._optim.optimizer import OffloadOptimizer
+from fastoffload._params.guard import link_of
+from fastoffload._params.parameter import guard_parameters
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget
+from fastoffload._ranks.world import Ranks
+from fastoffload._store.allocate import Allocator
+from fastoffload._store.move_in import MoveIn
+from fastoffload._store.pipeline import Pipeline
+from fastoffload._store.record import Record
+from fastoffload._system import limits, orphans
+from fastoffload._system.cpus import isa_code, worker_count
+from fastoffload._system.gloo_exit import wait_for_gloo_at_exit
+from fastoffload._system.limits import DeviceBudget, GpuCap
+from fastoffload._system.pages import MappedFiles
 from fastoffload.config import Config, _or_default, _swap_dirs
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -54,7 +56,7 @@ def _held_nbytes(model: nn.Module, tier: Tier) -> int:
 
 def _fit(
     model: nn.Module,
-    entries: Sequence[Entry],
+    records: Sequence[Record],
     config: Config,
     device: DeviceBudget,
     workers: int,
@@ -63,16 +65,16 @@ def _fit(
 ) -> Fitting:
     """The machine's first rank speaks for it, so that all agree on where the weights go."""
     early = config.update_in_backward
-    specs = list_specs(entries, config.moments, ranks.size, update_in_backward=early)
-    for entry, spec in zip(entries, specs, strict=True):
-        entry.owner = spec.owner
-        entry.has_state = entry.is_trained and spec.owner == ranks.rank
+    specs = list_specs(records, config.moments, ranks.size, update_in_backward=early)
+    for record, spec in zip(records, specs, strict=True):
+        record.owner = spec.owner
+        record.has_state = record.is_trained and spec.owner == ranks.rank
     held = _held_nbytes(model, Tier.HOST)
-    touched = ranks.gather(budgets.touched_part(held))
+    touched = ranks.gather(limits.touched_part(held))
     others = sum(touched[rank] for rank in ranks.neighbours if rank != ranks.rank)
-    host = budgets.host_budget(config, held, others)
+    host = limits.host_budget(config, held, others)
     commons = _native.commons_nbytes(len(specs), ranks.local_size) if ranks.size > 1 else 0
-    can_swap, buffer = bool(_swap_dirs(config)), staging_buffer_nbytes(entries)
+    can_swap, buffer = bool(_swap_dirs(config)), staging_buffer_nbytes(records)
     budget = Budget(None, host.nbytes, can_swap, buffer, workers, commons, None, micro_batches)
     host, budget = ranks.gather((host, budget))[ranks.neighbours[0]]
     with ranks.together():
@@ -83,7 +85,7 @@ def _release_engines(model: nn.Module, *, unshare: bool) -> dict[nn.Parameter, t
     """Returns the low halves, so that preparing a model again loses no precision."""
     lows: dict[nn.Parameter, torch.Tensor] = {}
     for engine in filter(None, engines_of(model)):
-        lows |= {entry.param: entry.low for entry in engine.entries if entry.low is not None}
+        lows |= {record.param: record.low for record in engine.records if record.low is not None}
         engine.release(unshare=unshare)
     return lows
 
@@ -112,45 +114,47 @@ def _start(
     ranks = Ranks.current()
     on_gpu = device.type == "cuda"
     with ranks.together():
-        dtypes = survey.choose_dtypes(model, dtype)
-        refusals.check_dtypes(model, dtypes, device, train=optimized is not None)
+        dtypes = partition.choose_dtypes(model, dtype)
+        checks.check_dtypes(model, dtypes, device, train=optimized is not None)
         if config.update_in_backward and optimized is not None:
             trained = [dtypes[param] for param in dtypes if param in optimized]
-            refusals.check_early_update(trained, ranks.size, micro_batches)
+            checks.check_early_update(trained, ranks.size, micro_batches)
         isa = isa_code(config)
         if _engines:
             gc.collect()  # An engine is a cycle with its model, and a dropped one may hold it all.
-        on_device = budgets.device_budget(config, device, _held_nbytes(model, Tier.DEVICE))
+        on_device = limits.device_budget(config, device, _held_nbytes(model, Tier.DEVICE))
         topology = _native.detect_topology()
     workers = worker_count(config, topology, ranks.cpu_sharers)
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
-    entries = list_entries(model, dtypes, optimized, min(rooms, default=None), ranks.size)
-    refusals.check_alike(ranks.gather([describe(entry, config.moments) for entry in entries]))
-    fitting = _fit(model, entries, config, on_device, workers, ranks, micro_batches)
+    records = list_records(model, dtypes, optimized, min(rooms, default=None), ranks.size)
+    checks.check_alike(ranks.gather([describe(record, config.moments) for record in records]))
+    fitting = _fit(model, records, config, on_device, workers, ranks, micro_batches)
     with ranks.together():
         plan, room = first_plan(fitting)
-        homes = Homes(config, device, topology, workers, fitting.staging_nbytes)
-    moving = MoveIn(entries, plan, homes, ranks)
+        allocator = Allocator(config, device, topology, workers, fitting.staging_nbytes)
+    moving = MoveIn(records, plan, allocator, ranks)
     if config.verbose:
-        fitting.announce(room, homes, on_gpu)
+        fitting.announce(room, allocator, on_gpu)
 
     moving.run(_release_engines(model, unshare=False))
     with ranks.together():
         span_capacity = SPAN_CAPACITY if config.timeline and optimized is not None else 0
-        pipeline = Pipeline(entries, homes, device, isa, ranks, moving.commons, span_capacity)
-    engine = Engine(entries, plan, homes, pipeline, ranks)
+        pipeline = Pipeline(records, allocator, device, isa, ranks, moving.commons, span_capacity)
+    engine = Engine(records, plan, allocator, pipeline, ranks)
     _engines.add(engine)
     if config.timeline and span_capacity:
         engine.record_timeline(Path(config.timeline))
-    if gauge := budgets.gauge_for(device):
+    if gauge := limits.gauge_for(device):
         widths = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
         widest = max(widths, default=0)
-        engine.headroom = Headroom(engine, fitting, room, gauge, widest, config.verbose)
+        engine.activation_budget = ActivationBudget(
+            engine, fitting, room, gauge, widest, config.verbose
+        )
     if ranks.size > 1:
         _share_buffers(model, ranks)
     engine.on_release += guard_parameters(engine)
-    exempt = survey.exempt_from_autocast(model)
-    engine.on_release += bind_modules(model, device, exempt, engine.headroom)
+    exempt = partition.exempt_from_autocast(model)
+    engine.on_release += bind_modules(model, device, exempt, engine.activation_budget)
     if on_gpu and config.gpu_memory != "auto" and on_device.total:
         torch.cuda.empty_cache()
         lift = weakref.finalize(engine, GpuCap(device, on_device.total).lift)
@@ -161,7 +165,7 @@ def _start(
 
 def _choose_device(device: torch.device | str | None) -> torch.device:
     chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    refusals.check_process(chosen)
+    checks.check_process(chosen)
     if chosen.type == "cpu":
         return torch.device("cpu")
     return torch.device(
@@ -217,13 +221,13 @@ def prepare(
     """
     config = _or_default(config)
     chosen = _choose_device(device)
-    refusals.check_model(model, dtype)
-    refusals.check_accumulation(accumulation_steps)
+    checks.check_model(model, dtype)
+    checks.check_accumulation(accumulation_steps)
     if optimizer is None:
         with torch.inference_mode(False):
             _start(model, None, config, dtype, chosen)
         return model, None
-    refusals.check_optimizer(optimizer, model)
+    checks.check_optimizer(optimizer, model)
     optimized = {param for group in optimizer.param_groups for param in group["params"]}
     engine = _start(model, optimized, config, dtype, chosen, accumulation_steps)
     offloaded = OffloadOptimizer(optimizer, engine, config.initial_loss_scale)

@@ -11,22 +11,22 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from fastoffload._engine import scope
-from fastoffload._engine.entry import Entry
-from fastoffload._engine.stalls import Stalls
+from fastoffload._compute import scope
 from fastoffload._planning import trace
 from fastoffload._planning.trace import Span
+from fastoffload._store.record import Record
+from fastoffload._system.waits import Stalls
 
 STEP_COUNT = 6  # Recording stops after these, so the setting may stay on for a long run.
 SPAN_CAPACITY = 1 << 21  # Between two steps. Only the part in use takes memory.
 _SPAN = struct.Struct("QQII")  # As the C header's fo_span.
 
 
-def _block_names(entries: Sequence[Entry]) -> dict[int, str]:
+def _block_names(records: Sequence[Record]) -> dict[int, str]:
     """The module that holds a block's parameters."""
     paths = defaultdict(list)
-    for entry in entries:
-        paths[entry.block].append(entry.name.split("."))
+    for record in records:
+        paths[record.block].append(record.name.split("."))
     names = {}
     for block, each in paths.items():
         columns = zip(*(path[:-1] for path in each), strict=False)
@@ -41,14 +41,14 @@ class Timeline:
     def __init__(
         self,
         path: Path,
-        entries: Sequence[Entry],
+        records: Sequence[Record],
         take_spans: Callable[[bool], tuple[bytes, int]],
         stalls: Stalls,
         rank: int,
     ) -> None:
         self._path = path.with_stem(f"{path.stem}-rank{rank}") if rank else path
-        self._names = _block_names(entries)
-        self._tensor_names = [self._names[entry.block] for entry in entries]
+        self._names = _block_names(records)
+        self._tensor_names = [self._names[record.block] for record in records]
         self._take_spans: Callable[[bool], tuple[bytes, int]] | None = take_spans
         self._stalls = stalls
         self._pid = os.getpid()

@@ -7,7 +7,7 @@ from enum import IntEnum
 ALIGNMENT = 4096  # Of every home. Direct I/O needs it, and one rule keeps the accounts exact.
 CHUNK_COUNT = 1 << 19  # As the C header's FO_CHUNK_COUNT.
 SCALE_COUNT = 64  # The elements of 8-bit moments that share a scale.
-SLOT_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
+BUFFER_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
 
 
 class Tier(IntEnum):
@@ -46,7 +46,7 @@ def checksums_nbytes(swap_nbytes: int) -> int:
     return swap_nbytes // ALIGNMENT * 4
 
 
-def home_nbytes(count: int, itemsize: int) -> int:
+def padded_nbytes(count: int, itemsize: int) -> int:
     return round_up(max(count, 1) * itemsize, ALIGNMENT)
 
 
@@ -70,13 +70,13 @@ class TensorSpec:
     def nbytes(self, array: Array) -> int:
         """The size of its home, padding included. 0 if it has no such array."""
         if array is Array.SCALES:
-            return home_nbytes(scale_count(self.count), 4 * self.is_8bit)
+            return padded_nbytes(scale_count(self.count), 4 * self.is_8bit)
         itemsize = {
             Array.WEIGHT: self.itemsize,
             Array.GRAD: self.itemsize * self.has_grad,
             Array.LOW: 2 * (self.has_state and self.itemsize == 2),
         }.get(array, 1 if self.is_8bit else 4 * self.has_state)
-        return home_nbytes(self.count, itemsize)
+        return padded_nbytes(self.count, itemsize)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,8 +102,8 @@ class Plan:
 
     tensors: tuple[TensorSpec, ...]
     tiers: tuple[Mapping[Array, Tier], ...]
-    slot_nbytes: int  # On the device, for weights whose home is elsewhere.
-    outbox_nbytes: int  # On the device, for gradients on their way out.
+    prefetch_nbytes: int  # On the device, for weights whose home is elsewhere.
+    grad_queue_nbytes: int  # On the device, for gradients on their way out.
     staging_nbytes: int  # In RAM, for chunks whose home is elsewhere.
     seat: Seat = Seat()
     exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
@@ -118,7 +118,7 @@ class Plan:
         tiers = ({a: tier for a, tier in each.items() if a not in arrays} for each in self.tiers)
         return replace(self, tiers=tuple(tiers))
 
-    def homed_nbytes(self, tier: Tier, *arrays: Array) -> int:
+    def stored_nbytes(self, tier: Tier, *arrays: Array) -> int:
         """The bytes of `arrays` (by default all) that live in `tier`."""
         return sum(
             tensor.nbytes(array)
@@ -138,10 +138,10 @@ class Plan:
         return max(self.total_nbytes(Tier.SWAP) + moving, final.total_nbytes(Tier.SWAP))
 
     def total_nbytes(self, tier: Tier) -> int:
-        nbytes = self.homed_nbytes(tier)
+        nbytes = self.stored_nbytes(tier)
         if tier is Tier.DEVICE:
-            nbytes += self.slot_nbytes + self.outbox_nbytes + self.exchange_nbytes
+            nbytes += self.prefetch_nbytes + self.grad_queue_nbytes + self.exchange_nbytes
         elif tier is Tier.HOST:
             nbytes += self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes)
-            nbytes += checksums_nbytes(self.homed_nbytes(Tier.SWAP))
+            nbytes += checksums_nbytes(self.stored_nbytes(Tier.SWAP))
         return nbytes

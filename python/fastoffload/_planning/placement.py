@@ -24,7 +24,7 @@ class Placement:
             if (nbytes := tensor.nbytes(array))
         }
 
-    def homeless(self, *arrays: Array) -> list[Item]:
+    def unplaced(self, *arrays: Array) -> list[Item]:
         """In forward order."""
         return [
             (index, array)
@@ -35,8 +35,8 @@ class Placement:
     def nbytes(self, items: Iterable[Item]) -> int:
         return sum(self._sizes[item] for item in items)
 
-    def homeless_nbytes(self) -> int:
-        return self.nbytes(self.homeless(*Array))
+    def unplaced_nbytes(self) -> int:
+        return self.nbytes(self.unplaced(*Array))
 
     def put(self, tier: Tier, items: Iterable[Item]) -> None:
         for index, array in items:

@@ -26,9 +26,9 @@ from fastoffload._planning.layout import (
 )
 from fastoffload._planning.placement import Placement, by_tensor, singly, spread
 
-SLOT_BLOCKS = 3  # One in use and two on their way.
+PREFETCH_BLOCKS = 3  # One in use and two on their way.
 EXCHANGE_BLOCKS = 3  # One being collected, one going out and one coming in.
-_SCARCE_SLOT_BLOCKS = 2
+_SCARCE_PREFETCH_BLOCKS = 2
 _LEAST_STAGING_BUFFERS = 2
 _SMALL_BLOCK_SHARE = 64
 _CACHE_SHARE = 16
@@ -90,7 +90,7 @@ class _Planner:
         learning = [tensor for tensor in placement.tensors if tensor.has_grad or tensor.has_state]
         self.outbox = max(block_sizes(learning, Array.WEIGHT).values(), default=0)
         self.exchange = EXCHANGE_BLOCKS * self.outbox * seat.shares_weights
-        self.slots = min(SLOT_BLOCKS * max(self.weights.values()), sum(self.weights.values()))
+        self.slots = min(PREFETCH_BLOCKS * max(self.weights.values()), sum(self.weights.values()))
         self.kept: list[int] = []
         self.commons = self.shared = 0
 
@@ -108,7 +108,7 @@ class _Planner:
 
     @property
     def shortage(self) -> int:
-        return self.placement.homeless_nbytes() + self.staging - self.host
+        return self.placement.unplaced_nbytes() + self.staging - self.host
 
     def weights_to_ram(self, room: int) -> int:
         """A trained weight in swap is written back as well as read, so those come first."""
@@ -116,7 +116,7 @@ class _Planner:
         rank = {block: place for place, block in enumerate(by_merit(self.weights))}
         small = max(self.weights.values()) // _SMALL_BLOCK_SHARE**2
         items = sorted(
-            self.placement.homeless(Array.WEIGHT),
+            self.placement.unplaced(Array.WEIGHT),
             key=lambda item: (
                 not tensors[item[0]].has_state,
                 self.placement.nbytes([item]) > small,
@@ -139,7 +139,7 @@ class _Planner:
             self.commons += cache // ALIGNMENT * ALIGNMENT
             room -= cache
         self.shared = self.commons + self.weights_to_ram(room)
-        self.placement.put(Tier.SWAP, self.placement.homeless(Array.WEIGHT))
+        self.placement.put(Tier.SWAP, self.placement.unplaced(Array.WEIGHT))
 
     def state_to_device(self, room: int, *, only_shortage: bool) -> int:
         """Returns the room that is left.
@@ -148,10 +148,10 @@ class _Planner:
         which the next forward pass runs while the CPU and the disk still work on the others.
         """
         placement = self.placement
-        groups = by_tensor(placement.homeless(Array.GRAD, *STATE))
+        groups = by_tensor(placement.unplaced(Array.GRAD, *STATE))
         room -= placement.fill(Tier.DEVICE, groups, room, self.shortage if only_shortage else None)
         # A lone array crosses the link to be updated, which beats only the disk.
-        lone = placement.homeless(Array.GRAD) + placement.homeless(*STATE)
+        lone = placement.unplaced(Array.GRAD) + placement.unplaced(*STATE)
         return room - placement.fill(Tier.DEVICE, singly(lone), room, self.shortage)
 
     def fill_device(self, budget: int) -> None:
@@ -160,7 +160,7 @@ class _Planner:
             raise DoesNotFit(Tier.DEVICE, budget - room + max(self.weights.values()))
         self.slots = min(self.slots, room)
         if self.shortage > room:  # Every byte of a slot would be a byte more on the disk.
-            self.slots = min(self.slots, _SCARCE_SLOT_BLOCKS * max(self.weights.values()))
+            self.slots = min(self.slots, _SCARCE_PREFETCH_BLOCKS * max(self.weights.values()))
         room -= self.slots
         if self.seat.shares_weights:
             room = self.state_to_device(room, only_shortage=True)
@@ -171,13 +171,13 @@ class _Planner:
         if self.seat.shares_weights:
             self.kept, self.slots = blocks, self.slots + nbytes
         else:
-            items = self.placement.by_block(self.placement.homeless(Array.WEIGHT))
+            items = self.placement.by_block(self.placement.unplaced(Array.WEIGHT))
             self.placement.put(Tier.DEVICE, (item for block in blocks for item in items[block]))
         self.state_to_device(room - nbytes, only_shortage=False)
 
     def fill_ram(self) -> None:
         placement = self.placement
-        needed = self.least_staging + (0 if self.budget.can_swap else placement.homeless_nbytes())
+        needed = self.least_staging + (0 if self.budget.can_swap else placement.unplaced_nbytes())
         if needed > self.host:
             shared = self.budget.least_commons_nbytes if self.budget.can_swap else self.shared
             raise DoesNotFit(Tier.HOST, shared + self.seat.local_size * needed)
@@ -188,15 +188,15 @@ class _Planner:
         room -= self.weights_to_ram(room)
         # Moments fill RAM from the front: the next forward pass can then start while the disk
         # still works on the last blocks. Scales would make many small requests of it.
-        gradients = placement.homeless(Array.GRAD)
+        gradients = placement.unplaced(Array.GRAD)
         state = [
-            *placement.homeless(Array.SCALES),
-            *placement.homeless(Array.LOW),
-            *placement.homeless(Array.EXP_AVG, Array.EXP_AVG_SQ),
+            *placement.unplaced(Array.SCALES),
+            *placement.unplaced(Array.LOW),
+            *placement.unplaced(Array.EXP_AVG, Array.EXP_AVG_SQ),
         ]
         wanted = state + gradients if self.budget.micro_batches == 1 else gradients + state
         placement.fill(Tier.HOST, singly(wanted), room)
-        placement.put(Tier.SWAP, placement.homeless(*Array))
+        placement.put(Tier.SWAP, placement.unplaced(*Array))
 
 
 _ALONE = Seat()

@@ -106,7 +106,7 @@ def transfer_seconds(plan: Plan, passes: int, card: hardware.Card, compute: floa
     weights = _weight_traffic([plan] * ranks, kept_too=False)
     leaving = _gradient_traffic([plan] * ranks, adding=passes > 1, last=False)
     moving = passes * (seconds(weights) + seconds(weights + leaving))
-    state = ranks * plan.homed_nbytes(Tier.SWAP, *STATE)
+    state = ranks * plan.stored_nbytes(Tier.SWAP, *STATE)
     updating = Traffic(read=state + leaving.written + weights.read, written=state + weights.read)
     return moving - _HIDDEN_SHARE * min(moving, compute) + seconds(updating)
 

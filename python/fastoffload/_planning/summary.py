@@ -31,7 +31,7 @@ def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[
     rows = [["", "weights", "gradients", "optimizer", "buffers", "total", ""]]
     for tier, label in labels.items():
         sizes = [
-            sum(plan.homed_nbytes(tier, *arrays) for plan in plans)
+            sum(plan.stored_nbytes(tier, *arrays) for plan in plans)
             for arrays in ([Array.WEIGHT], [Array.GRAD], STATE)
         ]
         everything = sum(plan.total_nbytes(tier) for plan in plans)

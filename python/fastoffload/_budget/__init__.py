@@ -1,0 +1,1 @@
+"""Fitting the state and the activations into the GPU."""

@@ -1,0 +1,88 @@
+"""How many micro-batches should pass each block together, by the plan and a measured pass."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fastoffload._compute import grad_leaves
+from fastoffload._engine.engine import Engine
+from fastoffload._planning import hardware
+from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.planner import block_sizes
+from fastoffload._planning.step_time import transfer_seconds
+from fastoffload._sizes import MIB
+from fastoffload._store.record import Record
+from fastoffload._system import limits
+
+_LEAST_GAIN = 1 / 16  # Of the compute time. Less is not worth a change of dropout.
+_DISK_SHARE = 0.5  # Of the free space: the most for what a group's activations push into swap.
+_TURN_SECONDS = 0.5e-3  # For a micro-batch to give way at a layer, in forward and in backward.
+_WORKSPACE_NBYTES = 33 * MIB  # cuBLAS's, for each thread.
+_FLOPS_PER_PARAMETER = 6  # For each token.
+
+
+def even_size(count: int, most: int) -> int:
+    """The least size that makes no more groups of `count` micro-batches than `most` does."""
+    return -(-count // -(-count // most))
+
+
+def _card(device: torch.device) -> hardware.Card:
+    if device.type == "cpu":
+        return hardware.CARDS[hardware.NO_GPU]
+    name = hardware.card_like(torch.cuda.get_device_name(device))
+    return hardware.CARDS[name or hardware.USUAL_CARD]
+
+
+def extra_nbytes(records: Sequence[Record], plan: Plan, size: int, *, on_gpu: bool) -> int:
+    """Beside activations: a block's sums in fp32, and what each thread holds when it gives way."""
+    sums = 2 * max(block_sizes(plan.tensors, Array.GRAD).values())
+    bundles = grad_leaves.bundles(record for record in records if record.has_grad).values()
+    waiting = max((sum(record.nbytes for record in each) for each in bundles), default=0)
+    return sums + size * (waiting + _WORKSPACE_NBYTES * on_gpu)
+
+
+def cheapest_size(
+    records: Sequence[Record],
+    count: int,
+    tokens: int,
+    card: hardware.Card,
+    disk_free: int | None,
+    plan_for: Callable[[int], Plan | None],
+) -> int:
+    """For a step of `count` micro-batches of `tokens` each. It reads no clock, so the same inputs
+    always get the same answer. `plan_for` gives None for a size too large."""
+    flops = _FLOPS_PER_PARAMETER * tokens * sum(record.shape.numel() for record in records)
+    compute = count * flops / (card.tflops * 1e12 * hardware.SUSTAINED_SHARE)
+    layers = len({record.layer for record in records})
+    price = compute * _LEAST_GAIN + count * layers * _TURN_SECONDS
+    costs, alone = {}, None
+    for size in sorted({even_size(count, most) for most in range(1, count + 1)}):
+        if (plan := plan_for(size)) is None:
+            break
+        alone = alone or plan
+        more = plan.seat.local_size * (alone.peak_swap_to(plan) - alone.total_nbytes(Tier.SWAP))
+        if disk_free is not None and more > disk_free * _DISK_SHARE:
+            break
+        costs[size] = transfer_seconds(plan, -(-count // size), card, compute) + price * (size > 1)
+    return min(costs, key=costs.__getitem__, default=1)
+
+
+def _extra_nbytes(engine: Engine, size: int) -> int:
+    return extra_nbytes(engine.records, engine.plan, size, on_gpu=engine.device.type == "cuda")
+
+
+def best_size(engine: Engine, count: int, tokens: int) -> int:
+    """After a step whose micro-batches ran one at a time."""
+    if count < 2 or not (activation_budget := engine.activation_budget):
+        return 1
+
+    def plan_for(size: int) -> Plan | None:
+        return activation_budget.plan_for_group(size, _extra_nbytes(engine, size))
+
+    free = limits.free_swap_nbytes(engine.allocator.swap_dirs)
+    return cheapest_size(engine.records, count, tokens, _card(engine.device), free, plan_for)
+
+
+def make_room(engine: Engine, size: int) -> None:
+    if engine.activation_budget and size > 1:
+        engine.activation_budget.expect_group(size, _extra_nbytes(engine, size))

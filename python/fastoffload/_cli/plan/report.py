@@ -1,0 +1,290 @@
+"""The answer of ``fastoffload plan``, as text and as JSON."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from fastoffload._cli.plan.inputs import ASSUMED, DETECTED, MEASURED, Question
+from fastoffload._cli.plan.rates import RATES
+from fastoffload._planning.layout import STATE, Array, Tier
+from fastoffload._planning.remedies import Change, find_remedies
+from fastoffload._planning.scenario import Forecast, total_nbytes
+from fastoffload._planning.step_time import Step, predict_step
+from fastoffload._planning.summary import summarise
+from fastoffload._sizes import GIB, format_size
+
+_TIERS = {"gpu": Tier.DEVICE, "ram": Tier.HOST, "swap": Tier.SWAP}
+_KINDS = {"weight_bytes": [Array.WEIGHT], "gradient_bytes": [Array.GRAD], "optimizer_bytes": STATE}
+_SIZES = (
+    *("ram", "disk_free", "process_memory"),
+    *("host_memory", "gpu_memory", "activation_memory"),
+)
+_RESOURCES = {
+    "compute": "computing",
+    "python": "Python's launches",
+    "link": "the GPU's link",
+    "disk": "the disk",
+    "reduction": "traffic between ranks",
+    "cpu_adam": "Adam on the CPU",
+}
+_SHORT_OF = {"gpu": "GPU memory", "ram": "RAM", "disk": "disk space"}
+_DAY_SECONDS = 86400
+
+
+def _arguments(change: Change) -> list[str]:
+    words = []
+    for name, value in change.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is False:
+            words += [flag, "false"]
+        elif name == "swap_dir":
+            words += [flag, *value]
+        elif name not in ("ram_in_use", "card_nbytes"):
+            is_size = name in _SIZES and isinstance(value, int)
+            words += [flag, f"{value // GIB}GiB" if is_size else str(value)]
+    return words
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
+def _wrapped(text: str) -> str:
+    """No line breaks at a "~", which becomes a space."""
+    lines = textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False)
+    return lines.replace("~", " ")
+
+
+class Report:
+    def __init__(self, question: Question, endurance_tb: float) -> None:
+        self._question = question
+        self._endurance_nbytes = int(endurance_tb * 10**12)
+        self.forecast = forecast = question.foresee(question.scenario)
+        self._model = question.skeleton.model(question.scenario.dtype)
+        self._step = predict_step(forecast) if forecast.fits else None
+        self._remedies = [] if forecast.fits else find_remedies(forecast, question.foresee)
+
+    def _inputs(self) -> dict[str, Any]:
+        scenario = self.forecast.scenario
+        values = asdict(scenario) | asdict(scenario.rates)
+        values["process_memory"] = scenario.process_nbytes
+        return {name: values[name] for name in sorted(self._question.sources)}
+
+    def _tokens_per_second(self, step: Step) -> float:
+        s = self.forecast.scenario
+        return s.ranks * s.accumulate * s.batch * s.seq_len / step.seconds
+
+    def _life(self, step: Step) -> tuple[int, float] | None:
+        """In steps and in days, if each swap directory has a drive of its own."""
+        if not (written := step.total("written")):
+            return None
+        steps = len(self.forecast.scenario.swap_dir) * self._endurance_nbytes // written
+        return steps, steps * step.seconds / _DAY_SECONDS
+
+    def as_json(self) -> dict[str, Any]:
+        forecast, step = self.forecast, self._step
+        peak = {
+            "engine_bytes": forecast.engine_ram,
+            "other_bytes": forecast.other_ram,
+            "total_bytes": forecast.peak_ram,
+        }
+        return {
+            "fits": forecast.fits,
+            "model": {
+                "name": self._question.skeleton.name,
+                "architecture": type(self._model).__name__,
+                "parameters": sum(param.numel() for param in self._model.parameters()),
+            },
+            "inputs": {
+                name: {"value": value, "source": self._question.sources[name]}
+                for name, value in self._inputs().items()
+            },
+            "budgets": {"gpu_bytes": forecast.gpu_budget, "host_bytes": forecast.host_budget},
+            "activations": {
+                "peak_bytes": forecast.workload.activation_nbytes,
+                "room_bytes": forecast.activation_room if forecast.plans else None,
+                "method": "formula" if forecast.workload.untraced else "trace",
+                "fallback_reason": forecast.workload.untraced,
+            },
+            "tiers": {n: self._tier_json(t) for n, t in _TIERS.items()} if forecast.plans else None,
+            "peak_ram": peak if forecast.plans else None,
+            "peak_swap_bytes": forecast.peak_swap if forecast.plans else None,
+            "step": step and self._step_json(step),
+            "shortages": [
+                {"resource": s.resource, "needed_bytes": s.needed, "available_bytes": s.available}
+                for s in forecast.shortages
+            ],
+            "remedies": [
+                {
+                    "arguments": _arguments(change),
+                    "step_seconds": predict_step(after).seconds,
+                    "peak_ram_bytes": after.peak_ram,
+                    "peak_swap_bytes": after.peak_swap,
+                }
+                for change, after in self._remedies
+            ],
+        }
+
+    def _tier_json(self, tier: Tier) -> dict[str, int]:
+        plans = self.forecast.plans
+        sizes = {
+            kind: sum(plan.stored_nbytes(tier, *arrays) for plan in plans)
+            for kind, arrays in _KINDS.items()
+        }
+        total = total_nbytes(plans, tier)
+        return sizes | {"buffer_bytes": total - sum(sizes.values()), "total_bytes": total}
+
+    def _step_json(self, step: Step) -> dict[str, Any]:
+        steps, days = self._life(step) or (None, None)
+        return {
+            "seconds": step.seconds,
+            "tokens_per_second": self._tokens_per_second(step),
+            "bottleneck": step.bottleneck,
+            "micro_batch_group": self.forecast.group,
+            "phases": [
+                {
+                    "name": phase.name,
+                    "count": phase.count,
+                    "seconds": phase.seconds,
+                    "bottleneck": phase.bottleneck,
+                    "busy_seconds": {name: phase.count * s for name, s in phase.busy.items()},
+                }
+                for phase in step.phases
+            ],
+            "swap_read_bytes": step.total("read"),
+            "swap_write_bytes": step.total("written"),
+            "reduced_bytes": step.total("sent"),
+            "ssd_life_steps": steps,
+            "ssd_life_days": days,
+        }
+
+    def as_text(self) -> str:
+        forecast = self.forecast
+        verdict = "fits" if forecast.fits else "does not fit"
+        parts = [[f"{self._question.skeleton.name} ({type(self._model).__name__}) {verdict}."]]
+        if forecast.plans:
+            parts.append(list(self._memory_lines()))
+        parts.append(list(self._step_lines(self._step) if self._step else self._remedy_lines()))
+        parts.append(list(self._source_lines()))
+        return "\n\n".join("\n".join(lines) for lines in parts)
+
+    def _memory_lines(self) -> Iterator[str]:
+        forecast, scenario = self.forecast, self.forecast.scenario
+        name, several = "GPU" if scenario.on_gpu else "device", scenario.gpus > 1
+        labels = {Tier.DEVICE: f"{scenario.gpus} {name}s" if several else name, Tier.HOST: "RAM"}
+        notes = {
+            Tier.DEVICE: "no GPU: more RAM stands in for one",
+            Tier.HOST: f"of {format_size(forecast.host_budget)}",
+            Tier.SWAP: f"in {', '.join(scenario.swap_dir)}",
+        }
+        if scenario.on_gpu:
+            room = format_size(forecast.activation_room)
+            budget = format_size(forecast.gpu_budget or 0)
+            notes[Tier.DEVICE] = f"{'each ' * several}of {budget}, less {room} for activations"
+        if total_nbytes(forecast.plans, Tier.SWAP):
+            labels[Tier.SWAP] = "swap"
+        # Its last line, on the SSD's life, knows nothing of accumulation.
+        table = summarise(forecast.plans, labels, notes).removeprefix("fastoffload: ")
+        yield from table.splitlines()[: 2 + len(labels)]
+        each = " on each machine" * (scenario.machines > 1)
+        yield (
+            f"Peak RAM{each}: {format_size(forecast.peak_ram)}, of which the engine holds "
+            f"{format_size(forecast.engine_ram)}."
+        )
+        if forecast.peak_swap > total_nbytes(forecast.plans, Tier.SWAP):
+            yield (
+                f"Peak swap{each}: {format_size(forecast.peak_swap)}, since arrays move once the "
+                "activations are measured."
+            )
+        yield f"Activations: {format_size(forecast.workload.activation_nbytes)} on each {name}."
+
+    def _step_lines(self, step: Step) -> Iterator[str]:
+        yield (
+            f"A step takes about {_seconds(step.seconds)}, for "
+            f"{self._tokens_per_second(step):,.0f} tokens/s. "
+            f"The bottleneck is {_RESOURCES[step.bottleneck]}."
+        )
+        for name, phases in groupby(step.phases, lambda phase: phase.name):
+            part = Step(list(phases))
+            count = sum(phase.count for phase in part.phases)
+            label = name.replace("_", " ") + f" x {count}" * (count > 1)
+            yield f"  {label:<22}{_seconds(part.seconds):>9}  {_RESOURCES[part.bottleneck]}"
+        if self.forecast.group > 1:
+            yield f"Each pass is of a group of up to {self.forecast.group} micro-batches."
+        if life := self._life(step):
+            drives = "An SSD" if len(self.forecast.scenario.swap_dir) == 1 else "Each SSD"
+            yield _wrapped(
+                f"It writes {format_size(step.total('written'))} to swap and reads "
+                f"{format_size(step.total('read'))}. {drives} rated for "
+                f"{self._endurance_nbytes / 10**12:,.10g} TB lasts {life[0]:,} steps, or "
+                f"{life[1]:,.0f}~days."
+            )
+        else:
+            yield "It writes nothing to disk."
+
+    def _remedy_lines(self) -> Iterator[str]:
+        for short in self.forecast.shortages:
+            yield _wrapped(
+                f"Too little {_SHORT_OF[short.resource]} for {short.what}: "
+                f"at least {format_size(short.needed, round_up=True)} is needed, and "
+                f"{format_size(short.available)} is available."
+            )
+        if not self._remedies:
+            yield "No change was found that makes it fit."
+            return
+        yield "It fits with any one of these:" if len(self._remedies) > 1 else "It fits with:"
+        flags = [shlex.join(_arguments(change)) for change, _ in self._remedies]
+        for words, (_, after) in zip(flags, self._remedies, strict=True):
+            yield f"  {words:<{max(map(len, flags))}}  {_outcome(after)}"
+
+    def _source_lines(self) -> Iterator[str]:
+        scenario, inputs = self.forecast.scenario, self._inputs()
+        if why := self.forecast.workload.untraced:
+            yield _wrapped(f"Activations are from a rough formula, since tracing failed: {why}.")
+        if scenario.ram is None:
+            yield "RAM is not checked beyond host_memory: give --ram."
+        if scenario.swap_dir and scenario.disk_free is None:
+            yield "Disk space is not checked: give --disk-free."
+        idle = {
+            "share_gpu": True,
+            "update_in_backward": True,
+            "micro_batch_group": scenario.asked_group == 1,
+            "disk_rate": not scenario.swap_dir,
+            "reduction_rate": scenario.ranks == 1,
+            "gpu_adam_rate": not scenario.on_gpu,
+            "ram": scenario.ram is None,
+            "disk_free": scenario.disk_free is None,
+        }
+        titles = {DETECTED: "From this machine", MEASURED: "From --rates", ASSUMED: "Assumed"}
+        for source, title in titles.items():
+            items = [
+                self._described(name, value).replace(" ", "~")
+                for name, value in inputs.items()
+                if self._question.sources[name] == source and not idle.get(name)
+            ]
+            if items:
+                yield _wrapped(f"{title}: {', '.join(items)}.")
+
+    def _described(self, name: str, value: Any) -> str:
+        if name in RATES:
+            value = f"{value:.3g} {RATES[name][0]}"
+        elif name == "ram" and (in_use := self.forecast.scenario.ram_in_use):
+            value = f"{format_size(value)} ({format_size(value - in_use)} free)"
+        elif name in _SIZES and isinstance(value, int):
+            value = format_size(value)
+        elif isinstance(value, bool):
+            value = "on" if value else "off"
+        return f"{name.replace('_', '-')} {value or 'none'}"
+
+
+def _outcome(forecast: Forecast) -> str:
+    swap = forecast.peak_swap
+    return (
+        f"{_seconds(predict_step(forecast).seconds)} a step, "
+        f"{format_size(forecast.peak_ram)} of RAM" + f", {format_size(swap)} of swap" * bool(swap)
+    )

@@ -1,0 +1,1 @@
+"""Forward and backward, block by block."""

@@ -1,1 +1,0 @@
-"""DeepSpeed's configuration files: how they are read and what they mean. No torch is needed."""

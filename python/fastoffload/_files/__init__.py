@@ -1,0 +1,1 @@
+"""Streamed, checked and atomic files."""

@@ -1,0 +1,200 @@
+"""The decisions of `prepare` and of the first step, for a machine that need not be this one."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import nn
+
+from fastoffload import _native
+from fastoffload._budget.activation_budget import GROUP_SHARE, first_plan, is_tight, with_margin
+from fastoffload._budget.fit import Fitting
+from fastoffload._budget.group_size import cheapest_size, extra_nbytes
+from fastoffload._budget.inventory import list_records, list_specs, staging_buffer_nbytes
+from fastoffload._engine import checks
+from fastoffload._optim.device_update import LEAST_COUNT
+from fastoffload._planning import hardware
+from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.planner import Budget, DoesNotFit, block_sizes
+from fastoffload._planning.scenario import Forecast, Scenario, Shortage, Workload, total_nbytes
+from fastoffload._ranks.world import Ranks
+from fastoffload._sizes import resolve_size
+from fastoffload._store.record import Record
+from fastoffload._system.limits import DeviceBudget, HostBudget, spared_nbytes
+
+
+class _Absent(Ranks):
+    """A rank of the first machine, with nobody to talk to."""
+
+    def __init__(self, rank: int, scenario: Scenario) -> None:
+        self.rank, self.size = rank, scenario.ranks
+        self.neighbours, self.local_size = list(range(scenario.gpus)), scenario.gpus
+
+
+class _Fitting(Fitting):
+    """Its refusals stay figures."""
+
+    def plan(self, device: DeviceBudget) -> Plan:
+        return self._make(device)
+
+
+def host_nbytes(scenario: Scenario) -> int:
+    """As `budgets.host_budget` decides, once the processes have started."""
+    total = scenario.ram
+    asked = resolve_size("host_memory", scenario.host_memory, total or 0)
+    if total is None:
+        assert asked is not None
+        return asked
+    free = total - scenario.ram_in_use - scenario.gpus * scenario.process_nbytes
+    usable = max(free - spared_nbytes(total, is_asked_for=asked is not None), 0)
+    return usable if asked is None else min(asked, usable)
+
+
+def _device_budget(scenario: Scenario) -> DeviceBudget:
+    if not scenario.on_gpu:
+        return DeviceBudget(resolve_size("gpu_memory", scenario.gpu_memory, scenario.ram or 0))
+    total = resolve_size("gpu_memory", scenario.gpu_memory, scenario.card_nbytes or 0)
+    if scenario.card_nbytes is not None:
+        unseen = hardware.CONTEXT_NBYTES + hardware.NCCL_DEVICE_NBYTES * (scenario.ranks > 1)
+        ceiling = max(scenario.card_nbytes // scenario.sharers - unseen, 0)
+        total = ceiling if total is None else min(total, ceiling)
+    assert total is not None
+    activations = resolve_size("activation_memory", scenario.activation_memory, total)
+    if activations is None:
+        return DeviceBudget(total, total // 2, is_measured=True)
+    return DeviceBudget(total, activations)
+
+
+class _Rank:
+    """What its `Headroom` decides, with a trace in place of measurements."""
+
+    def __init__(
+        self, fitting: Fitting, records: Sequence[Record], scenario: Scenario, workload: Workload
+    ) -> None:
+        self._fitting = fitting
+        self._records = records
+        self._scenario = scenario
+        self._workload = workload
+        self.first, self._room = first_plan(fitting)
+
+    def workload(self, group: int) -> Workload:
+        extra = extra_nbytes(self._records, self.first, group, on_gpu=self._scenario.on_gpu)
+        return self._workload.in_group(group, extra)
+
+    def choose_group(self) -> int:
+        s = self._scenario
+        tokens, card = s.batch * s.seq_len, hardware.CARDS[s.gpu]
+        free = s.disk_free and s.disk_free - s.gpus * self.settle(1)[0].total_nbytes(Tier.SWAP)
+        return cheapest_size(self._records, s.accumulate, tokens, card, free, self._plan_for_group)
+
+    def settle(self, group: int) -> tuple[Plan, int]:
+        """The plan after the first step, and its room for activations."""
+        if not self._room.is_measured:
+            return self.first, self._room.activations
+        highest = self._highest(group)
+        least = max(highest - self.first.exchange_nbytes, 0)
+        plan, room = self._fitting.roomiest(self._wanted(highest), least)
+        return plan, room.activations
+
+    def _highest(self, group: int) -> int:
+        return self.workload(group).peak_with(
+            self.first.grad_queue_nbytes + self.first.exchange_nbytes
+        )
+
+    def _wanted(self, highest: int) -> DeviceBudget:
+        largest_block = max(block_sizes(self.first.tensors, Array.WEIGHT).values())
+        nbytes = with_margin(highest, self._room.total or 0, largest_block)
+        return replace(self._room, activations=max(nbytes - self.first.exchange_nbytes, 0))
+
+    def _plan_for_group(self, group: int) -> Plan | None:
+        total, highest = self._room.total or 0, self._highest(group)
+        if not self._room.is_measured:
+            free = total - self.first.total_nbytes(Tier.DEVICE) + self.first.exchange_nbytes
+            return None if group > 1 and is_tight(highest, free) else self.first
+        if (wanted := self._wanted(highest)).activations <= total * GROUP_SHARE:
+            with suppress(DoesNotFit):
+                return self._fitting.plan(wanted)
+        return None
+
+
+def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Shortage:
+    if short.tier is Tier.HOST:
+        what = "the engine's buffers" if forecast.scenario.swap_dir else "the engine, without swap"
+        return Shortage("ram", short.needed, forecast.host_budget, what)
+    room = forecast.workload.activation_nbytes if device.is_measured else device.activations
+    # The engine's refusal allows for gradients in flight both in its buffers and in the room.
+    needed = max(short.needed + room, (device.total or 0) + 1)
+    return Shortage("gpu", needed, device.total or 0, "the activations and the engine's buffers")
+
+
+def _shortages(forecast: Forecast) -> Iterator[Shortage]:
+    """Those that the engine finds only as it allocates or trains."""
+    scenario = forecast.scenario
+    if scenario.on_gpu and forecast.gpu_budget is not None:
+        plans = forecast.plans
+        in_flight = plans[0].grad_queue_nbytes + plans[0].exchange_nbytes
+        held = max(plan.total_nbytes(Tier.DEVICE) for plan in plans) - in_flight
+        needed, room = forecast.workload.peak_with(in_flight), forecast.gpu_budget - held
+        if needed > room:
+            yield Shortage("gpu", needed, room, "the activations and the gradients in flight")
+    free = None if scenario.ram is None else scenario.ram - scenario.ram_in_use
+    if free is not None and forecast.peak_ram > free:
+        yield Shortage("ram", forecast.peak_ram, free, "the whole job")
+    if scenario.disk_free is not None and forecast.peak_swap > scenario.disk_free:
+        yield Shortage("disk", forecast.peak_swap, scenario.disk_free, "swap")
+
+
+def _other_ram(forecast: Forecast, plans: Sequence[Plan], engine_ram: int) -> int:
+    scenario = forecast.scenario
+    nbytes = scenario.gpus * scenario.process_nbytes + engine_ram // hardware.PAGE_RECORD_SHARE
+    if not scenario.on_gpu:
+        nbytes += total_nbytes(plans, Tier.DEVICE)
+        nbytes += len(plans) * forecast.workload.activation_nbytes
+    return nbytes
+
+
+def dry_run(model: nn.Module, scenario: Scenario, workload: Workload) -> Forecast:
+    """`model` has its final dtypes, and may be on the meta device. All of it is trained."""
+    device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
+    dtypes = {param: param.dtype for param in model.parameters()}
+    records = list_records(model, dtypes, set(dtypes), device.nbytes, scenario.ranks)
+    if early := scenario.update_in_backward:
+        checks.check_early_update(list(dtypes.values()), scenario.ranks, scenario.accumulate)
+    specs = list_specs(records, scenario.moments, scenario.ranks, update_in_backward=early)
+    commons = _native.commons_nbytes(len(specs), scenario.gpus) if scenario.ranks > 1 else 0
+    buffer = staging_buffer_nbytes(records)
+    budget = Budget(None, host.nbytes, bool(scenario.swap_dir), buffer, scenario.threads, commons)
+    if scenario.loop == "trainer":  # Only Trainer tells the engine.
+        passes = -(-scenario.accumulate // (scenario.asked_group or 1))
+        budget = replace(budget, micro_batches=passes)
+    forecast = Forecast(
+        scenario=scenario,
+        workload=workload,
+        host_budget=host.nbytes,
+        gpu_budget=device.total,
+        shortages=(),
+    )
+    try:
+        fittings = (
+            _Fitting(specs, budget, host, device, _Absent(rank, scenario))
+            for rank in range(scenario.gpus)
+        )
+        ranks = [_Rank(fitting, records, scenario, workload) for fitting in fittings]
+        group = scenario.asked_group or min(rank.choose_group() for rank in ranks)
+        forecast = replace(forecast, group=group, workload=ranks[0].workload(group))
+        plans, rooms = zip(*(rank.settle(group) for rank in ranks), strict=True)
+    except DoesNotFit as short:
+        return replace(forecast, shortages=[_refusal(short, forecast, device)])
+    firsts = [rank.first for rank in ranks]
+    engine_ram = max(total_nbytes(firsts, Tier.HOST), total_nbytes(plans, Tier.HOST))
+    forecast = replace(
+        forecast,
+        plans=plans,
+        activation_room=min(rooms),
+        engine_ram=engine_ram,
+        peak_swap=sum(map(Plan.peak_swap_to, firsts, plans)),
+        other_ram=_other_ram(forecast, plans, engine_ram),
+        least_gpu_update=LEAST_COUNT.get("cuda" if scenario.on_gpu else "cpu", math.inf),
+    )
+    return replace(forecast, shortages=list(_shortages(forecast)))

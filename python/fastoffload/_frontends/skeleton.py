@@ -1,0 +1,167 @@
+"""A model without weights, from its config.json, and what a training pass asks of the GPU."""
+
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+
+from fastoffload._compute import partition
+from fastoffload._forecast.meta_pass import trace
+from fastoffload._planning.scenario import Scenario, Workload, workload_by_formula
+from fastoffload.errors import ConfigError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+
+
+def _autocast_unless_meta(device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """transformers 4 turns autocast off for its input's device, and the meta device has none."""
+    if device_type == "meta":
+        return nullcontext()
+    return torch.amp.autocast_mode.autocast(device_type, *args, **kwargs)
+
+
+def _read_config(name: str) -> Any:
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ConfigError(f"{name!r} has no config.json. Give the model's own directory.")
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.endswith(".json")):
+        raise ConfigError(
+            f"{name!r} does not exist. Give a hub name, a directory or a config.json."
+        )
+    try:
+        source = str(path) if path.exists() else name
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # Many libraries check its fields, each with its own errors.
+        raise ConfigError(
+            f"cannot read the configuration of {name!r}: {_first_line(error)}. Give a hub name, a "
+            "directory or a config.json, of a model that transformers has the code for."
+        ) from error
+
+
+def _model_class(config: Any) -> Any:
+    """The class that was saved, unless that is a bare body, which has no loss to train by."""
+    saved = (config.architectures or [""])[0]
+    if saved and ("For" in saved or "Head" in saved) and hasattr(transformers, saved):
+        return getattr(transformers, saved)
+    heads = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
+    for head in heads:
+        if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
+            return classes[type(config)]
+    return transformers.MODEL_MAPPING[type(config)]
+
+
+class Skeleton:
+    def __init__(self, name: str) -> None:
+        transformers.logging.set_verbosity_error()
+        self.name = name
+        self._config = _read_config(name)
+        if getattr(self._config, "quantization_config", None):
+            raise ConfigError(
+                f"{name!r} is quantized, and so cannot be fully fine-tuned. Give the model that it "
+                "was made from."
+            )
+        self._text = self._config.get_text_config()
+        self._config.use_cache = self._text.use_cache = False
+        self._models: dict[str, Any] = {}
+        self._workloads: dict[tuple[object, ...], Workload] = {}
+
+    @property
+    def most_tokens(self) -> int | None:
+        """Where positions are a table, its length."""
+        if any(getattr(self._text, name, None) for name in ("rope_parameters", "rope_theta")):
+            return None
+        names = ("max_target_positions", "max_position_embeddings")
+        limits = (getattr(self._text, name, None) for name in names)
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    def model(self, dtype: str) -> Any:
+        """With its parameters in the dtypes that `prepare` would give them."""
+        if dtype not in self._models:
+            try:
+                cls = _model_class(self._config)  # Its import can fail on the meta device.
+                with torch.device("meta"):
+                    model = cls._from_config(self._config, dtype=torch.float32)
+            except Exception as error:
+                raise ConfigError(
+                    f"cannot build the model that {self.name!r} describes: {_first_line(error)}. "
+                    "Check its config.json."
+                ) from error
+            for param, chosen in partition.choose_dtypes(model, DTYPES[dtype]).items():
+                param.data = param.data.to(chosen)
+            self._models[dtype] = model.train()
+        return self._models[dtype]
+
+    def can_checkpoint(self, dtype: str) -> bool:
+        return bool(self.model(dtype).supports_gradient_checkpointing)
+
+    def workload(self, scenario: Scenario) -> Workload:
+        s = scenario
+        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.loop
+        if key not in self._workloads:
+            model = self.model(s.dtype)
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # They are about a run that nobody made.
+                    self._workloads[key] = self._trace(model, s)
+            except Exception as error:  # Any model's code, on tensors that it did not expect.
+                self._workloads[key] = self._reckon(model, s, _first_line(error))
+        return self._workloads[key]
+
+    def _inputs(self, model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
+        config, kind = self._config, model.main_input_name
+        labels = (batch,) if "Classification" in (name := type(model).__name__) else (batch, length)
+        if "TokenClassification" in name:
+            labels = (batch, length)
+        with torch.device("meta"):
+            if kind == "input_ids":
+                main = torch.zeros(batch, length, dtype=torch.long)
+            elif kind == "input_features":
+                main = torch.zeros(batch, config.num_mel_bins, 2 * config.max_source_positions)
+            elif kind == "pixel_values":
+                main = torch.zeros(batch, config.num_channels, config.image_size, config.image_size)
+            else:
+                raise NotImplementedError(f"the shape of its {kind} is not known")
+            main = main.to(model.dtype) if main.is_floating_point() else main
+            return {kind: main, "labels": torch.zeros(labels, dtype=torch.long)}
+
+    def _trace(self, model: Any, scenario: Scenario) -> Workload:
+        def recompute_under(mode: object) -> None:
+            if not model.supports_gradient_checkpointing:
+                return
+            model.gradient_checkpointing_disable()
+            if scenario.gradient_checkpointing:
+                model.gradient_checkpointing_enable(
+                    {"use_reentrant": False, "context_fn": lambda: (nullcontext(), mode)}
+                )
+
+        autocast = (
+            DTYPES[scenario.dtype]
+            if scenario.loop == "trainer" and scenario.dtype != "fp32"
+            else None
+        )
+        inputs = self._inputs(model, scenario.batch, scenario.seq_len)
+        with mock.patch("torch.autocast", _autocast_unless_meta):
+            return trace(model, inputs, autocast, recompute_under)
+
+    def _reckon(self, model: Any, scenario: Scenario, why: str) -> Workload:
+        width, layers = (getattr(self._text, n, None) for n in ("hidden_size", "num_hidden_layers"))
+        if not (isinstance(width, int) and isinstance(layers, int)):
+            raise ConfigError(
+                f"cannot estimate the activations of {self.name!r}: {why}, and its config.json has "
+                "no hidden_size and num_hidden_layers. Run a step, and read the plan it prints."
+            )
+        layers *= 1 + bool(getattr(self._config, "is_encoder_decoder", False))
+        count = sum(param.numel() for param in model.parameters())
+        vocabulary = getattr(self._text, "vocab_size", 0)
+        if not model.supports_gradient_checkpointing:
+            scenario = replace(scenario, gradient_checkpointing=False)
+        return workload_by_formula(scenario, count, width, layers, vocabulary, why)

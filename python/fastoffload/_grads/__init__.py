@@ -1,0 +1,1 @@
+"""Summing, averaging and measuring gradients."""

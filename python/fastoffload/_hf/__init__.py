@@ -1,1 +1,0 @@
-"""Everything that knows transformers and accelerate, their private hooks included."""

@@ -1,0 +1,1 @@
+"""Loading a model within the budget, before it is prepared."""

@@ -1,0 +1,1 @@
+"""Parameters and gradients as user code sees them."""

@@ -1,0 +1,169 @@
+"""The processes of a job, and the small messages by which they keep in step."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fastoffload._planning.layout import Seat
+from fastoffload._ranks.connection import Connection
+from fastoffload.errors import EngineError, FastOffloadError, UnsupportedError
+
+_T = TypeVar("_T")
+_VALUE_COUNT = 5
+_PIECE_NBYTES = 64 << 20
+
+
+def _machine_key() -> tuple[object, ...]:
+    """Equal for processes that were started as one node and can open each other's files."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        pids = Path("/proc/self/ns/pid").stat().st_ino
+    except OSError:
+        boot, pids = os.uname().nodename, 0
+    return os.environ.get("GROUP_RANK"), boot, pids
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensor.view(-1).view(torch.uint8).split(_PIECE_NBYTES) if tensor.numel() else ()
+
+
+class Ranks:
+    """Every method but `send` and `receive` must be called by all ranks, in the same order.
+
+    Messages go through a gloo group of their own, so they neither wait for the GPU nor mix with
+    the application's collectives.
+    """
+
+    _latest: ClassVar[tuple[object, Ranks] | None] = None
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        self.serials = itertools.count(1)  # For what all ranks make together.
+        if size > 1:
+            self.connection = Connection()
+        about = _machine_key(), os.sched_getaffinity(0), os.getpid()
+        keys, cpus, pids = zip(*self.gather(about), strict=True)
+        self.machines = [
+            [other for other in range(size) if keys[other] == key] for key in dict.fromkeys(keys)
+        ]
+        self.neighbours = next(machine for machine in self.machines if rank in machine)
+        self.local_rank = self.neighbours.index(rank)
+        self.local_size = len(self.neighbours)
+        self.machine_count = len(self.machines)
+        self.cpu_sharers = sum(bool(cpus[other] & cpus[rank]) for other in self.neighbours)
+        if size > 1:
+            self.connection.watch(
+                {other: pids[other] for other in self.neighbours if other != rank}
+            )
+
+    @classmethod
+    def current(cls) -> Ranks:
+        """Those of torch.distributed's default group. The first call under one is collective."""
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            return cls()
+        if cls._latest is None or cls._latest[0] is not dist.group.WORLD:
+            cls._latest = dist.group.WORLD, cls(dist.get_rank(), dist.get_world_size())
+        return cls._latest[1]
+
+    def seat(self, rank: int | None = None) -> Seat:
+        """Of this rank, or of another on its machine."""
+        rank = self.rank if rank is None else rank
+        return Seat(rank, self.size, self.neighbours.index(rank), self.local_size)
+
+    def meet(self, purpose: str, *values: int) -> list[list[int]]:
+        """Returns each rank's `values`. Ranks that came for different purposes all raise."""
+        if self.size == 1:
+            return [list(values)]
+        with self._meeting(purpose, *values) as rows:
+            return rows
+
+    @contextmanager
+    def _meeting(self, purpose: str, *values: int) -> Iterator[list[list[int]]]:
+        """As `meet`. The block has the messages that the others then count on."""
+        row = [zlib.crc32(purpose.encode()), *values, *[0] * (_VALUE_COUNT - len(values))]
+        with self.connection.talking(purpose):
+            rows = [each.tolist() for each in self._all_gather(torch.tensor(row, device="cpu"))]
+            if all(each[0] == row[0] for each in rows):
+                yield [each[1 : 1 + len(values)] for each in rows]
+                return
+        purposes = self.gather(purpose)
+        other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
+        raise UnsupportedError(
+            f"The ranks have parted ways: rank 0 is {purposes[0]} while rank {other} is "
+            f"{purposes[other]}. Every rank must make the same steps, saves and edits of "
+            "weights, in the same order."
+        )
+
+    def barrier(self) -> None:
+        self.meet("waiting for the others")
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        with self._meeting("comparing notes", len(data)) as sizes:
+            padded = bytearray(data.ljust(max(size for (size,) in sizes)))
+            gathered = self._all_gather(torch.frombuffer(padded, dtype=torch.uint8))
+        return [pickle.loads(each.numpy().tobytes()) for each in gathered]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If any rank raises in this block, all do. The block itself must not communicate."""
+        try:
+            yield
+        except Exception as error:
+            ours = isinstance(error, FastOffloadError)
+            self.gather((type(error), str(error)) if ours else (EngineError, repr(error)))
+            raise
+        except BaseException as interrupt:  # It must not wait for the others to be told.
+            if self.size > 1:
+                self.connection.hang_up(interrupt)
+            raise
+        failures: list[tuple[type[Exception], str] | None] = self.gather(None)
+        for rank, failure in enumerate(failures):
+            if failure:
+                raise failure[0](f"On rank {rank}: {failure[1]}")
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """`tensor` is contiguous, and on any device. So are those of the next two."""
+        if self.size == 1:
+            return
+        with self._meeting(f"taking {tensor.nbytes:,} bytes from rank {source}"):
+            for piece in _pieces(tensor):
+                on_cpu = piece.cpu()
+                work = dist.broadcast(on_cpu, source, self.connection.group, async_op=True)
+                self.connection.finish_collective(work)
+                piece.copy_(on_cpu)
+
+    def send(self, tensor: torch.Tensor, target: int) -> None:
+        with self.connection.talking(f"sending to rank {target}"):
+            for piece in _pieces(tensor):
+                self.connection.finish_messages(
+                    [dist.isend(piece.cpu(), target, self.connection.group)]
+                )
+
+    def receive(self, tensor: torch.Tensor, source: int) -> None:
+        with self.connection.talking(f"receiving from rank {source}"):
+            for piece in _pieces(tensor):
+                on_cpu = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
+                self.connection.finish_messages([dist.irecv(on_cpu, source, self.connection.group)])
+                piece.copy_(on_cpu)
+
+    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        # gloo's own thread writes the result, and would not share this one's inference mode.
+        with torch.inference_mode(False):
+            gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+            work = dist.all_gather(gathered, tensor.clone(), self.connection.group, async_op=True)
+            self.connection.finish_collective(work)
+        return gathered

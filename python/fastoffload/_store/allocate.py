@@ -1,0 +1,195 @@
+"""Allocating what a plan asks for."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+
+from fastoffload import _native
+from fastoffload._planning.layout import (
+    MOMENTS,
+    STATE,
+    Array,
+    Plan,
+    Tier,
+    checksums_nbytes,
+    scale_count,
+)
+from fastoffload._sizes import GIB, MIB, parse_size
+from fastoffload._store.record import Place, Record
+from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
+
+ANY_NODE = -1
+_HOST_DEVICE = -1
+
+# A pool is the unit of NUMA placement, of pinning (which fails for very large ranges on some
+# systems) and of freeing. Arrays share one only with their like, so that a bias that stays cannot
+# hold the memory of a matrix that moves. On a GPU torch would give the middle class 20 MiB each.
+_SIZE_CLASSES = {MIB: 2 * MIB, 16 * MIB: 32 * MIB}  # Below the key, a pool is filled to the value.
+_MOST_POOLS = 4096  # Of one class. Each is a mapping, and a process may have about 65,000.
+
+Wanted = tuple[Record, Array]
+
+
+class _Kind(NamedTuple):
+    tier: Tier
+    array: Array
+    pool_nbytes: int
+    block: int | None = None
+
+
+class Extent(NamedTuple):
+    """Zeros in one tier, as torch and as the core see them."""
+
+    storage: torch.UntypedStorage
+    tier: Tier
+    address: int
+    node: int = ANY_NODE
+    swap: _native.Swap | None = None
+
+    def cut(self, sizes: Sequence[int]) -> Iterator[Extent]:
+        start = 0
+        for nbytes in sizes:
+            storage = self.storage[start : start + nbytes]
+            yield self._replace(storage=storage, address=self.address + start)
+            start += nbytes
+
+    def as_place(self, record: Record, array: Array, plan: Plan) -> Place:
+        dtype, shape = torch.int16 if array is Array.LOW else record.dtype, record.shape
+        if array is Array.SCALES:
+            dtype, shape = torch.int32, torch.Size([scale_count(shape.numel())])
+        elif array in MOMENTS:
+            dtype = torch.uint8 if plan.tensors[record.index].is_8bit else torch.float32
+        # Without the padding, which savers would take for a shared buffer.
+        exact = self.storage[: shape.numel() * dtype.itemsize]
+        tensor = torch.empty(0, dtype=dtype, device=exact.device).set_(exact)
+        return Place(tensor.view(shape).detach(), self.tier, self.node, self.address, self.swap)
+
+
+def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorage:
+    buffer = (ctypes.c_char * nbytes).from_address(address)
+    buffer.owner = owner  # type: ignore[attr-defined]
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def pack(sizes: Sequence[int], enough: int) -> Iterator[list[int]]:
+    pool: list[int] = []
+    used = 0
+    for nbytes in sizes:
+        pool.append(nbytes)
+        used += nbytes
+        if used >= enough:
+            yield pool
+            pool, used = [], 0
+    if pool:
+        yield pool
+
+
+def sizes_in(tier: Tier, wanted: Sequence[Wanted], plan: Plan) -> list[int]:
+    return [
+        plan.tensors[record.index].nbytes(array)
+        for record, array in wanted
+        if plan.tiers[record.index][array] is tier
+    ]
+
+
+class Allocator:
+    """The core's resources, and homes made from them. Nothing here changes the model."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        topology: _native.Topology,
+        worker_count: int,
+        staging_nbytes: int,
+    ) -> None:
+        self.swap_dirs = _swap_dirs(config)
+        self.swap_backend = ""
+        self._config = config
+        self._torch_device = device
+        self._topology = topology
+        self.workers = _native.create_workers(topology, worker_count)
+        self.device = _native.open_device(device.index if device.type == "cuda" else _HOST_DEVICE)
+        self.staging, _ = self.in_ram(staging_nbytes)
+        _native.pin_pool(self.staging)
+
+    def in_ram(
+        self, nbytes: int, shared_fd: int = -1, *, populate: bool = True
+    ) -> tuple[_native.Pool, Extent]:
+        node = _native.place(self._topology, _native.device_node(self.device), nbytes)
+        if not populate:
+            node = ANY_NODE  # The rank that touches it first has chosen.
+        workers = self.workers if populate else None
+        pool = _native.create_pool(nbytes, node, workers, self.device, shared_fd)
+        base = _native.pool_base(pool)
+        return pool, Extent(_storage_at(base, nbytes, pool), Tier.HOST, base, node)
+
+    def in_swap(
+        self,
+        nbytes: int,
+        checksums: _native.Pool | None,
+        dirs: Sequence[Path] = (),
+        shared_files: Sequence[IO[bytes]] = (),
+    ) -> Extent:
+        swap = _native.open_swap(
+            tuple(map(os.fsencode, dirs or self.swap_dirs)),
+            nbytes,
+            int(parse_size("swap_block_size", self._config.swap_block_size)),
+            self._config.swap_queue_depth,
+            _IO_BACKENDS.index(self._config.io_backend),
+            self.staging,
+            tuple(shared_files),
+            checksums,
+        )
+        self.swap_backend = _native.swap_backend(swap)
+        return Extent(_storage_at(_native.swap_view(swap), nbytes, swap), Tier.SWAP, 0, swap=swap)
+
+    def reserve_swap(self, wanted: Sequence[Wanted], plan: Plan) -> dict[Wanted, Extent]:
+        """All at once, so that a disk that is too small is found before anything has moved."""
+        swapped = [(e, array) for e, array in wanted if plan.tiers[e.index][array] is Tier.SWAP]
+        sizes = sizes_in(Tier.SWAP, swapped, plan)
+        if not sizes:
+            return {}
+        checksums, _ = self.in_ram(checksums_nbytes(sum(sizes)))
+        return dict(zip(swapped, self.in_swap(sum(sizes), checksums).cut(sizes), strict=True))
+
+    def supply(
+        self, wanted: Sequence[Wanted], plan: Plan, reserved: dict[Wanted, Extent]
+    ) -> Iterator[Place]:
+        """A home for each of `wanted`. A pool is made only when its first piece is asked for."""
+        kinds = []
+        sizes = defaultdict(list)
+        for record, array in wanted:
+            nbytes = plan.tensors[record.index].nbytes(array)
+            enough = next((fill for below, fill in _SIZE_CLASSES.items() if nbytes < below), 0)
+            kinds.append(_Kind(plan.tiers[record.index][array], array, enough))
+            if array is Array.WEIGHT:  # These move a block at a time, and not in order.
+                kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=record.block)
+            sizes[kinds[-1]].append(nbytes)
+        # Beside swap, state in RAM never crosses the link, and pinning would only slow the start.
+        unpinned = STATE if plan.uses_swap else ()
+        sources = {k: self._carve(k, sizes[k], pin=k.array not in unpinned) for k in sizes}
+        for (record, array), kind in zip(wanted, kinds, strict=True):
+            extent = (
+                reserved.pop((record, array)) if kind.tier is Tier.SWAP else next(sources[kind])
+            )
+            yield extent.as_place(record, array, plan)
+
+    def _carve(self, kind: _Kind, sizes: Sequence[int], *, pin: bool) -> Iterator[Extent]:
+        tier = kind.tier
+        for pool_sizes in pack(sizes, max(kind.pool_nbytes, sum(sizes) // _MOST_POOLS)):
+            if tier is Tier.DEVICE:
+                memory = torch.zeros(sum(pool_sizes), dtype=torch.uint8, device=self._torch_device)
+                extent = Extent(memory.untyped_storage(), tier, memory.data_ptr())
+            else:
+                pool, extent = self.in_ram(sum(pool_sizes))
+                if pin:
+                    _native.pin_pool(pool)
+            yield from extent.cut(pool_sizes)

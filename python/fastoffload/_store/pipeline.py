@@ -1,0 +1,265 @@
+"""The core's pipeline, and the rule for touching a home behind its back."""
+
+from __future__ import annotations
+
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+
+from fastoffload import _native
+from fastoffload._planning.layout import STATE, Array, Tier
+from fastoffload._ranks.world import Ranks
+from fastoffload._store import masters
+from fastoffload._store.allocate import Allocator
+from fastoffload._store.record import Place, Record
+from fastoffload._store.swap_mapping import SwapMappings
+from fastoffload._system.waits import Stalls
+from fastoffload.errors import EngineError
+
+
+class AdamStep(NamedTuple):
+    """As the C header's fo_adam."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    grad_scale: float
+    step: int
+    decoupled: bool
+
+
+Memory = torch.Tensor | tuple[torch.Tensor, int]  # On the device, with an offset in bytes.
+
+
+def _place(place: Place) -> tuple[object, ...]:
+    return (
+        place.tier,
+        place.node,
+        place.tensor if place.swap is None else (place.swap, place.address),
+    )
+
+
+def _describe(record: Record) -> tuple[object, ...]:
+    code = masters.DTYPE_CODES.get(record.dtype, masters.BYTES_CODE)
+    count = record.weight.nbytes if code == masters.BYTES_CODE else record.weight.numel()
+    places = dict(record.places)
+    if not places.keys() >= {
+        Array.EXP_AVG,
+        Array.GRAD,
+    }:  # The core takes state whole or not at all.
+        places = {array: place for array, place in places.items() if array not in STATE}
+    return (code, count, *(place and _place(place) for place in map(places.get, Array)))
+
+
+def _uses_swap(records: Sequence[Record]) -> bool:
+    return any(place.tier is Tier.SWAP for record in records for place in record.places.values())
+
+
+def _finish(handle: _native.Pipeline, pid: int) -> None:
+    """Other ranks may yet read what this one is updating, after its script has ended."""
+    if pid == os.getpid():
+        with suppress(EngineError):
+            _native.wait(handle)
+
+
+def _indices(records: Iterable[Record]) -> list[int]:
+    return [record.index for record in records]
+
+
+def compute_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device.index) if device.type == "cuda" else None
+
+
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        records: Sequence[Record],
+        allocator: Allocator,
+        device: torch.device,
+        isa: int,
+        ranks: Ranks,
+        commons: _native.Pool | None,
+        span_capacity: int,
+    ) -> None:
+        self.device = device
+        self.stalls = Stalls()
+        self.shares_weights = commons is not None
+        self._rank = ranks.rank
+        self.uses_swap = _uses_swap(records)
+        self._views = SwapMappings()
+        self._changing: frozenset[Record] = frozenset()
+        # The handle keeps the homes and what is lent to it alive. None of that may lead back to
+        # the engine: the collector cannot see through the handle.
+        self._handle = _native.create_pipeline(
+            [_describe(record) for record in records],
+            tuple(record.name.encode(errors="replace") for record in records),
+            allocator.workers,
+            allocator.device,
+            allocator.staging,
+            isa,
+            span_capacity,
+            commons,
+            ranks.local_rank,
+            ranks.local_size,
+        )
+        if self.shares_weights:
+            weakref.finalize(self, _finish, self._handle, os.getpid())
+
+    def close(self) -> None:
+        """Let go of the homes, though an old autograd graph may keep this object."""
+        _native.close_pipeline(self._handle)
+        self._views = SwapMappings()
+
+    def _abandon(self, reason: str) -> None:
+        """The core takes UTF-8, and a path in `reason` may be none."""
+        _native.abandon(self._handle, reason.encode(errors="replace").decode())
+
+    @contextmanager
+    def indivisible(self, what: str) -> Iterator[None]:
+        """If the block raises, every later use of the pipeline does, and so do the other ranks'."""
+        try:
+            yield
+        except BaseException as error:
+            cause = "".join(traceback.format_exception_only(error)).splitlines()[0][:200]
+            self._abandon(
+                f"{what} broke off part way ({cause!r}), so the model can be neither trained nor "
+                "saved; load it again, and resume from the last checkpoint"
+            )
+            raise
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """A disk that fails under a view ends the run, as it does under the core."""
+        try:
+            yield
+        except EngineError as error:
+            self._abandon(str(error))
+            raise
+
+    def rehome(self, records: Sequence[Record]) -> None:
+        for record in records:
+            _native.rehome(self._submitting(), record.index, _describe(record))
+        self.uses_swap |= _uses_swap(records)
+
+    def leave_views(self) -> None:
+        """Write out and drop what was touched of swap files through their mappings."""
+        with self._failing_for_good():
+            self._views.leave()
+
+    def _submitting(self) -> _native.Pipeline:
+        if self._views:
+            self.leave_views()
+        return self._handle
+
+    def _stream(self) -> torch.cuda.Stream | None:
+        return compute_stream(self.device)
+
+    def stream_at_present(self) -> torch.cuda.Stream | None:
+        """One that ends where the compute stream does now, until the next call."""
+        if (compute := self._stream()) is None:
+            return None
+        _idle_stream(self.device).wait_stream(compute)
+        return _idle_stream(self.device)
+
+    def fetch(self, records: Sequence[Record], slots: Sequence[Memory]) -> None:
+        _native.fetch(self._submitting(), _indices(records), slots, self._stream())
+
+    def put_weight(self, records: Sequence[Record], slots: Sequence[Memory]) -> None:
+        _native.put_weight(self._submitting(), _indices(records), slots, self._stream())
+
+    def check_out(self, record: Record, first: int, count: int, to: Mapping[Array, Memory]) -> None:
+        piece = first, count, *map(to.get, Array)
+        _native.check_out(self._submitting(), (record.index,), (piece,), self._stream())
+
+    def check_in(self, record: Record, first: int, count: int, at: Mapping[Array, Memory]) -> None:
+        piece = first, count, *map(at.get, Array)
+        _native.check_in(self._submitting(), (record.index,), (piece,), self._stream())
+
+    def publish(self, records: Sequence[Record]) -> None:
+        _native.publish(self._submitting(), _indices(records))
+
+    def follow(self, records: Sequence[Record], writers: Sequence[int]) -> None:
+        _native.follow(self._submitting(), _indices(records), writers)
+
+    def put_grads(self, grads: Mapping[Record, torch.Tensor], *, accumulate: bool) -> None:
+        send = _native.add_grads if accumulate else _native.put_grads
+        send(self._submitting(), _indices(grads), list(grads.values()), self._stream())
+
+    def measure_grads(self, records: Sequence[Record]) -> None:
+        _native.measure_grads(self._submitting(), _indices(records), self._stream())
+
+    def read_ahead(self, records: Sequence[Record]) -> None:
+        if self.uses_swap:
+            _native.read_ahead(self._submitting(), _indices(records))
+
+    def update(
+        self, records: Sequence[Record], steps: Sequence[AdamStep], after: torch.cuda.Stream | None
+    ) -> None:
+        _native.update(self._submitting(), _indices(records), steps, after)
+
+    def wait(self, indices: Sequence[int] | None = None) -> None:
+        _native.wait(self._handle, indices)
+
+    def is_busy(self, index: int) -> bool:
+        return _native.is_busy(self._handle, index)
+
+    def grad_sum_squares(self, record: Record) -> float:
+        return _native.grad_sum_squares(self._handle, record.index)
+
+    def traffic(self) -> tuple[int, int, int, int]:
+        return _native.traffic(self._handle)
+
+    def span_source(self) -> Callable[[bool], tuple[bytes, int]]:
+        return partial(_native.take_spans, self._handle)
+
+    @contextmanager
+    def changing(self, records: Sequence[Record]) -> Iterator[None]:
+        """In this block, the ranks that own these weights may be writing them."""
+        outer, self._changing = self._changing, self._changing.union(records)
+        try:
+            yield
+        finally:
+            self._changing = outer
+
+    def claim(self, record: Record, array: Array, *, only_to_read: bool = False) -> torch.Tensor:
+        """The home's tensor, safe to use until the next submission."""
+        place = record.places[array]
+        if place.swap is None:
+            self.wait([record.index])
+            return place.tensor
+        self.wait()  # The page cache reads around what is touched, and direct I/O goes past it.
+        is_foreign = array is Array.WEIGHT and record.owner != self._rank
+        with self._failing_for_good():
+            self._views.enter(
+                record,
+                place,
+                verify=not (is_foreign and record in self._changing),
+                may_write=not (only_to_read or is_foreign),
+            )
+        return place.tensor
+
+    def note_filled(self, record: Record, array: Array) -> None:
+        """Of a new home, written without a claim."""
+        if record.places[array].swap is not None:
+            self._views.enter(record, record.places[array], verify=False, may_write=True)
+
+    @contextmanager
+    def edit(self, record: Record, array: Array) -> Iterator[torch.Tensor]:
+        """As `claim`, for writing."""
+        tensor = self.claim(record, array)
+        if array in STATE and record.places[array].tier is Tier.SWAP:
+            _native.read_ahead(self._handle, [])
+        yield tensor

@@ -1,0 +1,1 @@
+"""The process, the machine, and torch's private calls."""
