@@ -9,13 +9,14 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test campaigns lint format bench wheel wheel-check develop clean FORCE
+.PHONY: help demo test test-fast campaigns lint format bench wheel wheel-check develop clean FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 
 help:
 	@echo 'make demo         Fine-tune distilgpt2 under a budget that forces swap'
 	@echo 'make test         Run the Python and C tests'
+	@echo 'make test-fast    Run the unit and behaviour tests that start no process'
 	@echo 'make campaigns    Run the long fault, kill and soak campaigns'
 	@echo 'make lint         Run ruff, mypy, clang-format and clang-tidy'
 	@echo 'make format       Apply ruff and clang-format'
@@ -134,14 +135,17 @@ $(OUT)/tests/%: $(call objects,tests/c/%.c $(SUPPORT_SOURCES)) $(OUT)/libfastoff
 demo: $(EXTENSION)
 	$(BIN)/fastoffload demo $(ARGS)
 
-# A file stays with one worker: tests/test_core.py builds in one directory. ARGS="-n 0" uses none.
+# A file stays with one worker: tests/c/test_core.py builds in one directory. ARGS="-n 0" uses none.
 test: $(EXTENSION) $(VENV)/test.installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-CAMPAIGNS := faults conditions checkpoint_faults extension hostile_checkpoints failed_passes exit \
-             interrupts kills soak huge
+test-fast: $(EXTENSION) $(VENV)/test.installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-subprocesses \
+	    tests/unit tests/behaviour --ignore tests/unit/cli $(ARGS)
+
+CAMPAIGNS := tests/faults tests/unit/binding tests/behaviour/test_huge.py
 campaigns: $(EXTENSION) $(VENV)/test.installed
-	$(BIN)/python -m pytest -m slow $(CAMPAIGNS:%=tests/test_%.py) $(ARGS)
+	$(BIN)/python -m pytest -m slow $(CAMPAIGNS) $(ARGS)
 
 bench: $(OUT)/fastoffload-bench
 
@@ -171,7 +175,7 @@ wheel-check: $(EXTENSION) $(VENV)/test.installed
 	    echo "$$tool is not on PATH. Install micromamba, bubblewrap and qemu-user." >&2; \
 	    exit 1; }; done
 	$(MAKE) wheel
-	$(BIN)/python -m pytest -m slow tests/test_wheel.py tests/test_core.py $(ARGS)
+	$(BIN)/python -m pytest -m slow tests/packaging/test_wheel.py tests/c/test_core.py $(ARGS)
 
 clean:
 	rm -rf build dist python/*.egg-info $(EXTENSION)

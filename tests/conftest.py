@@ -1,6 +1,8 @@
 import gc
+import multiprocessing.process
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -42,6 +44,30 @@ def _default_settings(monkeypatch):
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set.
     if "fastoffload._frontends.patches" in sys.modules:
         fastoffload.disable()
+
+
+@pytest.fixture(autouse=True)
+def _skip_at_a_subprocess(request, monkeypatch):
+    if not request.config.getoption("--no-subprocesses"):
+        return
+    popen = subprocess.Popen.__init__
+
+    def skip(*_):
+        pytest.skip("it starts a process")
+
+    def popen_unless_python(self, args, *rest, **options):  # Libraries ask uname and the like.
+        if sys.executable in args:
+            skip()
+        popen(self, args, *rest, **options)
+
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", skip)
+    monkeypatch.setattr(subprocess.Popen, "__init__", popen_unless_python)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-subprocesses", action="store_true", help="skip tests that start a Python process"
+    )
 
 
 def pytest_collection_finish():

@@ -1,0 +1,402 @@
+"""save_checkpoint, load_checkpoint and export_fp32, and what they make of a damaged file."""
+
+import copy
+import json
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import fastoffload
+from fastoffload._checkpoint import stored
+from fastoffload._files import jobs, manifest, sources, staging, tensor_file
+from fastoffload._files.layout import Layout
+from support import (
+    PLACEMENTS,
+    Net,
+    assert_same_bits,
+    batches,
+    offload,
+    tiny_gpt2,
+    tiny_mixtral,
+    tiny_t5,
+    train,
+    weights_of,
+)
+from support.checkpoints import CPU, whole_state
+from support.small_gpu import SHORT, Gpu
+
+AUTO = transformers.AutoModelForCausalLM
+STATE_FILE = "optimizer/state-00001-of-00001.safetensors"
+
+
+def trained(tmp_path, placement="part-swap", device=CPU, model=None, steps=2, **settings):
+    settings = {"dtype": torch.bfloat16, "initial_loss_scale": 512} | settings
+    model, optimizer = offload(model or Net(), device, tmp_path, placement, **settings)
+    is_hf = isinstance(model, transformers.PreTrainedModel)
+    loss_of = (lambda m, batch: m(input_ids=batch, labels=batch).loss) if is_hf else None
+    train(model, optimizer, batches(steps, device), loss_of=loss_of)
+    return model, optimizer
+
+
+def masters_of(model, optimizer):
+    return {name: optimizer.master_weight(param) for name, param in model.named_parameters()}
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_a_loop_carries_on_with_the_same_bits(placement, device, tmp_path):
+    first = trained(tmp_path, placement, device, dtype=torch.float16)
+    first[1].param_groups[0].update(lr=3e-3, betas=(0.8, 0.9))
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    # It has a past of its own, a stale weight on the device and state that was read ahead.
+    second = trained(
+        tmp_path, placement, device, Net(seed=1), 3, dtype=torch.float16, initial_loss_scale=64
+    )
+    second[0](batches(1, device)[0]).backward()
+    fastoffload.load_checkpoint(tmp_path / "saved", *second)
+    second[1].zero_grad()
+    assert second[1].param_groups[0]["betas"] == (0.8, 0.9)
+    assert train(*first, batches(2, device)) == train(*second, batches(2, device))
+    assert_same_bits(whole_state(*second), whole_state(*first))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("fp32", "8bit"), ("8bit", "fp32"), ("8bit", "8bit")]
+)
+def test_tensors_of_many_pieces_load_under_other_moments(before, after, tmp_path):
+    """`load_state_dict`, which converts whole tensors in memory, is the reference."""
+    net = Net(width=33, depth=1, vocabulary=70_001)
+    data = batches(1, CPU, shape=(1, 4))
+    first = offload(net, CPU, tmp_path, "all-swap", dtype=torch.bfloat16, moments=before)
+    train(*first, data)
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    loaded = offload(net, CPU, tmp_path, "all-swap", dtype=torch.bfloat16, moments=after)
+    fastoffload.load_checkpoint(tmp_path / "saved", *loaded)
+    reference = offload(net, CPU, tmp_path, "ram", dtype=torch.bfloat16, moments=after)
+    reference[0].load_state_dict(first[0].state_dict())
+    reference[1].load_state_dict(first[1].state_dict())
+    assert_same_bits(whole_state(*loaded), whole_state(*reference))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_another_dtype_keeps_the_master_weights(dtype, tmp_path):
+    first = trained(tmp_path)
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    second = trained(tmp_path, "all-swap", dtype=dtype, steps=0)
+    fastoffload.load_checkpoint(tmp_path / "saved", *second)
+    torch.testing.assert_close(masters_of(*second), masters_of(*first), rtol=0, atol=2**-40)
+
+
+def test_a_parameter_that_never_had_a_gradient_starts_from_zeros(tmp_path):
+    first = offload(Net(), CPU, tmp_path, dtype=torch.bfloat16)
+    train(*first, batches(1, CPU), loss_of=lambda model, batch: model(batch, skip=[1]))
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    second = trained(tmp_path, "all-swap")
+    fastoffload.load_checkpoint(tmp_path / "saved", *second)
+    for each in (first, second):
+        train(*each, batches(1, CPU))
+    assert_same_bits(whole_state(*second), whole_state(*first))
+
+
+def test_buffers_frozen_weights_and_extras_come_back(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 1))
+        model[0].requires_grad_(False)
+        model.register_parameter("nothing", nn.Parameter(torch.empty(0, 3)))
+        model.register_parameter("scalar", nn.Parameter(torch.randn(())))
+        return offload(model, CPU, tmp_path, "all-swap")
+
+    model, optimizer = build()
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 5])
+    train(model, optimizer, [torch.randn(4, 5)], loss_of=lambda m, x: m(x).sum() * m.scalar)
+    extra = {"schedule": schedule.state_dict(), "rng": torch.get_rng_state(), "at": (1, None, "a")}
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer, extra=extra)
+    other = build()
+    loaded = fastoffload.load_checkpoint(tmp_path / "saved", *other)
+    assert_same_bits(loaded.pop("rng"), extra.pop("rng"))
+    assert loaded == extra
+    assert_same_bits(copy.deepcopy(other[0].state_dict()), copy.deepcopy(model.state_dict()))
+
+
+def test_moments_that_wait_for_the_first_step_are_counted_and_loaded(device, tmp_path, monkeypatch):
+    gpu = Gpu(device, monkeypatch)
+    gpu.total //= 2
+    data, settings = gpu.data(SHORT, SHORT), {"swap_dir": tmp_path, "host_memory": gpu.state // 4}
+    first = gpu.prepare(**settings)
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    expected = first[1].stats()["swap_bytes"] + stored.State(first[1]).swap_to_come()
+    train(*first, data[:1])
+    assert 0 < expected <= first[1].stats()["swap_bytes"]
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    train(*first, data[1:])
+    unbroken = whole_state(*first)
+    del first
+    second = gpu.prepare(**settings)
+    fastoffload.load_checkpoint(tmp_path / "saved", *second)
+    train(*second, data[1:])
+    assert_same_bits(whole_state(*second), unbroken)
+
+
+def test_a_group_setting_that_needs_pickle_is_left_out_and_said_so(tmp_path):
+    model, optimizer = trained(tmp_path, "ram")
+    optimizer.param_groups[0]["decay_of"] = print
+    with pytest.warns(UserWarning, match="decay_of"):
+        fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert optimizer.param_groups[0]["decay_of"] is print
+
+
+def test_the_weights_load_into_a_model_that_no_engine_has(tmp_path):
+    model, _ = trained(tmp_path)
+    fastoffload.save_checkpoint(tmp_path / "saved", model)
+    plain = Net(seed=1).bfloat16()
+    fastoffload.load_checkpoint(tmp_path / "saved", plain)
+    assert_same_bits(weights_of(plain), weights_of(model))
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [(tiny_gpt2, torch.bfloat16), (tiny_mixtral, torch.bfloat16), (tiny_t5, torch.float16)],
+)
+def test_fp32_weights_export_from_training_and_from_a_checkpoint(make, dtype, device, tmp_path):
+    model, optimizer = trained(tmp_path, "part-swap", device, make(), dtype=dtype)
+    fastoffload.export_fp32(tmp_path / "live", model)
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    reloaded = type(model).from_pretrained(tmp_path / "saved", dtype="auto")
+    fastoffload.export_fp32(tmp_path / "later", reloaded, checkpoint=tmp_path / "saved")
+    for name in ("live", "later"):
+        exported = type(model).from_pretrained(tmp_path / name, dtype="auto")
+        assert_same_bits(weights_of(exported), masters_of(model, optimizer))
+        is_tied = exported.lm_head.weight is exported.get_input_embeddings().weight
+        assert is_tied == (make is not tiny_mixtral)
+
+
+def test_shards_and_bin_files_load(tmp_path):
+    expected = tiny_gpt2()
+    expected.save_pretrained(tmp_path / "shards", max_shard_size="200KB")
+    (tmp_path / "bin").mkdir()
+    torch.save(expected.state_dict(), tmp_path / "bin" / "pytorch_model.bin")
+    for name in ("shards", "bin"):
+        model, optimizer = trained(tmp_path, "all-swap", model=tiny_gpt2())
+        fastoffload.load_checkpoint(tmp_path / name, model)
+        assert_same_bits(masters_of(model, optimizer), weights_of(expected))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda t: {"a.T": t["a"].T.contiguous()} if "a" in t else {},
+        lambda t: dict(zip("xy", (c.contiguous() for c in t["a"].chunk(2, 1)), strict=True)),
+        lambda t: {"flat": t["a"].T.contiguous().view(-1)},
+        lambda t: {"fused": torch.cat([t["b"], t["a"]])},
+        lambda t: {"a": t["a"].flip(0)},
+    ],
+)
+def test_a_conversion_that_moves_values_is_streamed_and_undone(convert):
+    tensors = {"a": torch.randn(4, 6), "b": torch.randn(3, 6)}
+    layout = Layout(convert, {name: sources.from_tensor(each) for name, each in tensors.items()})
+    saved = layout.saved()
+    assert_same_bits({name: each.whole() for name, each in saved.items()}, convert(tensors))
+    assert_same_bits(layout.restored("a", saved).whole().view(4, 6), tensors["a"])
+
+
+def test_a_conversion_that_computes_is_not_undone_wrongly():
+    layout = Layout(lambda t: {"a": t["a"] / 2}, {"a": sources.from_tensor(torch.ones(3))})
+    with pytest.raises(fastoffload.UnsupportedError, match="a cannot be rebuilt"):
+        layout.restored("a", layout.saved()).whole()
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_files_agree_with_the_safetensors_library_and_zlib(direct, tmp_path, monkeypatch):
+    if not direct:
+        monkeypatch.setattr("fastoffload._files.files.fcntl.fcntl", refuse_direct)
+    tensors = {
+        f"{dtype}-{count}": torch.randint(2 if dtype is torch.bool else 99, (count,)).to(dtype)
+        for dtype in (torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64)
+        for count in (0, 1, 511, 513, 4096, (1 << 20) + 1)
+    }
+    given = {name: sources.from_tensor(each) for name, each in tensors.items()}
+    tensor_file.write(tmp_path / "ours.safetensors", given, {"format": "pt"})
+    assert_same_bits(load_file(tmp_path / "ours.safetensors"), tensors)
+    data = (tmp_path / "ours.safetensors").read_bytes()
+    sums = [f"{zlib.crc32(data[at : at + (4 << 20)]):08x}" for at in range(0, len(data), 4 << 20)]
+    assert manifest.take_remembered(tmp_path) == {"ours.safetensors": (len(data), "".join(sums))}
+    save_file(tensors, tmp_path / "theirs.safetensors")
+    found, _ = tensor_file.read(tmp_path / "theirs.safetensors")
+    assert_same_bits({name: each.whole() for name, each in found.items()}, tensors)
+
+
+def refuse_direct(descriptor, command, flags):
+    if flags:
+        raise OSError(22, "Invalid argument")
+
+
+def edit_json(path, change):
+    fields = json.loads(path.read_text())
+    change(fields)
+    path.write_text(json.dumps(fields))
+
+
+def in_manifest(change):
+    return lambda saved: edit_json(saved / "fastoffload.json", change)
+
+
+def in_header(name, change):
+    """As a hostile writer would, with checksums that hold."""
+
+    def spoil(saved):
+        data = (saved / name).read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little")
+        fields = json.loads(data[8:end])
+        change(fields)
+        text = json.dumps(fields).encode()
+        (saved / name).write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+        manifest.write(saved, manifest.files_in(saved), {})
+
+    return spoil
+
+
+def without(name, tensor):
+    def spoil(saved):
+        with safe_open(saved / name, "pt") as file:
+            metadata = file.metadata()
+        kept = {key: each.clone() for key, each in load_file(saved / name).items() if key != tensor}
+        save_file(kept, saved / name, metadata)
+        manifest.write(saved, manifest.files_in(saved), {})
+
+    return spoil
+
+
+def replaced(name, data, also_remove=()):
+    def spoil(saved):
+        for each in also_remove:
+            (saved / each).unlink()
+        (saved / name).write_bytes(data)
+        manifest.write(saved, manifest.files_in(saved), {})
+
+    return spoil
+
+
+def a_pipe(saved):
+    (saved / "model.safetensors").unlink()
+    os.mkfifo(saved / "model.safetensors")
+
+
+def index_of(shard):
+    index = json.dumps({"weight_map": {"embed.weight": shard}}).encode()
+    return replaced("model.safetensors.index.json", index, ["model.safetensors"])
+
+
+EMPTY = {"nbytes": 0, "crc32": ""}
+MOMENT = "embed.weight/exp_avg"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (in_manifest(lambda m: m.update(version=3)), "version 3.*Upgrade"),
+        (in_manifest(lambda m: m.update(files=[])), "fastoffload.json"),
+        (in_manifest(lambda m: m["files"].update({"../x": EMPTY})), "not a file within"),
+        (in_manifest(lambda m: m["files"].update({"/x": EMPTY})), "not a file within"),
+        (in_manifest(lambda m: m["files"][STATE_FILE].update(nbytes=1 << 70)), "no valid size"),
+        (in_manifest(lambda m: m["files"].pop(STATE_FILE)), "every rank's"),
+        (lambda saved: os.truncate(saved / "fastoffload.json", 30), "fastoffload.json.*JSON"),
+        (lambda saved: (saved / "fastoffload.json").write_text("[" * 10**5), "fastoffload.json"),
+        (a_pipe, "not a regular file"),
+        (index_of("../model.safetensors"), "not a file within"),
+        (index_of("absent.safetensors"), "absent.safetensors"),
+        (replaced("model.safetensors", b"\xff" * 16), "claims a header"),
+        (replaced("model.safetensors", b""), "model.safetensors"),
+        (replaced("extra.json", b'{"tensor": ["F32", [1000000, 1000000], ""]}'), "extra.json"),
+        (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[1 << 40] * 2)), "do not fit"),
+        (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[-1])), "no valid description"),
+        (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[48, 101])), r"\[48, 101\], not"),
+        (in_header(STATE_FILE, lambda h: h[MOMENT].update(dtype="I32")), "as torch.int32"),
+        (in_header(STATE_FILE, lambda h: h[MOMENT].update(data_offsets=[0, 1 << 50])), "ends at"),
+        (without(STATE_FILE, MOMENT), "no exp_avg for embed.weight"),
+        (without(STATE_FILE, "embed.weight/step"), "step of embed.weight"),
+        (in_header(STATE_FILE, lambda h: h.pop("__metadata__")), "parameter groups"),
+        (without("model.safetensors", "embed.weight"), "no embed.weight"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_and_changes_nothing(spoil, named, tmp_path):
+    model, optimizer = trained(tmp_path, "ram", model=Net(depth=1), steps=1)
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    train(model, optimizer, batches(1, CPU))
+    before = whole_state(model, optimizer)
+    spoil(tmp_path / "saved")
+    with pytest.raises(fastoffload.ConfigError, match=named):
+        fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert_same_bits(whole_state(model, optimizer), before)
+
+
+def test_bad_arguments_are_named_and_nothing_is_replaced(tmp_path):
+    model, optimizer = trained(tmp_path, "ram")
+    (tmp_path / "notes").touch()
+    fastoffload.save_checkpoint(tmp_path / "model", model)
+    save, load, new = fastoffload.save_checkpoint, fastoffload.load_checkpoint, tmp_path / "new"
+    for call, named in [
+        (lambda: save(tmp_path, model), "is not a checkpoint"),
+        (lambda: save(model, new), "directory is a Net"),
+        (lambda: save(new, model, torch.optim.SGD(Net().parameters())), "optimizer is a SGD"),
+        (lambda: save(new, model, extra={"f": [print]}), r"extra\['f'\]\[0\]"),
+        (lambda: load(new, model), "not a directory"),
+        (lambda: load(tmp_path, model), "has no model.safetensors"),
+        (lambda: load(tmp_path / "model", model, optimizer), "only the model"),
+        (lambda: fastoffload.export_fp32(new, model, checkpoint=tmp_path / "model"), "low halves"),
+    ]:
+        with pytest.raises(fastoffload.ConfigError, match=named):
+            call()
+    assert sorted(os.listdir(tmp_path)) == ["model", "notes"]
+
+
+def test_a_replacement_that_stops_between_its_renames_loses_nothing(tmp_path, monkeypatch):
+    model, optimizer = trained(tmp_path, "ram")
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    before = whole_state(model, optimizer)
+    train(model, optimizer, batches(1, CPU))
+    rename = Path.rename
+
+    def stop_at_the_second(source, target):
+        if "_incomplete" in str(source):
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+    monkeypatch.setattr(Path, "rename", stop_at_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert_same_bits(whole_state(model, optimizer), before)
+
+
+def test_saving_again_replaces_the_checkpoint_and_keeps_what_was_added(tmp_path):
+    model, optimizer = trained(tmp_path, "ram")
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer, extra={"step": 2})
+    (tmp_path / "saved" / "notes").write_text("mine")
+    for _ in range(2):
+        fastoffload.save_checkpoint(tmp_path / "saved", model)
+    assert sorted(os.listdir(tmp_path / "saved")) == [
+        "fastoffload.json",
+        "model.safetensors",
+        "notes",
+    ]
+    assert os.listdir(tmp_path) == ["saved"]
+
+
+def test_only_a_long_save_or_load_shows_progress(tmp_path, monkeypatch, capsys):
+    model, optimizer = trained(tmp_path, "ram")
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(jobs, "_PROGRESS_SECONDS", 0)
+    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
+    fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
+    shown = capsys.readouterr().err
+    for stage in ("writing model.safetensors", "writing state-", "checking saved", "loading the"):
+        assert stage in shown

@@ -1,0 +1,250 @@
+"""No argument to the extension, and no use of what has been closed, crashes the interpreter."""
+
+import gc
+import os
+import random
+import re
+import warnings
+import weakref
+
+import pytest
+import torch
+
+import fastoffload
+from fastoffload import _native
+from support.launch import launch
+
+HOST, DEVICE, SWAP = 1, 2, 3
+COUNT = 3000
+ADAM = (0.1, 0.9, 0.99, 1e-8, 0.0, 1.0, 1, True)
+REFUSALS = (TypeError, ValueError, OverflowError, IndexError, OSError, MemoryError, RuntimeError)
+# A program of its own with tests of its own, and a switch that would only make this one slow.
+LEFT_OUT = {"bench", "set_jitter"}
+
+
+def valid_calls(folder):
+    """Arguments that work, for every function."""
+    topology, device = _native.detect_topology(), _native.open_device(-1)
+    workers = _native.create_workers(topology, 1)
+    staging, page, sums, commons = (
+        _native.create_pool(nbytes, -1, workers, device) for nbytes in (1 << 18, 1, 1, 1 << 16)
+    )
+    opening = ((bytes(folder),), 1 << 16, 4096, 2, 0, staging, (), sums)
+    swap = _native.open_swap(*opening)
+    weight, moment, grad, slot = (torch.zeros(COUNT) for _ in range(4))
+    half, low = torch.zeros(COUNT, dtype=torch.half), torch.zeros(COUNT, dtype=torch.short)
+    allocator = (
+        (HOST, -1, weight),
+        None,
+        (DEVICE, -1, moment),
+        (SWAP, -1, (swap, 0)),
+        (HOST, -1, grad),
+    )
+    tensor = (0, COUNT, *allocator, None)
+    creation = ([tensor], (b"name",), workers, device, staging, 0, 8)
+    pipeline = _native.create_pipeline(*creation, commons, 0, 1)
+    return {
+        **dict.fromkeys(("detect_topology", "supported_isas"), ()),
+        **dict.fromkeys(("pin_pool", "pool_base"), (page,)),
+        **dict.fromkeys(("swap_view", "swap_backend", "sync_swap_view"), (swap,)),
+        **dict.fromkeys(("swap_read", "swap_write"), (swap, page, 8 << 12)),
+        **dict.fromkeys(("verify_swap_view", "seal_swap_view"), (swap, 4096, 9 << 12)),
+        **dict.fromkeys(("split_master", "join_master"), (1, slot, half, low)),
+        **dict.fromkeys(("fetch", "put_weight"), (pipeline, [0], [(slot, 0)], None)),
+        **dict.fromkeys(("put_grads", "add_grads"), (pipeline, [0], [slot], None)),
+        **dict.fromkeys(("publish", "read_ahead", "wait"), (pipeline, [0])),
+        **dict.fromkeys(("is_busy", "grad_sum_squares"), (pipeline, 0)),
+        "rehome": (pipeline, 0, tensor),
+        "create_memfd": ("a label",),
+        "read_limits": (None,),
+        "cpu_count": (topology,),
+        "place": (topology, 0, 4096),
+        "create_workers": (topology, 1),
+        "open_device": (-1,),
+        "device_node": (device,),
+        "create_pool": (4096, -1, workers, device, -1),
+        "open_swap": opening,
+        "adam_update": (ADAM, 1, COUNT, half, low, weight, moment, half.clone(), 0, workers),
+        "staging_nbytes": (COUNT,),
+        "commons_nbytes": (1, 1),
+        "create_pipeline": (*creation, None, 0, 1),
+        "measure_grads": (pipeline, [0], None),
+        **dict.fromkeys(
+            ("check_out", "check_in"),
+            (
+                pipeline,
+                (0,),
+                ((0, COUNT, weight.clone(), None, moment.clone(), *[None] * 3),),
+                None,
+            ),
+        ),
+        "follow": (pipeline, [], []),
+        "update": (pipeline, [0], [ADAM], None),
+        "take_spans": (pipeline, False),
+        "abandon": (pipeline, "a reason"),
+        **dict.fromkeys(("traffic", "close_pipeline"), (pipeline,)),
+    }
+
+
+def without_its_storage():
+    tensor = torch.zeros(1 << 20)
+    tensor.untyped_storage().resize_(64)
+    return tensor
+
+
+def odd_value(dice, calls):
+    """Sizes are small or impossible: one in between would only exhaust the machine."""
+    return dice.choice(
+        [
+            lambda: dice.choice([-(1 << 63), -2, -1, 0, 1, 2, 3, 4, 63, 4095, 4096, COUNT + 1]),
+            lambda: dice.choice(
+                [1 << 56, (1 << 62) + 4096, (1 << 63) - 1, (1 << 64) - 4096, 9**99]
+            ),
+            lambda: dice.choice([None, True, 0.5, float("nan"), "", "\0", b"\0", (), [], object()]),
+            lambda: torch.zeros(dice.choice([0, 1, COUNT - 1, COUNT]), dtype=torch.uint8),
+            lambda: torch.zeros(dice.choice([COUNT - 1, COUNT, COUNT + 1])),
+            without_its_storage,
+            lambda: torch.zeros(1).expand(COUNT),
+            lambda: torch.zeros(2 * COUNT, device="meta")[dice.randrange(2) :],
+            lambda: torch.zeros(COUNT).to_sparse(),
+            lambda: dice.choice(dice.choice([each for each in calls.values() if each])),
+        ]
+    )()
+
+
+def mutated(value, dice, calls, *, inside=False):
+    if isinstance(value, tuple | list) and value and (not inside or dice.random() < 0.85):
+        items, at = list(value), dice.randrange(len(value))
+        if dice.random() < 0.9:
+            items[at] = mutated(items[at], dice, calls, inside=True)
+        else:
+            items[at : at + 1] = items[at : at + 1] * dice.choice([0, 2])
+        return type(value)(items)
+    return odd_value(dice, calls)
+
+
+def _fuzz(folder, seeds):
+    warnings.simplefilter("ignore")
+    outcomes = [0, 0]
+    for seed in seeds:
+        dice, calls = random.Random(seed), valid_calls(folder)
+        names = [name for name in calls if calls[name]]
+        for _ in range(200):
+            name = dice.choice(names)
+            if name in ("abandon", "close_pipeline") and dice.random() < 0.9:
+                continue
+            arguments = mutated(calls[name], dice, calls) if dice.random() < 0.8 else calls[name]
+            try:
+                made = getattr(_native, name)(*arguments)
+                if name == "create_memfd":
+                    os.close(made)
+                if name == "create_pipeline":  # Whatever it accepted, it must be able to work on.
+                    del arguments
+                    _native.update(made, [0], [ADAM], None)
+                outcomes[0] += 1
+            except REFUSALS:
+                outcomes[1] += 1
+    return outcomes
+
+
+@pytest.mark.parametrize("seed_count", [60, pytest.param(3000, marks=pytest.mark.slow)])
+def test_no_argument_crashes_it(seed_count, tmp_path):
+    ((accepted, refused),) = launch(_fuzz, 1, tmp_path, range(seed_count))
+    assert min(accepted, refused) > 30 * seed_count
+
+
+def test_the_fuzzer_starts_from_a_call_that_works_for_every_function(tmp_path):
+    calls = valid_calls(tmp_path)
+    assert calls.keys() == {name for name in vars(_native) if name[0] != "_"} - LEFT_OUT
+    for name, arguments in calls.items():
+        made = getattr(_native, name)(*arguments)
+        if name == "create_memfd":
+            os.close(made)
+
+
+def piece(weight, first=0, count=COUNT, **others):
+    names = ("low", "exp_avg", "exp_avg_sq", "grad", "scales")
+    return first, count, weight, *map(others.get, names)
+
+
+@pytest.mark.parametrize(("name", "value_of"), [("put_weight", lambda x: x), ("check_in", piece)])
+def test_memory_lives_as_long_as_the_core_may_touch_it(name, value_of, tmp_path):
+    calls = valid_calls(tmp_path)
+    pipeline, slot = calls["traffic"][0], torch.ones(COUNT)
+    lent, home = weakref.ref(slot), weakref.ref(calls["rehome"][2][2][2])
+    getattr(_native, name)(pipeline, [0], [value_of(slot)], None)
+    del calls, slot
+    gc.collect()
+    assert lent() is not None
+    _native.wait(pipeline)
+    assert lent() is None
+    assert home().sum() == COUNT
+
+    _native.close_pipeline(pipeline)
+    assert home() is None
+
+
+def test_a_refused_wait_ends_no_loan(tmp_path):
+    pipeline, grad = valid_calls(tmp_path)["traffic"][0], torch.ones(COUNT)
+    lent = weakref.ref(grad)
+    _native.put_grads(pipeline, [0], [grad], None)
+    del grad
+    with pytest.raises(REFUSALS, match="no tensor 1"):
+        _native.wait(pipeline, [1, 0])
+    assert lent() is not None
+    _native.wait(pipeline, [0])
+    assert lent() is None
+
+
+def test_a_closed_pipeline_refuses_all_work(tmp_path):
+    calls = valid_calls(tmp_path)
+    (pipeline,) = calls.pop("close_pipeline")
+    _native.close_pipeline(pipeline)
+    uses = [name for name, arguments in calls.items() if arguments and arguments[0] is pipeline]
+    assert {"check_out", "check_in", "update"} < set(uses)
+    no_work = {"abandon", "rehome", "traffic", "take_spans", "is_busy", "grad_sum_squares"}
+    for name in set(uses) - no_work:
+        with pytest.raises(fastoffload.EngineError, match="released"):
+            getattr(_native, name)(*calls[name])
+
+
+@pytest.mark.parametrize(
+    ("slot", "words"),
+    [
+        (torch.zeros(COUNT - 1), "11996 bytes cannot hold"),
+        ((torch.zeros(COUNT), 4), "11996 bytes cannot hold"),
+        (torch.zeros(2 * COUNT)[::2], "not contiguous"),
+        (torch.zeros(COUNT).data_ptr(), "expected a tensor or a pool"),
+    ],
+    ids=["small", "offset", "strided", "address"],
+)
+def test_memory_that_does_not_fit_is_refused(slot, words, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=re.escape(words)):
+        _native.fetch(valid_calls(tmp_path)["traffic"][0], [0], [slot], None)
+
+
+@pytest.mark.parametrize("name", ["check_out", "check_in"])
+def test_a_piece_that_breaks_a_rule_is_refused_and_moves_nothing(name, tmp_path):
+    calls, slot = valid_calls(tmp_path), torch.ones(COUNT)
+    pipeline, home = calls["traffic"][0], calls["rehome"][2][2][2]
+    for tensors, pieces, words in [
+        ([0], [piece(slot, count=COUNT + 1)], "past the tensor's end"),
+        ([0], [piece(slot, first=1 << 19, count=0)], "past the tensor's end"),
+        ([0], [piece(slot, first=(1 << 64) - (1 << 19), count=1 << 19)], "past the tensor's end"),
+        ([0], [piece(slot, first=1, count=COUNT - 1)], "multiple of"),
+        ([0], [piece(slot, count=COUNT - 1, exp_avg_sq=slot)], "multiple of"),  # It is in swap.
+        ([0], [piece(slot, low=slot)], "tensor lacks"),
+        ([0], [piece(slot, scales=slot)], "tensor lacks"),
+        ([0], [piece(slot, grad=(slot, 4))], "11996 bytes cannot hold"),
+        ([0], [piece(slot, exp_avg=slot.half())], "6000 bytes cannot hold"),
+        ([0], [piece(slot, exp_avg=torch.empty(0))], "0 bytes cannot hold"),
+        ([0], [piece(slot)[:-1]], "six places"),
+        ([1], [piece(slot)], "no tensor 1"),
+        ([0, 0], [piece(slot)] * 2, "no tensor"),
+        ([0], [], "0 values for 1 tensors"),
+        ([], [], "no tensor"),
+    ]:
+        with pytest.raises(REFUSALS, match=words):
+            getattr(_native, name)(pipeline, tensors, pieces, None)
+    _native.wait(pipeline)
+    assert (_native.traffic(pipeline), slot.sum(), home.sum()) == ((0, 0, 0, 0), COUNT, 0)

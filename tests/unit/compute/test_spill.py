@@ -1,0 +1,135 @@
+"""Saved activations that do not fit on the GPU wait in RAM."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import fastoffload
+from fastoffload._compute import activations
+from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
+from support.features import spill_activations
+from support.small_gpu import SmallGpu
+
+pytestmark = pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
+
+
+class Job:
+    """The inputs of its layers take 1.4 times the GPU."""
+
+    def __init__(self, device, monkeypatch, tmp_path):
+        self.device, self.tmp_path = device, tmp_path
+        self.depth, self.width, rows = (96, 128, 128) if device.type == "cuda" else (32, 16, 8)
+        self.data = batches(2, device, shape=(rows, 255))
+        boundary = rows * 255 * self.width * 4
+        self.gpu = SmallGpu(device, monkeypatch, int(self.depth * boundary / 1.4))
+        monkeypatch.setattr(activations, "PAGE_NBYTES", boundary * 3 // 10)
+
+    def reference(self, reentrant=False):
+        self.source = Net(self.width, self.depth, reentrant=reentrant)
+        return offload(self.source, self.device, self.tmp_path, "ram")
+
+    def prepare(self, **settings):
+        model = copy.deepcopy(self.source)
+        for layer in model.layers:
+            layer.register_forward_pre_hook(lambda _, inputs: self.gpu.count(inputs[0]))
+        config = self.gpu.config(model, verbose=False, **settings)
+        return fastoffload.prepare(model, adamw(model), config, device=self.device)
+
+
+@pytest.fixture
+def job(device, monkeypatch, tmp_path):
+    torch.use_deterministic_algorithms(True)  # Or a GPU sums an embedding's gradient in any order.
+    yield Job(device, monkeypatch, tmp_path)
+    torch.use_deterministic_algorithms(False)
+
+
+def trained(model, optimizer, data):
+    result = train(model, optimizer, data), weights_of(model)
+    fastoffload.release(model)
+    return result
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_pass_larger_than_the_gpu_gives_the_same_bits(job, reentrant):
+    expected = trained(*job.reference(reentrant), job.data)
+    model, optimizer = job.prepare()
+    spilling = optimizer._engine.activation_budget.spill
+    assert_same_bits(trained(model, optimizer, job.data), expected)
+    assert spilling.most_nbytes > 0.4 * job.gpu.total
+    assert spilling.nbytes == 0
+    assert len(spilling.free_pages) * activations.PAGE_NBYTES >= spilling.most_nbytes
+
+
+def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
+    def gradients(model, optimizer):
+        halves = job.data[0].chunk(2)
+        for _ in range(2):
+            steps = [partial(lambda half: model(half).backward(), half) for half in halves]
+            optimizer._engine.run_group(steps, model)
+        found = [param.grad.cpu().clone() for param in model.parameters()]
+        fastoffload.release(model)
+        return found
+
+    expected = gradients(*job.reference())
+    assert_same_bits(gradients(*job.prepare()), expected)
+
+
+def test_a_first_pass_leaves_room_for_its_logits(job):
+    boundaries = job.data[0].numel() * job.width * 4 * job.depth
+    job.gpu.total = int(1.5 * boundaries)
+    vocabulary = job.width * job.depth // 3  # The loss then peaks at as much again.
+    job.source = Net(job.width, job.depth, vocabulary, reentrant=False)
+    model, optimizer = job.prepare()
+
+    def count_logits(_, __, logits):
+        job.gpu.count(torch.empty(3 * logits.nbytes, dtype=torch.uint8))
+
+    model.head.register_forward_hook(count_logits)
+    train(model, optimizer, job.data[:1])
+    assert optimizer._engine.activation_budget.spill.most_nbytes > boundaries / 2
+
+
+def test_spilling_stays_within_host_memory(job):
+    fastoffload.release(job.reference()[0])
+    state = 16 * sum(max(param.numel(), 1024) for param in job.source.parameters())
+    model, optimizer = job.prepare(host_memory=2 * state + job.gpu.total // 20)
+    with pytest.raises(torch.OutOfMemoryError, match="more of host_memory free"):
+        train(model, optimizer, [torch.cat(job.data * 2)])
+
+
+def test_an_edit_of_a_spilled_tensor_is_refused_as_autograd_would(job):
+    fastoffload.release(job.reference()[0])
+    model, optimizer = job.prepare()
+    train(model, optimizer, job.data[:1])
+    kept = []
+    model.layers[0].register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0]))
+    loss = model(job.data[0])
+    assert hasattr(kept[0].untyped_storage(), "_fastoffload_copy")
+    kept[0].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+class Awkward(nn.Module):
+    """It saves a lazy conjugate, and parts of one storage that are then edited in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.cell = nn.Linear(32, 32), nn.GRUCell(32, 32)
+
+    def forward(self, x):
+        first, second = torch.fft.rfft(self.mix(x)), torch.fft.rfft(self.mix(x * x))
+        return self.cell(torch.fft.irfft(first * second.conj()) / 8, self.mix(x)).square().sum()
+
+
+def test_tensors_that_are_more_than_their_bytes_give_torchs_gradients(tmp_path, monkeypatch):
+    spill_activations(monkeypatch)
+    reference, x = Awkward(), torch.randn(16, 32)
+    model, optimizer = offload(reference, torch.device("cpu"), tmp_path, "ram")
+    for each in (reference, model):
+        each(x).backward()
+    assert optimizer._engine.activation_budget.spill.most_nbytes
+    assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))
