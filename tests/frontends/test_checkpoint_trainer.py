@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -290,6 +291,49 @@ def test_a_checkpoint_of_only_the_model_resumes_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="only the model"):
         make_trainer(gpt2(seed=1), tmp_path, callbacks=[second]).train(resume_from_checkpoint=True)
     assert_same_bits(second.at[2], {k: v for k, v in first.at[2].items() if "/" not in k})
+
+
+@pytest.mark.parametrize("kind", ["cosine", "reduce_lr_on_plateau", "exponential"])
+@pytest.mark.parametrize("only_model", [False, True])
+def test_without_its_file_the_schedule_goes_on_from_the_step(kind, only_model, tmp_path):
+    def train(resume):
+        settings = {"lr_scheduler_type": kind.replace("exponential", "cosine"), "warmup_steps": 1}
+        if kind == "reduce_lr_on_plateau":
+            settings |= {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "age"}
+            settings["lr_scheduler_kwargs"] = {"patience": 0}
+        # Stock saves no manifest, which would miss the file.
+        cls = None if resume else transformers.Trainer
+        trainer = make_trainer(gpt2(), tmp_path, cls=cls, save_only_model=only_model, **settings)
+        trainer.compute_metrics = lambda _: {"age": trainer.state.global_step}
+        if kind == "exponential":  # Each rate is made from the last.
+            trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
+            trainer.lr_scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.5)
+        trainer.train(resume)
+        return trainer
+
+    unbroken = train(None)
+    (tmp_path / "out/checkpoint-2/scheduler.pt").unlink(missing_ok=True)
+    with pytest.warns(UserWarning, match="only the model") if only_model else nullcontext():
+        resumed = train(str(tmp_path / "out/checkpoint-2"))
+    rates = logged(resumed, "learning_rate")
+    assert rates == logged(unbroken, "learning_rate") and rates[2] != rates[0]
+    steps = {int(state["step"]) for state in resumed.optimizer.state.values()}
+    assert steps == {2 if only_model else 4}
+
+
+def test_a_checkpoint_of_deepspeeds_is_known_for_what_it_is(tmp_path):
+    make_trainer(gpt2(), tmp_path, cls=transformers.Trainer).train()
+    shutil.rmtree(tmp_path / "out/checkpoint-4")
+    saved = tmp_path / "out/checkpoint-2"
+    (saved / "global_step2").mkdir()
+    (saved / "optimizer.pt").rename(saved / "global_step2/mp_rank_00_model_states.pt")
+    resumed = make_trainer(gpt2(), tmp_path, save_strategy="no")
+    with pytest.warns(UserWarning, match="DeepSpeed's shards.*moments start afresh"):
+        resumed.train(resume_from_checkpoint=True)
+    assert logged(resumed, "learning_rate") == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    (saved / "model.safetensors").unlink()
+    with pytest.raises(fastoffload.ConfigError, match=rf"python {saved}/zero_to_fp32\.py"):
+        make_trainer(gpt2(), tmp_path).train(resume_from_checkpoint=True)
 
 
 def test_lora_saves_only_its_adapter_which_resumes_and_opens_in_plain_peft(device, tmp_path):

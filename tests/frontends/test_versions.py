@@ -1,7 +1,10 @@
 """A release that drops something private is refused at start-up, by name."""
 
+import pkgutil
+
 import accelerate
 import pytest
+import safetensors
 import torch
 import transformers
 
@@ -38,6 +41,25 @@ def test_a_removed_hook_is_named_before_anything_is_loaded(owner, name, monkeypa
     for begin in (fastoffload.enable, fastoffload.Trainer):
         with pytest.raises(fastoffload.UnsupportedError, match=rf"has no \S+\.{name}.*pip install"):
             begin()
+
+
+@pytest.mark.parametrize("target", hooks.PATCHES)
+def test_a_patch_finds_its_target_and_is_undone(target):
+    if target.endswith("revert_weight_conversion") and transformers.__version__ < "5":
+        pytest.skip("it came with transformers 5")
+    stock = pkgutil.resolve_name(target)
+    fastoffload.enable()
+    assert (pkgutil.resolve_name(target) is stock) == target.startswith("safetensors")
+    fastoffload.disable()
+    assert pkgutil.resolve_name(target) is stock
+
+
+def test_a_streamed_file_has_metadata_only_if_it_was_given_some(tmp_path):
+    fastoffload.enable()
+    model, _ = fastoffload.prepare(torch.nn.Linear(8, 8), None, device=CPU)
+    transformers.modeling_utils.safe_save_file(model.state_dict(), tmp_path / "weights")
+    with safetensors.safe_open(tmp_path / "weights", "pt") as file:
+        assert file.metadata() is None
 
 
 @pytest.mark.parametrize("through_enable", [False, True])

@@ -50,8 +50,8 @@ class _Span(NamedTuple):
     nbytes: int
 
 
-def _header(sources: Mapping[str, Source], metadata: Mapping[str, str]) -> bytes:
-    fields: dict[str, object] = {_METADATA: dict(metadata)}
+def _header(sources: Mapping[str, Source], metadata: Mapping[str, str] | None) -> bytes:
+    fields: dict[str, object] = {} if metadata is None else {_METADATA: dict(metadata)}
     end = 0
     for name, source in sources.items():
         start, end = end, end + source.nbytes
@@ -87,7 +87,7 @@ def _place(source: Source) -> tuple[bool, int]:
     return source.nbytes % ALIGNMENT != 0, -source.dtype.itemsize
 
 
-def write(path: Path, sources: Mapping[str, Source], metadata: Mapping[str, str]) -> None:
+def write(path: Path, sources: Mapping[str, Source], metadata: Mapping[str, str] | None) -> None:
     """`path` appears whole or not at all, and an older file that is mapped stays valid."""
     ordered = {name: sources[name] for name in sorted(sources, key=lambda n: _place(sources[n]))}
     header = torch.frombuffer(bytearray(_header(ordered, metadata)), dtype=torch.uint8)

@@ -4,8 +4,12 @@ An override of a method that is gone would never be called, and the model would 
 or train without the engine.
 """
 
-from collections.abc import Iterable
-from typing import NoReturn
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+from unittest import mock
 
 import accelerate
 import torch
@@ -15,6 +19,19 @@ from fastoffload.errors import UnsupportedError
 
 # The oldest and the newest release that the tests have run on.
 TRIED = {"transformers": ("4.57", "5.27"), "accelerate": ("1.4", "1.16"), "torch": ("2.7", "2.14")}
+
+# All that the front ends replace in other libraries, until disable() or the end of a save.
+PATCHES = {
+    "transformers:Trainer.__init__": "adds the mixin",
+    "transformers:TrainingArguments.__post_init__": "reads deepspeed=",
+    "transformers.integrations.deepspeed:HfDeepSpeedConfig.__init__": "leaves loading to us",
+    "accelerate.utils.other:is_deepspeed_available": "spares the import of DeepSpeed",
+    "transformers.modeling_utils:safe_save_file": "streams weights to the file",
+    "transformers.modeling_utils:revert_weight_conversion": "splits fused weights as they stream",
+    "accelerate.utils.other:safe_save_file": "streams weights to the file",
+    "peft.peft_model:safe_save_file": "streams weights to the file, if PEFT is imported",
+    "safetensors.torch:save_file": "the same, only while Trainer saves a plain nn.Module",
+}
 
 TRAINER = (
     "_get_output_dir",
@@ -39,17 +56,29 @@ _TORCH_C = ("_current_graph_task_id", "_disabled_torch_function_impl")
 
 
 def refuse(library: str, what: str) -> NoReturn:
-    version = {"transformers": transformers, "accelerate": accelerate, "torch": torch}[library]
-    oldest, newest = TRIED[library]
-    raise UnsupportedError(
-        f"{library} {version.__version__} {what}, which fastoffload needs. Upgrade fastoffload, or "
-        f"install {library} {oldest} to {newest}: pip install '{library}=={newest}.*'"
-    )
+    remedy = "Upgrade fastoffload"
+    if library in TRIED:
+        oldest, newest = TRIED[library]
+        remedy += (
+            f", or install {library} {oldest} to {newest}: pip install '{library}=={newest}.*'"
+        )
+    version = sys.modules[library].__version__
+    raise UnsupportedError(f"{library} {version} {what}, which fastoffload needs. {remedy}")
 
 
 def _require(library: str, owner: object, label: str, names: Iterable[str]) -> None:
     if missing := [f"{label}.{name}" for name in names if not hasattr(owner, name)]:
         refuse(library, f"has no {', '.join(missing)}")
+
+
+def patch(target: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    """Within the block, one of `PATCHES` is what `wrap` makes of it."""
+    assert target in PATCHES, target
+    module, _, path = target.partition(":")
+    holder, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{holder}")
+    _require(module.partition(".")[0], owner, holder or module, [name])
+    return mock.patch.object(owner, name, wrap(getattr(owner, name)))
 
 
 def check_classes() -> None:

@@ -4,13 +4,12 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
@@ -20,6 +19,8 @@ from fastoffload._checkpoint.state_files import Saved
 from fastoffload._files import tensor_file
 from fastoffload._files.layout import Convert, Layout
 from fastoffload._files.sources import Source
+from fastoffload._frontends import hooks
+from fastoffload._frontends.deepspeed import checkpoints as deepspeed
 from fastoffload.errors import ConfigError, _warn_fallbacks
 
 SourceOf = Callable[[Tensor], Source]
@@ -53,7 +54,7 @@ def _save_file(
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     if _is_ours(tensors, source_of):
-        tensor_file.write(Path(filename), _sources(tensors, source_of), metadata or {})
+        tensor_file.write(Path(filename), _sources(tensors, source_of), metadata)
     else:
         stock(tensors, filename, metadata=metadata)
 
@@ -78,28 +79,25 @@ def _revert(
     return stand_ins
 
 
+def streaming_through(
+    writer: str, source_of: SourceOf | None = None
+) -> AbstractContextManager[Any]:
+    return hooks.patch(writer, lambda stock: partial(_save_file, stock, source_of))
+
+
 @contextmanager
 def streaming_saves(source_of: SourceOf | None = None) -> Iterator[None]:
     """Within this block, saving a model that an engine has takes no more than a few buffers.
 
     With `source_of` that holds for any model, and it says what is saved for each tensor.
     """
-    writers = [(modeling_utils, "safe_save_file"), (safetensors.torch, "save_file")]
-    if peft_model := sys.modules.get("peft.peft_model"):
-        writers.append((peft_model, "safe_save_file"))
+    modules = ["transformers.modeling_utils", "accelerate.utils.other", "peft.peft_model"]
     with ExitStack() as undo:
-
-        def replace(module: object, name: str, value: object) -> None:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
-
-        for module, name in writers:
-            if hasattr(module, name):
-                replace(module, name, partial(_save_file, getattr(module, name), source_of))
-            else:
-                _warn_fallbacks(f"{module.__name__} has no {name}, so saving may take much RAM")
-        if _stock_revert and hasattr(modeling_utils, "safe_save_file"):
-            replace(modeling_utils, "revert_weight_conversion", partial(_revert, source_of))
+        for module in filter(sys.modules.get, modules):
+            undo.enter_context(streaming_through(f"{module}:safe_save_file", source_of))
+        if _stock_revert:
+            target = "transformers.modeling_utils:revert_weight_conversion"
+            undo.enter_context(hooks.patch(target, lambda _: partial(_revert, source_of)))
         yield
 
 
@@ -222,6 +220,8 @@ class AdapterRestore:
 def restore(
     model: nn.Module, directory: Path, state: Saved | None
 ) -> weights.Restore | AdapterRestore:
+    if not weights.files(directory, _ADAPTER_FILES):
+        deepspeed.check_weights(directory)
     if has_adapters(model) and not weights.files(directory):
         return AdapterRestore(model, directory)
     return weights.Restore(model, directory, converts(model), state)

@@ -14,6 +14,7 @@ from fastoffload._checkpoint import checks, state, state_files, stored, weights
 from fastoffload._files import manifest, paths, plain_data, sources, staging, tensor_file
 from fastoffload._files.files import damaged, reading, writing
 from fastoffload._files.sources import Source
+from fastoffload._frontends.deepspeed import checkpoints as deepspeed
 from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._planning.layout import Array
 from fastoffload._ranks.world import Ranks
@@ -127,12 +128,14 @@ def load_checkpoint(
     with ranks.together(), reading(path):
         saved = None if optimizer is None else state_files.read(path)
         glue = _model_files(model)
+        if not glue:
+            deepspeed.check_weights(path)
         restores = [
             glue.restore(model, path, saved) if glue else weights.Restore(model, path, [], saved)
         ]
         if optimizer is not None:
             if saved is None:
-                raise ConfigError(f"{str(path)!r} has only the model. Leave out the optimizer.")
+                raise ConfigError(f"{deepspeed.why_no_state(path)}. Leave out the optimizer.")
             restores.append(state.Restore(optimizer, saved))
         extra = _read_extra(path / _EXTRA)
     with stored.loading_state(optimizer), reading(path):

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from fastoffload import _cli as cli
-from fastoffload._cli.run import deaths, torchrun
+from fastoffload._cli.run import deaths, script, torchrun
 from fastoffload._cli.run import rank as _rank
 from support.launch import free_port
 
@@ -190,7 +190,8 @@ def dry_run(monkeypatch, tmp_path):
     def start(line, gpus=4, **variables):
         calls = []
         monkeypatch.setattr(os, "environ", variables)
-        monkeypatch.setattr(cli.run, "_count_gpus", lambda: gpus)
+        listed = lambda: variables.get("CUDA_VISIBLE_DEVICES", "," * (gpus - 1))  # noqa: E731
+        monkeypatch.setattr(cli.run, "_count_gpus", lambda: listed().count(",") + 1)
         for name in ("run", "run_here"):
             monkeypatch.setattr(torchrun, name, lambda *args: calls.append(args) or 0)
         code = cli.main(["run", *line.split()])
@@ -221,6 +222,18 @@ def test_the_gpus_are_chosen_as_deepspeed_users_expect(dry_run, flags, before, n
     assert (job.nproc, job.variables.get("CUDA_VISIBLE_DEVICES")) == (nproc, after)
 
 
+def test_the_scripts_own_choice_of_gpus_sets_the_ranks(dry_run):
+    Path("train.py").write_text('import os, trl\nos.environ["CUDA_VISIBLE_DEVICES"] = "1,3"')
+    assert dry_run("train.py").nproc == 2
+    assert dry_run("--nproc 3 train.py").code == dry_run("--include localhost:3 train.py").code == 2
+
+
+def test_cards_without_peer_access_are_told_so(dry_run, monkeypatch):
+    monkeypatch.setattr("accelerate.utils.environment.get_gpu_info", lambda: (["RTX 4090"] * 2, 2))
+    monkeypatch.setattr("accelerate.utils.environment.get_driver_version", lambda: "535.1")
+    assert dry_run("train.py").variables == {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+
+
 def test_all_that_follows_the_script_is_its_own(dry_run):
     job = dry_run("--master_port 29501 --no_local_rank -m pkg.train --nproc 9 -h -- --moments x")
     assert (job.nproc, job.where) == (4, 29501)
@@ -238,6 +251,7 @@ def test_only_the_settings_given_reach_the_ranks(dry_run, tmp_path):
 def test_flags_for_several_machines_go_to_torchrun(dry_run):
     job = dry_run("--num_nodes 2 --node_rank 1 --master_addr 127.0.0.1 --rdzv_id x train.py")
     assert job.where == ["--nnodes=2", "--node-rank=1", "--master-addr=127.0.0.1", "--rdzv-id=x"]
+    assert job.variables == {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.mark.parametrize(
@@ -289,7 +303,7 @@ def test_only_a_parser_that_has_local_rank_is_given_it(monkeypatch):
 
 
 def test_only_variables_set_before_a_library_is_imported_are_set_early():
-    script = """
+    text = """
 import os, torch.nn
 os.environ["A"] = "1"
 other["B"] = "2"
@@ -298,7 +312,7 @@ if False:
 from transformers import Trainer
 os.environ["D"] = "4"
 """
-    assert _rank._leading_variables(ast.parse(script)) == {"A": "1"}
+    assert script.leading_variables(ast.parse(text)) == {"A": "1"}
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from fastoffload._cli.run import torchrun
+from fastoffload._cli.run import network, script, torchrun
 from fastoffload.config import Config, _add_flags, _from_flags, _swap_dirs
 from fastoffload.errors import ConfigError, UnsupportedError
 
@@ -26,11 +27,13 @@ def main(argv: Sequence[str]) -> int:
     command = _rank_command(args)
     flags = _machine_flags(args)
     os.environ.update(_settings_as_variables(args))
-    nproc = _choose_gpus(args)
+    nproc = _choose_gpus(args, None if args.module else script.chosen_gpus(command[3]))
     if nproc > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun would, without its banner.
     if flags is None:
         return torchrun.run_here(nproc, args.master_port or 0, command)
+    meeting = urlsplit(f"//{args.rdzv_endpoint}").hostname if args.rdzv_endpoint else None
+    network.choose_gloo_interface(args.local_addr or meeting or args.master_addr)
     return torchrun.run(nproc, flags, command)
 
 
@@ -87,13 +90,20 @@ def _count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _choose_gpus(args: argparse.Namespace) -> int:
+def _choose_gpus(args: argparse.Namespace, by_script: str | None) -> int:
     """Narrows CUDA_VISIBLE_DEVICES as asked, and returns the number of ranks on this machine."""
+    if by_script is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = by_script
     count = _count_gpus()
     if args.include is not None or args.exclude is not None:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = listed.split(",") if listed else map(str, range(count))
         chosen = _filter_gpus([name.strip() for name in names][:count], args.include, args.exclude)
+        if by_script is not None and by_script.replace(" ", "").split(",") != chosen:
+            raise ConfigError(
+                f"the script sets CUDA_VISIBLE_DEVICES={by_script!r}, which would undo --include "
+                "and --exclude. Choose the GPUs in one place."
+            )
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
         count = len(chosen)
     nproc: int = args.nproc or max(count, 1)
@@ -105,8 +115,10 @@ def _choose_gpus(args: argparse.Namespace) -> int:
     elif nproc > count:
         raise ConfigError(
             f"{nproc} ranks need a GPU each, and only {count} can be used. Lower --nproc, or "
-            "check CUDA_VISIBLE_DEVICES."
+            "check CUDA_VISIBLE_DEVICES, in the shell and in the script."
         )
+    else:
+        network.avoid_broken_peer_access()
     return nproc
 
 

@@ -11,15 +11,13 @@ import runpy
 import signal
 import sys
 import types
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import fastoffload
+from fastoffload._cli.run.script import leading_variables
 
 _PR_SET_PDEATHSIG = 1
-# Importing any other module may import Hugging Face's, which read their variables only then.
-_HARMLESS_IMPORTS = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 def _end_with_launcher() -> None:
@@ -45,29 +43,6 @@ def _offer_local_rank(local_rank: str) -> None:
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign]
 
 
-def _imports(statement: ast.stmt) -> Iterator[str]:
-    for node in ast.walk(statement):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield (node.module or "").partition(".")[0]
-
-
-def _leading_variables(script: ast.Module) -> dict[str, str]:
-    """Each `os.environ["HF_HOME"] = "text"` that is meant to precede the import of transformers."""
-    found = {}
-    for statement in script.body:
-        if not _HARMLESS_IMPORTS.issuperset(_imports(statement)):
-            break
-        match statement:
-            case ast.Assign(
-                targets=[ast.Subscript(value=mapping, slice=ast.Constant(value=str(name)))],
-                value=ast.Constant(value=str(value)),
-            ) if ast.unparse(mapping) == "os.environ":
-                found[name] = value
-    return found
-
-
 def _look_first_in(directory: str) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = directory
@@ -77,7 +52,7 @@ def _run_script(path: str) -> None:
     _look_first_in(os.path.dirname(os.path.realpath(path)))
     with open(path, "rb") as file:
         tree = ast.parse(file.read(), path)
-    os.environ.update(_leading_variables(tree))
+    os.environ.update(leading_variables(tree))
     fastoffload.enable()
     # runpy would take the module away again before threads and exit handlers have finished.
     module = sys.modules["__main__"] = types.ModuleType("__main__")

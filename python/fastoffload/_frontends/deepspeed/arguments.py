@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
-from unittest import mock
 
 import accelerate.utils.deepspeed
-import accelerate.utils.other
 import torch
-import transformers
 from torch.optim.lr_scheduler import LambdaLR
-from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
+from fastoffload._frontends import hooks
 from fastoffload._frontends.deepspeed import meaning, syntax
 from fastoffload._frontends.deepspeed.reading import Reading, read, read_accelerate
 from fastoffload._frontends.deepspeed.schedules import Schedule
@@ -65,10 +62,9 @@ def _not_imported() -> AbstractContextManager[object]:
 
     It wants only the engine's class, and no model is of a class that was never imported.
     """
-    module = accelerate.utils.other
-    original = module.is_deepspeed_available
-    return mock.patch.object(
-        module, "is_deepspeed_available", lambda: "deepspeed" in sys.modules and original()
+    return hooks.patch(
+        "accelerate.utils.other:is_deepspeed_available",
+        lambda original: lambda: "deepspeed" in sys.modules and original(),
     )
 
 
@@ -76,24 +72,22 @@ def _no_partitioned_loading() -> AbstractContextManager[object]:
     """A script makes an HfDeepSpeedConfig so that DeepSpeed loads its model in parts. The engine
     loads it within the budgets unasked, so the object only answers questions about the file."""
 
-    @functools.wraps(HfDeepSpeedConfig.__init__)
     def __init__(self: Any, config_file_or_dict: object) -> None:
         root, _ = syntax.load(config_file_or_dict)
         # transformers derives its class from that one only where DeepSpeed is installed.
         self.__class__ = accelerate.utils.deepspeed.HfDeepSpeedConfig
         self.__init__(dict(root))
 
-    return mock.patch.object(HfDeepSpeedConfig, "__init__", __init__)
+    return hooks.patch(
+        "transformers.integrations.deepspeed:HfDeepSpeedConfig.__init__", lambda _: __init__
+    )
 
 
 @contextmanager
 def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
     """A file is read with the arguments, so that a mistake shows before the model is loaded."""
-    stock: Any = transformers.TrainingArguments
-    original = stock.__post_init__
 
-    @functools.wraps(original)
-    def __post_init__(self: Any) -> None:
+    def post_init(self: Any, original: Any) -> None:
         reading = _read(self.deepspeed)
         with hidden(self, reading):
             original(self)
@@ -102,7 +96,10 @@ def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
             on_read(reading)
 
     with (
-        mock.patch.object(stock, "__post_init__", __post_init__),
+        hooks.patch(
+            "transformers:TrainingArguments.__post_init__",
+            lambda original: functools.partialmethod(post_init, original),
+        ),
         _not_imported(),
         _no_partitioned_loading(),
     ):

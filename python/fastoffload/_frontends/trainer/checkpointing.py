@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from fastoffload._engine.prepare import engines_of
 from fastoffload._files import manifest, paths, staging
 from fastoffload._files.files import reading, writing
 from fastoffload._frontends import model_files
+from fastoffload._frontends.deepspeed import checkpoints as deepspeed
+from fastoffload._frontends.trainer import schedule
 from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import format_size
@@ -105,13 +107,6 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
     _awaits_weights: Path | None = None
     _verified: Path | None = None
 
-    @classmethod
-    def insert_into(cls, trainer_class: type) -> None:
-        if issubclass(trainer_class, _Trainer) and not issubclass(trainer_class, cls):
-            bases = trainer_class.__bases__
-            at = bases.index(_Trainer) if _Trainer in bases else len(bases)
-            trainer_class.__bases__ = (*bases[:at], cls, *bases[at:])
-
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             ranks, run_dir = Ranks.current(), Path(self.args.output_dir)
@@ -176,7 +171,9 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         """Outside a checkpoint, one rank may call it alone."""
         together = Ranks.current().together() if self._staged else nullcontext()
         directory = Path((args[0] if args else kwargs.get("output_dir")) or self.args.output_dir)
-        with together, writing(directory), model_files.streaming_saves():
+        with together, writing(directory), model_files.streaming_saves(), ExitStack() as plain:
+            if not model_files.is_pretrained(self.model):
+                plain.enter_context(model_files.streaming_through("safetensors.torch:save_file"))
             super().save_model(*args, **kwargs)
 
     def _get_output_dir(self, *args: Any, **kwargs: Any) -> Any:
@@ -293,15 +290,22 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
         directory = Path(checkpoint)
         self._verify(directory)
         with Ranks.current().together(), reading(directory):
-            has_state = state_files.exist(directory) and paths.exists(directory / _SCHEDULER)
-            schedule = state_files.load_pickle(directory / _SCHEDULER) if has_state else None
+            has_state, has_schedule = (
+                state_files.exist(directory),
+                paths.exists(directory / _SCHEDULER),
+            )
+            saved = state_files.load_pickle(directory / _SCHEDULER) if has_schedule else None
+        # Before the optimizer's state, since some schedulers go on from the groups' last rates.
+        if saved is not None:
+            schedule.load(self.lr_scheduler, self.optimizer, saved)
+        elif paths.exists(path := directory / _TRAINER_STATE):
+            progress = transformers.TrainerState.load_from_json(str(path))
+            schedule.replay(self.lr_scheduler, progress, self.args)
         self._load(directory, with_optimizer=has_state)
-        if has_state:
-            self.lr_scheduler.load_state_dict(schedule)
-        else:
+        if not has_state:
             warnings.warn(
-                f"fastoffload: {directory} has only the model, so the optimizer and the schedule "
-                "start afresh.",
+                f"fastoffload: {deepspeed.why_no_state(directory)}, so Adam's moments start "
+                "afresh. The schedule goes on from the checkpoint's step.",
                 stacklevel=2,
             )
 

@@ -1,5 +1,6 @@
 """Trainer on the engine. Its training loop runs unchanged."""
 
+import functools
 import gc
 import re
 import sys
@@ -124,9 +125,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     It adds one keyword argument, `offload`: a `Config`.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        Checkpointing.insert_into(cls)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(on_engine(cls))
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
@@ -293,9 +293,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return stack
 
 
-class Trainer(TrainerMixin, transformers.Trainer):
+@functools.cache
+def on_engine(cls: type) -> type:
+    """`cls` between the mixin and `Checkpointing`, in a subclass if it lacks either."""
+    first = () if issubclass(cls, TrainerMixin) else (TrainerMixin,)
+    if issubclass(cls, Checkpointing):
+        return cls
+    bases = (*first, *(() if cls is transformers.Trainer else (cls,)), Checkpointing)
+    namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls)(cls.__name__, bases, namespace)  # type: ignore[misc, no-any-return]
+
+
+class Trainer(TrainerMixin, Checkpointing):
     """`transformers.Trainer` on the engine, with `offload=Config(...)`."""
 
 
-class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer, Checkpointing):
     """`transformers.Seq2SeqTrainer` on the engine, with `offload=Config(...)`."""

@@ -1,0 +1,1 @@
+"""Accelerate on the engine. Nothing here needs Trainer."""
