@@ -126,7 +126,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(on_engine(cls))
+        return object.__new__(on_engine(cls))  # type: ignore[arg-type]
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
