@@ -162,6 +162,29 @@ static void apply_cgroups(fo_limits *limits, const char *root)
     (void)fclose(groups);
 }
 
+/* ZFS's cache shrinks under pressure as far as `c_min`, but MemAvailable counts it as used. */
+static uint64_t zfs_reclaimable_nbytes(const char *root)
+{
+    FILE *stats = fo_text_open(root, "proc/spl/kstat/zfs/arcstats");
+    if (!stats)
+        return 0;
+    uint64_t size = 0;
+    uint64_t least = UINT64_MAX;
+    char line[256];
+    while (fgets(line, sizeof line, stats)) { /* "NAME TYPE VALUE" */
+        char name[64];
+        char value[32];
+        if (sscanf(line, "%63s %*s %31s", name, value) != 2)
+            continue;
+        if (strcmp(name, "size") == 0)
+            size = strtoull(value, NULL, 10);
+        else if (strcmp(name, "c_min") == 0)
+            least = strtoull(value, NULL, 10);
+    }
+    (void)fclose(stats);
+    return size - fo_min(size, least);
+}
+
 int fo_limits_read(fo_limits *out, const char *root, fo_report *report)
 {
     root = root ? root : "";
@@ -177,6 +200,8 @@ int fo_limits_read(fo_limits *out, const char *root, fo_report *report)
                                          : "mount /proc");
     }
     fo_limits limits = {.total_nbytes = total_kib << 10, .available_nbytes = available_kib << 10};
+    limits.available_nbytes +=
+        fo_min(zfs_reclaimable_nbytes(root), (total_kib - fo_min(total_kib, available_kib)) << 10);
     apply_cgroups(&limits, root);
     *out = limits;
     return 0;

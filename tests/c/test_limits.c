@@ -48,6 +48,23 @@ static void test_without_cgroups_the_limits_are_the_machines(void)
     CHECK_LIMITS(256, 200, 0);
 }
 
+static void test_zfs_cache_above_its_minimum_is_available_within_the_cgroups_limit(void)
+{
+    make_machine("0::/\n", DISK_MOUNT V2_MOUNT);
+    const char *path = "proc/spl/kstat/zfs/arcstats";
+    scratch_write(root, path,
+                  "13 1 0x01 123 33456 1 2\nname      type data\nc_min     4    2147483648\n"
+                  "size      4    34359738368\nhdr_size  4    1073741824\n");
+    CHECK_LIMITS(256, 230, 0);
+    write_gib("cg/memory.max", 64);
+    CHECK_LIMITS(64, 64, 0);
+    write_gib("cg/memory.max", 1000);
+    scratch_write(root, path, "c_min 4 2147483648\nsize 4 1073741824\n");
+    CHECK_LIMITS(256, 200, 0);
+    scratch_write(root, path, "c_min 4 0\nsize 4 1099511627776\n");
+    CHECK_LIMITS(256, 256, 0);
+}
+
 static void test_v2_max_is_no_limit(void)
 {
     make_machine("0::/user\n", DISK_MOUNT V2_MOUNT);
@@ -165,6 +182,7 @@ static void test_a_missing_proc_is_an_error_that_names_the_file(void)
 int main(void)
 {
     RUN(test_without_cgroups_the_limits_are_the_machines);
+    RUN(test_zfs_cache_above_its_minimum_is_available_within_the_cgroups_limit);
     RUN(test_v2_max_is_no_limit);
     RUN(test_v2_counts_page_cache_as_available_but_not_shared_memory);
     RUN(test_v2_high_is_a_limit_and_usage_beyond_it_leaves_nothing);
