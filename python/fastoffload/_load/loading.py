@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fastoffload._load.launchers import local_rank_count
 from fastoffload._load.shared_load import SharedLoad
 from fastoffload._sizes import KIB, format_size
 from fastoffload._system.limits import host_budget, touched_part
@@ -51,18 +52,12 @@ def _file_memory(directory: Path, nbytes: int) -> torch.Tensor:
         ) from error
 
 
-def _local_rank_count() -> int:
-    """From the launcher, since a model is often loaded before the process group exists."""
-    text = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(int(text), 1) if text.isdecimal() else 1
-
-
 class _Loader:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._files = MappedFiles(for_later_tensors=True)
         self._pages = CheckpointPages()
-        self._rank_count = _local_rank_count()
+        self._rank_count = local_rank_count()
         self._in_ram: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._held: Counter[bool] = Counter()  # Bytes, by whether the ranks share them.
         self._shared_load = SharedLoad(self._rank_count)

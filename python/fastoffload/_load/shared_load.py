@@ -41,6 +41,7 @@ def _launched_together() -> list[int]:
             parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
             is_sibling = parent == os.getppid() and pid != os.getpid()
             if is_sibling and os.stat(f"/proc/{pid}/fd").st_uid == os.geteuid():
+                os.readlink(f"/proc/{pid}/exe")  # Denied, as its files are, across user namespaces.
                 found.append(pid)
     return found
 
