@@ -80,7 +80,8 @@ void fo_workers_destroy(fo_workers *workers);
 unsigned fo_workers_count(const fo_workers *workers);
 
 /* Call `fn(context, i)` for each i below `count` on the workers of `node` (the nearest, if it has
- * none; all, for FO_ANY_NODE), and wait. Threads: never from a worker. */
+ * none; all, for FO_ANY_NODE), and wait. While those are all busy, idle workers of other nodes
+ * help. Threads: never from a worker. */
 void fo_workers_run(fo_workers *workers, int node, void (*fn)(void *context, size_t index),
                     void *context, size_t count);
 

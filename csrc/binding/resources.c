@@ -7,6 +7,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "memory/workers.h"
+
 typedef struct pinned_pool {
     fo_pool *pool;
     fo_device *device;
@@ -121,6 +123,18 @@ static PyObject *create_workers(PyObject *Py_UNUSED(module), PyObject *args)
     return fo_py_wrap(rc, &report, &fo_py_workers, workers, NULL);
 }
 
+static PyObject *worker_nodes(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    fo_workers *workers = fo_py_unwrap(capsule, &fo_py_workers);
+    PyObject *nodes = workers ? PyList_New(fo_workers_count(workers)) : NULL;
+    for (unsigned i = 0; nodes && i < fo_workers_count(workers); i++) {
+        PyObject *node = PyLong_FromLong(fo_workers_node(workers, i));
+        if (!node || PyList_SetItem(nodes, i, node) < 0)
+            Py_CLEAR(nodes);
+    }
+    return nodes;
+}
+
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int ordinal = 0;
@@ -192,7 +206,19 @@ static PyObject *pin_pool(PyObject *Py_UNUSED(module), PyObject *capsule)
     if (!self->pinned)
         WITHOUT_GIL(pinned = fo_device_pin(self->device, self->pool, &report));
     self->pinned |= pinned;
-    return fo_py_check(0, &report) ? Py_NewRef(Py_None) : NULL;
+    size_t nbytes = self->pinned ? fo_pool_nbytes(self->pool) : 0;
+    return fo_py_check(0, &report) ? PyLong_FromSize_t(nbytes) : NULL;
+}
+
+static PyObject *unpin_pool(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    pinned_pool *self = fo_py_unwrap(capsule, &fo_py_pool);
+    if (!self)
+        return NULL;
+    if (self->pinned)
+        fo_device_unpin(self->device, self->pool);
+    self->pinned = false;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *pool_base(PyObject *Py_UNUSED(module), PyObject *capsule)
@@ -207,11 +233,13 @@ PyMethodDef fo_py_resource_methods[] = {
     {"cpu_count", cpu_count, METH_O, NULL},
     {"place", place, METH_VARARGS, NULL},
     {"create_workers", create_workers, METH_VARARGS, NULL},
+    {"worker_nodes", worker_nodes, METH_O, NULL},
     {"open_device", open_device, METH_VARARGS, NULL},
     {"device_node", device_node, METH_O, NULL},
     {"create_pool", create_pool, METH_VARARGS, NULL},
     {"create_memfd", create_memfd, METH_VARARGS, NULL},
     {"pin_pool", pin_pool, METH_O, NULL},
+    {"unpin_pool", unpin_pool, METH_O, NULL},
     {"pool_base", pool_base, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -11,9 +11,19 @@
 #include "base/report.h"
 #include "memory/topology.h"
 
+typedef struct node_crew {
+    fo_workers *workers;
+    fo_queue tasks;
+    unsigned task_count;
+    unsigned idle_count; /* Of members that have no task, whether or not they sleep yet. */
+    pthread_cond_t called;
+} node_crew;
+
 struct fo_workers {
     fo_topology topology;
-    fo_inbox inboxes[FO_MAX_NODES]; /* These three are by position in the topology. */
+    pthread_mutex_t lock; /* Guards the crews and `closed`. */
+    bool closed;
+    node_crew crews[FO_MAX_NODES]; /* These three are by position in the topology. */
     unsigned shares[FO_MAX_NODES];
     unsigned nearest_crew[FO_MAX_NODES];
     atomic_uint turn;
@@ -24,16 +34,62 @@ struct fo_workers {
     } members[];
 };
 
-static void *work(void *inbox)
+static bool needs_help(const node_crew *crew)
 {
+    return crew->task_count > crew->idle_count;
+}
+
+/* If some crew has more tasks than idle members, wake a member of each crew that has fewer. */
+static void call_for_help(fo_workers *workers)
+{
+    bool is_needed = false;
+    for (unsigned i = 0; i < workers->topology.node_count; i++)
+        is_needed |= needs_help(&workers->crews[i]);
+    for (unsigned i = 0; is_needed && i < workers->topology.node_count; i++)
+        if (workers->crews[i].idle_count > workers->crews[i].task_count)
+            pthread_cond_signal(&workers->crews[i].called);
+}
+
+/* Its own crew's first. Remote memory is slower than local, but faster than an idle core. */
+static fo_link *take_task(node_crew *own)
+{
+    fo_workers *workers = own->workers;
+    node_crew *from = own->task_count ? own : NULL;
+    for (unsigned i = 0; !from && i < workers->topology.node_count; i++)
+        if (needs_help(&workers->crews[i]))
+            from = &workers->crews[i];
+    if (!from)
+        return NULL;
+    from->task_count--;
+    own->idle_count--;
+    call_for_help(workers);
+    return fo_queue_pop(&from->tasks);
+}
+
+static void *work(void *context)
+{
+    node_crew *own = context;
+    fo_workers *workers = own->workers;
     /* The creator may flush subnormals to zero, and results must not depend on who that was. */
     fesetenv(FE_DFL_ENV);
-    fo_os_thread_give_way(); /* To the training thread, and to those that feed the link. */
-    for (fo_link *link; (link = fo_inbox_take(inbox, true));) {
+    fo_os_thread_give_way(); /* To the training thread, and to those that feed PCIe. */
+    pthread_mutex_lock(&workers->lock);
+    for (;;) {
+        fo_link *link = take_task(own);
+        if (!link && workers->closed)
+            break;
+        if (!link) {
+            pthread_cond_wait(&own->called, &workers->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&workers->lock);
         fo_request *task = FO_CONTAINER_OF(link, fo_request, link);
         fo_jitter();
         task->done(task->context, 0, NULL);
+        pthread_mutex_lock(&workers->lock);
+        own->idle_count++;
     }
+    pthread_mutex_unlock(&workers->lock);
     return NULL;
 }
 
@@ -71,16 +127,19 @@ int fo_workers_create(fo_workers **out, const fo_topology *topology, unsigned co
     if (!workers)
         return fo_fail_no_memory(report, "%u workers", count);
     workers->topology = *topology;
+    workers->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     fo_topology_share_threads(topology, count, workers->shares);
     for (unsigned crew = 0; crew < topology->node_count; crew++) {
-        fo_inbox_init(&workers->inboxes[crew]);
+        workers->crews[crew] = (node_crew){.workers = workers,
+                                           .idle_count = workers->shares[crew],
+                                           .called = PTHREAD_COND_INITIALIZER};
         workers->nearest_crew[crew] = find_nearest_crew(workers, crew);
         spare_creators_cpu(&workers->topology.nodes[crew], workers->shares[crew]);
     }
     for (unsigned crew = 0; crew < topology->node_count; crew++) {
         for (unsigned i = 0; i < workers->shares[crew]; i++) {
             int rc = fo_os_thread_start(&workers->members[workers->count].thread, work,
-                                        &workers->inboxes[crew], "fo-worker",
+                                        &workers->crews[crew], "fo-worker",
                                         workers->topology.nodes[crew].cpus);
             if (rc < 0) {
                 fo_workers_destroy(workers);
@@ -99,8 +158,11 @@ void fo_workers_destroy(fo_workers *workers)
 {
     if (!workers)
         return;
+    pthread_mutex_lock(&workers->lock);
+    workers->closed = true;
     for (unsigned crew = 0; crew < workers->topology.node_count; crew++)
-        fo_inbox_close(&workers->inboxes[crew]);
+        pthread_cond_broadcast(&workers->crews[crew].called);
+    pthread_mutex_unlock(&workers->lock);
     for (unsigned i = 0; i < workers->count; i++)
         fo_os_thread_join(workers->members[i].thread);
     fo_os_free(workers);
@@ -111,6 +173,11 @@ unsigned fo_workers_count(const fo_workers *workers)
     return workers->count;
 }
 
+int fo_workers_node(const fo_workers *workers, unsigned index)
+{
+    return workers->topology.nodes[workers->members[index].crew].id;
+}
+
 void fo_workers_submit(fo_workers *workers, int node, fo_request *task)
 {
     int index = fo_topology_index(&workers->topology, node);
@@ -119,7 +186,12 @@ void fo_workers_submit(fo_workers *workers, int node, fo_request *task)
         crew = workers->nearest_crew[index];
     else
         crew = workers->members[atomic_fetch_add(&workers->turn, 1) % workers->count].crew;
-    fo_inbox_put(&workers->inboxes[crew], &task->link);
+    pthread_mutex_lock(&workers->lock);
+    fo_queue_push(&workers->crews[crew].tasks, &task->link);
+    workers->crews[crew].task_count++;
+    pthread_cond_signal(&workers->crews[crew].called);
+    call_for_help(workers);
+    pthread_mutex_unlock(&workers->lock);
 }
 
 typedef struct loop {

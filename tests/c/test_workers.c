@@ -49,13 +49,14 @@ static void test_work_runs_on_its_nodes_cpus_or_the_nearest_nodes(void)
     fo_topology topology;
     if (!describe_two_cpus(&topology))
         return;
-    fo_workers *workers = NULL;
-    CHECK_OK(fo_workers_create(&workers, &topology, 4, NULL));
-    memset(&topology, 0, sizeof topology); /* It was copied. */
-    fo_workers_run(workers, 10, check_confined, &cpus[0], 200);
-    fo_workers_run(workers, 11, check_confined, &cpus[1], 200);
-    fo_workers_run(workers, 12, check_confined, &cpus[1], 200);
-    fo_workers_destroy(workers);
+    for (int node = 10; node <= 12; node++) { /* No more tasks than its workers, so none helps. */
+        fo_topology copy = topology;
+        fo_workers *workers = NULL;
+        CHECK_OK(fo_workers_create(&workers, &copy, 4, NULL));
+        memset(&copy, 0, sizeof copy);
+        fo_workers_run(workers, node, check_confined, &cpus[node > 10], 2);
+        fo_workers_destroy(workers);
+    }
 }
 
 static void test_a_node_that_the_quota_leaves_without_workers_borrows_them(void)
@@ -117,6 +118,21 @@ static void test_work_for_any_node_reaches_every_worker_despite_omp_num_threads(
     pthread_barrier_t barrier;
     CHECK_OK(pthread_barrier_init(&barrier, NULL, 2));
     fo_workers_run(workers, FO_ANY_NODE, meet, &barrier, 2);
+    pthread_barrier_destroy(&barrier);
+    fo_workers_destroy(workers);
+}
+
+static void test_idle_workers_of_other_nodes_help_a_busy_one(void)
+{
+    fo_topology topology;
+    if (!describe_two_cpus(&topology))
+        return;
+    fo_workers *workers = NULL;
+    CHECK_OK(fo_workers_create(&workers, &topology, 6, NULL));
+    pthread_barrier_t barrier; /* It opens only while all six are at work. */
+    CHECK_OK(pthread_barrier_init(&barrier, NULL, 6));
+    for (int round = 0; round < 300; round++)
+        fo_workers_run(workers, 10 + round % 3, meet, &barrier, 6);
     pthread_barrier_destroy(&barrier);
     fo_workers_destroy(workers);
 }
@@ -201,6 +217,7 @@ int main(void)
     RUN(test_a_node_that_the_quota_leaves_without_workers_borrows_them);
     RUN(test_workers_with_a_cpu_to_spare_leave_their_creators_alone);
     RUN(test_work_for_any_node_reaches_every_worker_despite_omp_num_threads);
+    RUN(test_idle_workers_of_other_nodes_help_a_busy_one);
     RUN(test_each_index_runs_once_with_several_callers_at_a_time);
     RUN(test_workers_take_neither_signals_nor_their_creators_rounding);
     RUN(test_impossible_counts_are_refused);

@@ -385,7 +385,7 @@ def outlives_the_other(swap_dir, report):
 
 
 def test_a_rank_that_dies_in_its_update_stops_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr("launch.GRACE_SECONDS", 60)
+    monkeypatch.setattr("support.launch.GRACE_SECONDS", 60)
     with pytest.raises(AssertionError, match="-9"):
         launch(outlives_the_other, 2, tmp_path, tmp_path / "report")
     assert "resume from the last checkpoint" in (tmp_path / "report").read_text()

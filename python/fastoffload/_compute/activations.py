@@ -194,7 +194,7 @@ class ActivationOffload:
         )
         allocator = self._allocator
         pool, extent = allocator.in_ram(count * PAGE_NBYTES)
-        _native.pin_pool(pool)
+        allocator.pinner.pin(pool)
         places = [(Tier.HOST, extent.node, (pool, i * PAGE_NBYTES)) for i in range(count)]
         tensors = [(masters.BYTES_CODE, PAGE_NBYTES, place, *_WEIGHT_ONLY) for place in places]
         names = (b"a spilled activation",) * count

@@ -23,12 +23,14 @@ from fastoffload._params.guard import link_of
 from fastoffload._params.parameter import guard_parameters
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget
+from fastoffload._ranks.transport import connect_gpus
 from fastoffload._ranks.world import Ranks
 from fastoffload._store.allocate import Allocator
 from fastoffload._store.move_in import MoveIn
 from fastoffload._store.pipeline import Pipeline
 from fastoffload._store.record import Record
 from fastoffload._system import limits, orphans
+from fastoffload._system.attention import keep_attention_fused
 from fastoffload._system.cpus import isa_code, worker_count
 from fastoffload._system.gloo_exit import wait_for_gloo_at_exit
 from fastoffload._system.limits import DeviceBudget, GpuCap
@@ -111,8 +113,11 @@ def _start(
 ) -> Engine:
     orphans.end_workers_with_this_process()
     wait_for_gloo_at_exit()
+    keep_attention_fused()
     ranks = Ranks.current()
     on_gpu = device.type == "cuda"
+    if on_gpu and ranks.size > 1:
+        connect_gpus(ranks, device)  # Before free GPU memory is read, since NCCL takes some.
     with ranks.together():
         dtypes = partition.choose_dtypes(model, dtype)
         checks.check_dtypes(model, dtypes, device, train=optimized is not None)
@@ -131,12 +136,15 @@ def _start(
     fitting = _fit(model, records, config, on_device, workers, ranks, micro_batches)
     with ranks.together():
         plan, room = first_plan(fitting)
-        allocator = Allocator(config, device, topology, workers, fitting.staging_nbytes)
+        allocator = Allocator(
+            config, device, topology, workers, fitting.staging_nbytes, ranks.local_size
+        )
     moving = MoveIn(records, plan, allocator, ranks)
     if config.verbose:
         fitting.announce(room, allocator, on_gpu)
 
     moving.run(_release_engines(model, unshare=False))
+    allocator.pinner.settle()
     with ranks.together():
         span_capacity = SPAN_CAPACITY if config.timeline and optimized is not None else 0
         pipeline = Pipeline(records, allocator, device, isa, ranks, moving.commons, span_capacity)

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from fastoffload._engine.prepare import engines_of, prepare
+from fastoffload._frontends import pinned_batches
 from fastoffload._frontends.companions import Companions
 from fastoffload._frontends.trainer.group_size import GroupSize
 from fastoffload._optim import in_backward
@@ -95,6 +96,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         if is_companion and engines_of(model) == {None}:
             self._companions.add(model, self.offload_config, self.offload_dtype, self.device)
         self.offload_for_inference(model)
+        pinned_batches.stop_if_refused(self, self._trainer())
         # What remains of it is autocast: evaluation mode leaves out the DDP wrapper.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fastoffload._ranks.network import choose_gloo_interface
 from fastoffload._system.threads import starting_thread
 from fastoffload.errors import EngineError, FastOffloadError
 
@@ -28,6 +29,34 @@ _SLICE = timedelta(seconds=0.25)
 _POLL_SECONDS = 50e-6
 _GRACE_SECONDS = 5.0  # A rank may do its part and leave while its last message is on the way.
 _GLOO_LOSS = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe)", re.DOTALL)
+_NCCL_LOSS = re.compile(r"ncclRemoteError|remote process exited|closed by remote peer")
+# What a message of NCCL or gloo says, and what mends it. The first match counts.
+_FAULTS = (
+    (
+        r"/dev/shm|shared memory segment",
+        "NCCL has too little room in /dev/shm. In Docker, pass --shm-size=1g.",
+    ),
+    (
+        r"Duplicate GPU",
+        "Two ranks have the same GPU. Start one rank for each GPU in CUDA_VISIBLE_DEVICES, and "
+        "call torch.cuda.set_device() with the local rank.",
+    ),
+    (
+        r"(?s)NCCL.*out of memory",
+        "NCCL found no free GPU memory. Lower gpu_memory, or end what else uses the GPU.",
+    ),
+    (
+        r"NCCL|nccl",
+        "NCCL reports a fault. If every rank is running, NCCL_DEBUG=INFO shows where it is. "
+        "NCCL_P2P_DISABLE=1 avoids faulty peer access, and NCCL_SOCKET_IFNAME names the network "
+        "interface between machines.",
+    ),
+    (
+        r"connectFullMesh|Unable to find (address|interface)|Connection refused|No route to host",
+        "gloo cannot reach another rank. If all are running, set GLOO_SOCKET_IFNAME on each "
+        "machine to the network interface that leads to the others, such as eth0.",
+    ),
+)
 
 
 def job_timeout() -> timedelta | None:
@@ -46,6 +75,15 @@ def _lost(purpose: str, cause: object) -> EngineError:
         "has ended, was interrupted or never came. See its error; with none it was killed, as for "
         "lack of RAM. Then start the job again, and resume from the last checkpoint."
     )
+
+
+def _explain(purpose: str, error: RuntimeError) -> EngineError:
+    """A fault of the library's own set-up is named as that. Any other means a rank is gone."""
+    text = str(error)
+    remedy = next((remedy for sign, remedy in _FAULTS if re.search(sign, text)), None)
+    if remedy is None or _GLOO_LOSS.search(text) or _NCCL_LOSS.search(text):
+        return _lost(purpose, error)
+    return EngineError(f"Rank {dist.get_rank()} failed while {purpose}. {remedy}\n{error}")
 
 
 @contextmanager
@@ -109,6 +147,8 @@ def _new_group() -> Any:
 
     def make() -> None:
         try:
+            store = dist.distributed_c10d._get_default_store()
+            choose_gloo_interface(store, dist.get_rank(), dist.get_world_size())
             made.set_result(dist.new_group(backend="gloo", timeout=job_timeout()))
         except BaseException as error:
             made.set_exception(error)
@@ -119,7 +159,7 @@ def _new_group() -> Any:
     try:
         return _await(made, lambda: _disconnected(dist.group.WORLD) if can_ask else None)
     except RuntimeError as error:
-        raise _lost("connecting to them", error) from error
+        raise _explain("connecting to the others", error) from error
 
 
 class Connection:
@@ -127,6 +167,7 @@ class Connection:
 
     def __init__(self) -> None:
         self.group = _new_group()
+        self.gpu_group: Any = None  # NCCL's, once the GPUs are connected.
         self._pids: dict[int, int] = {}
         self._why_closed: str | None = None
         self._waiter = ThreadPoolExecutor(1, "fo-line")
@@ -159,7 +200,7 @@ class Connection:
             self.hang_up(error)
             is_known = isinstance(error, FastOffloadError | torch.OutOfMemoryError)
             if isinstance(error, RuntimeError) and not is_known:
-                raise _lost(purpose, error) from error
+                raise _explain(purpose, error) from error
             raise
 
     def hang_up(self, cause: BaseException) -> None:

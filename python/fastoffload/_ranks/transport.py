@@ -9,9 +9,12 @@ import torch.distributed as dist
 from fastoffload._planning.layout import BUFFER_ALIGNMENT, round_up
 from fastoffload._ranks.connection import TRANSPORT_TAG, job_timeout
 from fastoffload._ranks.world import Ranks
+from fastoffload.errors import EngineError
 
 Parcel = tuple[torch.Tensor, int]  # A contiguous tensor, and the rank at the other end.
 Form = tuple[int, torch.dtype]  # Of a flat tensor.
+
+_WARM_UP_NBYTES = 4 << 20  # Enough that NCCL uses the protocol and the channels of real traffic.
 
 
 class Transfer(NamedTuple):
@@ -34,13 +37,7 @@ class Transport:
         self._waiting_stream = None
         if device.type == "cuda":
             self._waiting_stream = torch.cuda.Stream(device)
-            with self._connection.talking(self._purpose):
-                # A second NCCL communicator would cost memory on the GPU and in RAM.
-                self._group = None
-                if "cuda:nccl" not in dist.get_backend_config():
-                    self._group = dist.new_group(backend="nccl", timeout=job_timeout())
-                # NCCL connects on first use, which must involve every rank.
-                dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+            self._group = self._connection.gpu_group
 
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device=self._device)
@@ -110,3 +107,39 @@ class Transport:
                 for work in transfer.works:
                     work.wait()
             self._connection.poll(self._waiting_stream.query)
+
+
+def exercise(transport: Transport, ranks: Ranks) -> bool:
+    """Each kind of transfer, between every two ranks. Returns whether the right values came."""
+    count = _WARM_UP_NBYTES // torch.float32.itemsize
+    peers = [rank for rank in range(ranks.size) if rank != ranks.rank]
+    mine = transport.buffer(count, torch.float32).fill_(ranks.rank + 1)
+    rows = transport.buffer(ranks.size * count, torch.float32).view(ranks.size, count)
+    rows[ranks.rank] = mine
+    sends, receives = [(mine, peer) for peer in peers], [(rows[peer], peer) for peer in peers]
+    transport.finish(transport.start(sends, receives))
+    is_right = all(bool((row == rank + 1).all()) for rank, row in enumerate(rows))
+    if transport.has_reduce_scatter:
+        transport.finish(transport.start_reduce_scatter(rows, mine))
+        is_right &= bool((mine == ranks.size * (ranks.rank + 1)).all())
+    return is_right
+
+
+def connect_gpus(ranks: Ranks, device: torch.device) -> None:
+    """On every rank. NCCL allocates at the first use of each kind of transfer, outside torch."""
+    connection = ranks.connection
+    if connection.gpu_group is not None:
+        return
+    with connection.talking("connecting the GPUs"):
+        group = dist.group.WORLD  # A second communicator would cost memory on the GPU and in RAM.
+        if "cuda:nccl" not in dist.get_backend_config():
+            group = dist.new_group(backend="nccl", timeout=job_timeout())
+        dist.all_reduce(torch.zeros(1, device=device), group=group)  # It must involve every rank.
+    connection.gpu_group = group
+    with connection.committed():
+        is_right = exercise(Transport(device, 0), ranks)
+    if not all(ranks.gather(is_right)):
+        raise EngineError(
+            "NCCL delivered wrong values between the GPUs, as it can where the IOMMU or ACS is in "
+            "the way of peer access. Set NCCL_P2P_DISABLE=1, or turn those off in the BIOS."
+        )

@@ -24,13 +24,13 @@ _PIECE_NBYTES = 64 << 20
 
 
 def _machine_key() -> tuple[object, ...]:
-    """Equal for processes that were started as one node and can open each other's files."""
+    """Equal for processes that were started as one node and can pass each other files."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        pids = Path("/proc/self/ns/pid").stat().st_ino
+        spaces = tuple(Path("/proc/self/ns", kind).stat().st_ino for kind in ("pid", "net"))
     except OSError:
-        boot, pids = os.uname().nodename, 0
-    return os.environ.get("GROUP_RANK"), boot, pids
+        boot, spaces = os.uname().nodename, ()
+    return os.environ.get("GROUP_RANK"), boot, spaces
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

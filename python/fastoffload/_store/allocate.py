@@ -23,6 +23,8 @@ from fastoffload._planning.layout import (
 )
 from fastoffload._sizes import GIB, MIB, parse_size
 from fastoffload._store.record import Place, Record
+from fastoffload._system.numa import Nodes
+from fastoffload._system.pinning import Pinner
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
 
 ANY_NODE = -1
@@ -41,6 +43,7 @@ class _Kind(NamedTuple):
     tier: Tier
     array: Array
     pool_nbytes: int
+    node: int | None = None  # By default the GPU's.
     block: int | None = None
 
 
@@ -109,21 +112,24 @@ class Allocator:
         topology: _native.Topology,
         worker_count: int,
         staging_nbytes: int,
+        local_rank_count: int,
     ) -> None:
         self.swap_dirs = _swap_dirs(config)
         self.swap_backend = ""
         self._config = config
         self._torch_device = device
-        self._topology = topology
         self.workers = _native.create_workers(topology, worker_count)
         self.device = _native.open_device(device.index if device.type == "cuda" else _HOST_DEVICE)
+        self._nodes = Nodes(topology, self.workers, local_rank_count)
+        self.pinner = Pinner()
         self.staging, _ = self.in_ram(staging_nbytes)
-        _native.pin_pool(self.staging)
+        self.pinner.pin(self.staging)
 
     def in_ram(
-        self, nbytes: int, shared_fd: int = -1, *, populate: bool = True
+        self, nbytes: int, shared_fd: int = -1, *, populate: bool = True, near: int | None = None
     ) -> tuple[_native.Pool, Extent]:
-        node = _native.place(self._topology, _native.device_node(self.device), nbytes)
+        near = _native.device_node(self.device) if near is None else near
+        node = self._nodes.take(near, nbytes, is_shared=shared_fd >= 0)
         if not populate:
             node = ANY_NODE  # The rank that touches it first has chosen.
         workers = self.workers if populate else None
@@ -172,6 +178,9 @@ class Allocator:
             kinds.append(_Kind(plan.tiers[record.index][array], array, enough))
             if array is Array.WEIGHT:  # These move a block at a time, and not in order.
                 kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=record.block)
+            elif array in STATE and kinds[-1].tier is Tier.HOST:
+                node = self._nodes.for_update(record.index, record.shape.numel())
+                kinds[-1] = kinds[-1]._replace(node=node)
             sizes[kinds[-1]].append(nbytes)
         # Beside swap, state in RAM never crosses the link, and pinning would only slow the start.
         unpinned = STATE if plan.uses_swap else ()
@@ -189,7 +198,7 @@ class Allocator:
                 memory = torch.zeros(sum(pool_sizes), dtype=torch.uint8, device=self._torch_device)
                 extent = Extent(memory.untyped_storage(), tier, memory.data_ptr())
             else:
-                pool, extent = self.in_ram(sum(pool_sizes))
+                pool, extent = self.in_ram(sum(pool_sizes), near=kind.node)
                 if pin:
-                    _native.pin_pool(pool)
+                    self.pinner.pin(pool)
             yield from extent.cut(pool_sizes)

@@ -1,7 +1,7 @@
 """The one copy of the weights that a machine's ranks hold between them.
 
 The first rank makes files without names: memfds, since containers give /dev/shm 64 MB, and swap
-files. The others open them through /proc, which only the same user can. Nothing outlives the job.
+files. It passes them to the others, and to nobody else. Nothing outlives the job.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import IO
 
 from fastoffload import _native
 from fastoffload._planning.layout import ALIGNMENT, Array, Plan, Tier, checksums_nbytes, round_up
+from fastoffload._ranks.descriptors import from_first_rank
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import GIB
 from fastoffload._store.allocate import Allocator, Extent, pack, sizes_in
@@ -36,16 +37,6 @@ def _create(sizes: Sequence[int], dirs: Sequence[Path]) -> list[IO[bytes]]:
         raise EngineError(
             f"Cannot create the files that the ranks share ({error}). Check that swap_dir is "
             "writable and that `ulimit -n` is not used up."
-        ) from error
-
-
-def _open(paths: Sequence[Path]) -> list[IO[bytes]]:
-    try:
-        return [path.open("r+b", buffering=0) for path in paths]
-    except OSError as error:
-        raise EngineError(
-            f"Cannot open the weights of this machine's first rank ({error}). Run all of its ranks "
-            "as one user, with /proc mounted."
         ) from error
 
 
@@ -72,11 +63,10 @@ class SharedMemory:
                 sums = round_up(checksums_nbytes(sum(swapped)), ALIGNMENT)
                 files = _create([plan.commons_nbytes, sums, *map(sum, self._pool_sizes)], dirs)
                 self._map(files, dirs, swapped)
-        paths = [Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files]
-        paths, dirs = ranks.gather((paths, dirs))[ranks.neighbours[0]]
+        files = from_first_rank(files, ranks)
+        dirs = ranks.gather(dirs)[ranks.neighbours[0]]
         with ranks.together():
             if not self._is_first:
-                files = _open(paths)
                 self._map(files, dirs, swapped)
         for file in files[:2]:
             file.close()
@@ -114,4 +104,4 @@ class SharedMemory:
     def pin(self) -> None:
         """Once the first rank has filled them: pinning would fault in what it has not."""
         while self._pools:
-            _native.pin_pool(self._pools.pop())
+            self._allocator.pinner.pin(self._pools.pop())

@@ -45,7 +45,8 @@ def valid_calls(folder):
     pipeline = _native.create_pipeline(*creation, commons, 0, 1)
     return {
         **dict.fromkeys(("detect_topology", "supported_isas"), ()),
-        **dict.fromkeys(("pin_pool", "pool_base"), (page,)),
+        **dict.fromkeys(("pin_pool", "unpin_pool", "pool_base"), (page,)),
+        "worker_nodes": (workers,),
         **dict.fromkeys(("swap_view", "swap_backend", "sync_swap_view"), (swap,)),
         **dict.fromkeys(("swap_read", "swap_write"), (swap, page, 8 << 12)),
         **dict.fromkeys(("verify_swap_view", "seal_swap_view"), (swap, 4096, 9 << 12)),

@@ -154,7 +154,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         trl.avoid_device_map(args)
         if args.n_gpu > 1:
             _warn_fallbacks(
-                f"{args.n_gpu} GPUs are visible; training uses {args.device} alone. To use all, "
+                f"{args.n_gpu} GPUs are visible; training uses {args.device} alone, so a batch "
+                f"is 1/{args.n_gpu} of stock Trainer's. To use all GPUs and the whole batch, "
                 f"start it with: torchrun --nproc-per-node {args.n_gpu} {_script()}"
             )
             args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
