@@ -1,4 +1,5 @@
-/* The fastoffload core: host pools, swap, copy streams, Adam, and the pipeline that overlaps them.
+/* The fastoffload core: host pools, swap, copy streams, update rules, and the pipeline that
+ * overlaps them.
  *
  * Conventions, unless an entry says otherwise:
  *   Errors:    a function returns 0 or a negative errno, and never prints or exits. It writes its
@@ -155,10 +156,58 @@ FO_MUST_CHECK int fo_adam_update(const fo_adam *adam, const fo_adam_span *span, 
                                  fo_workers *workers, fo_report *report);
 
 /* Convert between fp32 and the split form, for FO_FP16 or FO_BF16. bf16 rounds ties away from zero
- * and is exact. fp16 rounds ties to even; it is exact from 2^-16 up and within 2^-40 below. */
+ * and is exact. fp16 rounds ties to even; it is exact from 2^-16 up and within 2^-40 below.
+ * Halves that came from a split join to a value that splits into the same halves. */
 void fo_master_split(fo_dtype dtype, const float *master, void *weight, int16_t *low, size_t count);
 void fo_master_join(fo_dtype dtype, const void *weight, const int16_t *low, float *master,
                     size_t count);
+
+/* ---- Rules ---------------------------------------------------------------------------------- */
+
+#define FO_MAX_SETTINGS 8
+#define FO_MAX_STATE 4
+
+/* The numbers of a tensor's arrays. */
+enum {
+    FO_WEIGHT,
+    FO_LOW, /* Of a 16-bit weight, as in fo_adam_span. */
+    FO_GRAD,
+    FO_CARRY, /* The low half of a long sum of 16-bit gradients, in the same format. */
+    FO_STATE, /* The first array of the rule's state. */
+    FO_ARRAY_COUNT = FO_STATE + FO_MAX_STATE
+};
+
+/* An array of optimizer state. All zeros is its initial value. */
+typedef struct fo_state {
+    const char *name;
+    const char *item_type; /* As torch names it. */
+    unsigned item_nbytes;
+    unsigned item_count; /* How many elements of the tensor share one item. */
+} fo_state;
+
+/* A way to update a weight. Both lists end at the first NULL name, or when they are full. */
+typedef struct fo_rule {
+    const char *name;
+    const char *settings[FO_MAX_SETTINGS];
+    fo_state state[FO_MAX_STATE];
+} fo_rule;
+
+/* The rules last as long as the program. NULL past the last one, or for an unknown name. */
+const fo_rule *fo_rule_at(size_t index);
+const fo_rule *fo_rule_named(const char *name);
+
+/* One step of a rule. These fields have no defaults. */
+typedef struct fo_step {
+    double settings[FO_MAX_SETTINGS]; /* In the rule's order. A flag is 0 or 1. */
+    double grad_scale;                /* As in fo_adam. */
+    uint64_t step;                    /* Counts from 1. */
+} fo_step;
+
+/* Errors: -EINVAL for a step that an update would refuse. */
+FO_MUST_CHECK int fo_rule_check(const fo_rule *rule, const fo_step *step, fo_report *report);
+
+/* How many gradients of `dtype` are summed before the sum needs its carry. 0: it never does. */
+uint64_t fo_plain_sum_limit(fo_dtype dtype);
 
 /* ---- Swap ----------------------------------------------------------------------------------- */
 
@@ -242,19 +291,20 @@ FO_MUST_CHECK int fo_device_copy(fo_device *device, fo_direction direction, uint
 typedef enum fo_tier { FO_TIER_NONE, FO_TIER_HOST, FO_TIER_DEVICE, FO_TIER_SWAP } fo_tier;
 
 /* Where an array lives. In swap, it starts FO_IO_ALIGN-aligned and owns its padding. */
-typedef struct fo_home {
+typedef struct fo_place {
     fo_tier tier;
     int node;         /* Of host memory: its workers do the arithmetic. */
     uint64_t address; /* A host pointer, a device pointer or a swap offset. */
     fo_swap *swap;    /* Which swap that is in. Default: the pipeline's. */
-} fo_home;
+} fo_place;
 
-/* A parameter. Each array has its own home, in any tier; a frozen one has only `weight`. */
+/* A parameter. Each array has its own place, in any tier, and only the weight is required. State
+ * needs a rule, and is given whole or not at all. */
 typedef struct fo_tensor {
     fo_dtype dtype;
     uint64_t count;
-    fo_home weight, low, exp_avg, exp_avg_sq, grad;
-    fo_home scales; /* With it, the two moments have 8 bits an element. */
+    const fo_rule *rule; /* NULL if it is frozen. */
+    fo_place places[FO_ARRAY_COUNT];
 } fo_tensor;
 
 /* Work is cut into chunks of this many elements. A chunk with an array outside host memory passes
@@ -266,7 +316,7 @@ typedef struct fo_tensor {
 typedef struct fo_piece {
     uint64_t first, count;
     /* Each array's place on the device. 0 leaves that array out. */
-    uint64_t weight, low, exp_avg, exp_avg_sq, grad, scales;
+    uint64_t addresses[FO_ARRAY_COUNT];
 } fo_piece;
 
 /* The size of one staging buffer, when the largest tensor has `count` elements. */
@@ -283,7 +333,7 @@ typedef struct fo_pipeline_options {
     size_t tensor_count;
     fo_workers *workers;
     fo_device *device;
-    fo_swap *swap;    /* Needed only for homes in swap. */
+    fo_swap *swap;    /* Needed only for places in swap. */
     fo_pool *staging; /* Room for one staging buffer at least; several per worker to overlap. */
     fo_isa isa;
 
@@ -300,11 +350,11 @@ FO_MUST_CHECK int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_option
                                      fo_report *report);
 void fo_pipeline_destroy(fo_pipeline *pipeline); /* Finishes what was submitted. */
 
-/* The next twelve calls submit work and return at once.
+/* The calls from here to fo_pipeline_follow() submit work and return at once.
  * Order:     work on one tensor runs in the order submitted, and no other order holds. Device
  *            memory is touched only after all that is now queued on `stream`, a CUstream.
  * Ownership: device memory named in a call is borrowed until fo_pipeline_wait() covers its tensor.
- * Errors:    -EINVAL for an unknown or repeated tensor, or one without the homes needed; -EAGAIN
+ * Errors:    -EINVAL for an unknown or repeated tensor, or one without the arrays needed; -EAGAIN
  *            if one has too much queued, so wait for it and retry. Nothing is queued then. After
  *            a transfer has failed, every call returns that failure: the state is not whole. */
 
@@ -318,26 +368,23 @@ FO_MUST_CHECK int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *te
                                          const uint64_t *addresses, size_t count, void *stream,
                                          fo_report *report);
 
-/* Copy a piece of `tensor` from its homes to the device, or back. Between the two, a caller with
+/* Copy a piece of `tensor` from its places to the device, or back. Between the two, a caller with
  * kernels of its own can update it there. Errors: -EINVAL for a piece that breaks its rules. */
 FO_MUST_CHECK int fo_pipeline_check_out(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece,
                                         void *stream, fo_report *report);
 FO_MUST_CHECK int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece,
                                        void *stream, fo_report *report);
 
-/* Send the gradient at a device address to its home, replacing or adding to what is there, and
- * take the result's sum of squares on the way. */
-FO_MUST_CHECK int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address,
-                                       bool accumulate, void *stream, fo_report *report);
-
-/* Take the sum of squares of a gradient that the caller wrote in its home. */
-FO_MUST_CHECK int fo_pipeline_measure_grad(fo_pipeline *pipeline, size_t tensor, void *stream,
-                                           fo_report *report);
-
-/* Those two for several tensors, which then cost the driver one event and not one each. */
+/* Put the gradient at each device address into its tensor's sum, which holds counts[i] gradients so
+ * far, and take the result's sum of squares on the way. A count of 0 replaces the sum. Below
+ * fo_plain_sum_limit() the addition is rounded to the dtype, as in torch. From there on the sum is
+ * split between gradient and carry; at the limit itself the carry is taken as zero. The sum of
+ * squares and the update do not read the carry. */
 FO_MUST_CHECK int fo_pipeline_put_grads(fo_pipeline *pipeline, const size_t *tensors,
-                                        const uint64_t *addresses, size_t count, bool accumulate,
-                                        void *stream, fo_report *report);
+                                        const uint64_t *addresses, const uint64_t *counts,
+                                        size_t count, void *stream, fo_report *report);
+
+/* Take the sum of squares of gradients that the caller wrote in their places. */
 FO_MUST_CHECK int fo_pipeline_measure_grads(fo_pipeline *pipeline, const size_t *tensors,
                                             size_t count, void *stream, fo_report *report);
 
@@ -347,10 +394,10 @@ FO_MUST_CHECK int fo_pipeline_measure_grads(fo_pipeline *pipeline, const size_t 
 FO_MUST_CHECK int fo_pipeline_read_ahead(fo_pipeline *pipeline, const size_t *tensors, size_t count,
                                          fo_report *report);
 
-/* Apply adams[i] to tensors[i], favouring the earlier ones. Swap traffic starts at once, wherever
- * in the list its tensors stand. */
+/* Take steps[i] by the rule of tensors[i], favouring the earlier ones. Swap traffic starts at once,
+ * wherever in the list its tensors stand. */
 FO_MUST_CHECK int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors,
-                                     const fo_adam *adams, size_t count, void *stream,
+                                     const fo_step *steps, size_t count, void *stream,
                                      fo_report *report);
 
 /* Every change to a shared weight is made by one member while no other reads it. That member then
@@ -361,11 +408,11 @@ FO_MUST_CHECK int fo_pipeline_publish(fo_pipeline *pipeline, const size_t *tenso
 FO_MUST_CHECK int fo_pipeline_follow(fo_pipeline *pipeline, const size_t *tensors,
                                      const uint64_t *writers, size_t count, fo_report *report);
 
-/* Give `tensor` other homes, which the caller has filled. What was read ahead is dropped.
+/* Give `tensor` other places, which the caller has filled. What was read ahead is dropped.
  * Errors: -EBUSY while it has work; -EINVAL for another dtype or count, or a shared weight that
  * would move. */
-FO_MUST_CHECK int fo_pipeline_rehome(fo_pipeline *pipeline, size_t tensor, const fo_tensor *homes,
-                                     fo_report *report);
+FO_MUST_CHECK int fo_pipeline_relocate(fo_pipeline *pipeline, size_t tensor, const fo_tensor *moved,
+                                       fo_report *report);
 
 /* Fail the pipeline with -ECANCELED and `reason`, as a transfer would, unless it has failed. It is
  * for a caller whose own part of an update broke off. Work that has not started is skipped. */
@@ -392,7 +439,7 @@ typedef enum fo_activity {
     FO_SPAN_SWAP_READ,
     FO_SPAN_SWAP_WRITE,
     FO_SPAN_GRADIENT, /* A worker adds a gradient or takes its norm. */
-    FO_SPAN_ADAM,
+    FO_SPAN_UPDATE,
 } fo_activity;
 
 /* Work on one chunk, in nanoseconds of CLOCK_MONOTONIC. A transfer starts when it is queued. */

@@ -35,9 +35,13 @@ int fo_py_to_device(PyObject *capsule, void *out);
 int fo_py_to_pool(PyObject *capsule, void *out);
 int fo_py_to_optional_pool(PyObject *capsule, void *out); /* None leaves `out` as it is. */
 int fo_py_to_swap(PyObject *capsule, void *out);
-int fo_py_to_adam(PyObject *tuple, void *out);
+int fo_py_to_rule(PyObject *name, void *out);
 int fo_py_to_u64(PyObject *number, void *out);
 int fo_py_to_stream(PyObject *stream, void *out); /* A torch.cuda.Stream, or None. */
+
+/* Both are false after raising. A step is (settings, grad_scale, step). */
+bool fo_py_is_tuple(PyObject *object);
+bool fo_py_parse_step(PyObject *tuple, const fo_rule *rule, fo_step *out);
 
 typedef struct fo_py_memory {
     uint64_t address, nbytes;
@@ -46,6 +50,13 @@ typedef struct fo_py_memory {
 
 /* From a contiguous torch tensor, a pool, a tuple of either and an offset in bytes, or None. */
 int fo_py_to_memory(PyObject *object, void *out);
+/* The same for a run of objects. One whose owner is that of the object before costs no call to
+ * torch. Start from zeros, and keep each object alive until the next has been parsed. */
+typedef struct fo_py_owner {
+    PyObject *object;
+    fo_py_memory memory;
+} fo_py_owner;
+bool fo_py_parse_memory(PyObject *object, fo_py_owner *last, fo_py_memory *out);
 /* Whether it holds `count` elements of `size`, in RAM if that is asked. False after raising. */
 bool fo_py_has_room(const fo_py_memory *memory, uint64_t count, size_t size, bool in_ram);
 
@@ -53,7 +64,7 @@ bool fo_py_has_room(const fo_py_memory *memory, uint64_t count, size_t size, boo
 void *fo_py_to_array(PyObject *list, size_t size, int (*convert)(PyObject *, void *),
                      size_t *count);
 
-extern PyMethodDef fo_py_resource_methods[], fo_py_adam_methods[], fo_py_pipeline_methods[];
+extern PyMethodDef fo_py_resource_methods[], fo_py_kernel_methods[], fo_py_pipeline_methods[];
 extern PyMethodDef fo_py_swap_methods[], fo_py_work_methods[];
 
 #endif

@@ -75,6 +75,13 @@ void *fo_py_unwrap(PyObject *capsule, const fo_py_kind *kind)
     return PyCapsule_GetPointer(capsule, kind->name);
 }
 
+bool fo_py_is_tuple(PyObject *object)
+{
+    if (!PyTuple_Check(object))
+        PyErr_Format(PyExc_TypeError, "expected a tuple, not a %R", Py_TYPE(object));
+    return !PyErr_Occurred();
+}
+
 void *fo_py_to_array(PyObject *list, size_t size, int (*convert)(PyObject *, void *), size_t *count)
 {
     PyObject *items = PySequence_Tuple(list);

@@ -9,38 +9,48 @@ typedef struct member {
     PyObject *name;
 } member;
 
-static PyObject *get(PyObject *object, member *wanted)
+static PyObject *name_of(member *wanted)
 {
     if (!wanted->name)
         wanted->name = PyUnicode_InternFromString(wanted->text);
-    return wanted->name ? PyObject_GetAttr(object, wanted->name) : NULL;
+    return wanted->name;
+}
+
+static PyObject *get(PyObject *object, member *wanted)
+{
+    return name_of(wanted) ? PyObject_GetAttr(object, wanted->name) : NULL;
 }
 
 static PyObject *call(PyObject *object, member *wanted)
 {
-    PyObject *method = get(object, wanted);
-    PyObject *result = method ? PyObject_CallNoArgs(method) : NULL;
-    Py_XDECREF(method);
-    return result;
+    return name_of(wanted) ? PyObject_CallMethodObjArgs(object, wanted->name, NULL) : NULL;
 }
 
 static struct {
-    member data_ptr, is_contiguous, is_cpu, nbytes, untyped_storage;
-} members = {{"data_ptr", NULL},
-             {"is_contiguous", NULL},
-             {"is_cpu", NULL},
-             {"nbytes", NULL},
-             {"untyped_storage", NULL}};
+    member cuda_stream, data_ptr, is_contiguous, is_cpu, nbytes, untyped_storage;
+} members = {{"cuda_stream", NULL}, {"data_ptr", NULL}, {"is_contiguous", NULL},
+             {"is_cpu", NULL},      {"nbytes", NULL},   {"untyped_storage", NULL}};
 
-/* Whether `object` is of a class of `module`. If that was never imported, it cannot be. */
-static bool is_instance(PyObject *object, const char *module, const char *name)
+/* A class of torch, which is kept once it has been found. */
+typedef struct torch_class {
+    const char *module, *name;
+    PyObject *type;
+} torch_class;
+
+static torch_class tensor_class = {"torch", "Tensor", NULL};
+static torch_class stream_class = {"torch.cuda", "Stream", NULL};
+
+/* If the module was never imported, `object` cannot be of its class. */
+static bool is_instance(PyObject *object, torch_class *kind)
 {
-    PyObject *loaded = PyDict_GetItemString(PyImport_GetModuleDict(), module);
-    PyObject *kind = loaded ? PyObject_GetAttrString(loaded, name) : NULL;
-    bool found = kind && PyType_Check(kind) && PyObject_TypeCheck(object, (PyTypeObject *)kind);
-    Py_XDECREF(kind);
-    PyErr_Clear();
-    return found;
+    if (!kind->type) {
+        PyObject *loaded = PyDict_GetItemString(PyImport_GetModuleDict(), kind->module);
+        kind->type = loaded ? PyObject_GetAttrString(loaded, kind->name) : NULL;
+        if (kind->type && !PyType_Check(kind->type))
+            Py_CLEAR(kind->type);
+        PyErr_Clear();
+    }
+    return kind->type && PyObject_TypeCheck(object, (PyTypeObject *)kind->type);
 }
 
 int fo_py_to_u64(PyObject *number, void *out)
@@ -88,7 +98,7 @@ static bool describe_tensor(PyObject *tensor, fo_py_memory *out)
 
 static bool describe(PyObject *owner, fo_py_memory *out)
 {
-    if (is_instance(owner, "torch", "Tensor"))
+    if (is_instance(owner, &tensor_class))
         return describe_tensor(owner, out);
     if (!PyCapsule_CheckExact(owner)) {
         PyErr_Format(PyExc_TypeError, "expected a tensor or a pool, not a %R", Py_TYPE(owner));
@@ -101,21 +111,27 @@ static bool describe(PyObject *owner, fo_py_memory *out)
     return true;
 }
 
-int fo_py_to_memory(PyObject *object, void *out)
+bool fo_py_parse_memory(PyObject *object, fo_py_owner *last, fo_py_memory *out)
 {
-    fo_py_memory *memory = out;
-    *memory = (fo_py_memory){.in_ram = true};
+    *out = (fo_py_memory){.in_ram = true};
     uint64_t offset = 0;
     if (object == Py_None)
-        return 1;
+        return true;
     if (PyTuple_Check(object) && !PyArg_ParseTuple(object, "OO&", &object, fo_py_to_u64, &offset))
-        return 0;
-    if (!describe(object, memory))
-        return 0;
-    offset = fo_min(offset, memory->nbytes);
-    memory->address += offset;
-    memory->nbytes -= offset;
-    return 1;
+        return false;
+    if (object != last->object && !describe(object, &last->memory))
+        return false;
+    last->object = object;
+    *out = last->memory;
+    offset = fo_min(offset, out->nbytes);
+    out->address += offset;
+    out->nbytes -= offset;
+    return true;
+}
+
+int fo_py_to_memory(PyObject *object, void *out)
+{
+    return fo_py_parse_memory(object, &(fo_py_owner){0}, out);
 }
 
 bool fo_py_has_room(const fo_py_memory *memory, uint64_t count, size_t size, bool in_ram)
@@ -131,11 +147,11 @@ bool fo_py_has_room(const fo_py_memory *memory, uint64_t count, size_t size, boo
 int fo_py_to_stream(PyObject *stream, void *out)
 {
     uint64_t handle = 0;
-    if (stream != Py_None && !is_instance(stream, "torch.cuda", "Stream")) {
+    if (stream != Py_None && !is_instance(stream, &stream_class)) {
         PyErr_Format(PyExc_TypeError, "expected a CUDA stream or None, not a %R", Py_TYPE(stream));
         return 0;
     }
-    if (stream != Py_None && !take_u64(PyObject_GetAttrString(stream, "cuda_stream"), &handle))
+    if (stream != Py_None && !take_u64(get(stream, &members.cuda_stream), &handle))
         return 0;
     *(void **)out = fo_pointer(handle);
     return 1;

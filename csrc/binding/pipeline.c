@@ -1,4 +1,4 @@
-/* A pipeline's life: its homes, its figures and its end. */
+/* A pipeline's life: its places, its figures and its end. */
 #include "binding/pipeline.h"
 
 #include <errno.h>
@@ -32,48 +32,45 @@ int fo_py_to_index(PyObject *number, void *out)
 }
 
 /* Tuples throughout: what the pipeline keeps alive through them cannot then be taken out. */
-static bool is_tuple(PyObject *object)
-{
-    if (!PyTuple_Check(object))
-        PyErr_Format(PyExc_TypeError, "expected a tuple, not a %R", Py_TYPE(object));
-    return !PyErr_Occurred();
-}
-
-static bool parse_home(PyObject *tuple, fo_home *home, fo_py_memory *memory)
+static bool parse_place(PyObject *tuple, fo_place *place, fo_py_memory *memory)
 {
     int tier = FO_TIER_NONE;
-    PyObject *place = NULL;
+    PyObject *where = NULL;
     if (tuple == Py_None)
         return true;
-    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "iiO", &tier, &home->node, &place))
+    if (!fo_py_is_tuple(tuple) || !PyArg_ParseTuple(tuple, "iiO", &tier, &place->node, &where))
         return false;
-    home->tier = (fo_tier)tier;
+    place->tier = (fo_tier)tier;
     if (tier == FO_TIER_SWAP)
-        return is_tuple(place) && PyArg_ParseTuple(place, "O&O&", fo_py_to_swap, &home->swap,
-                                                   fo_py_to_u64, &home->address);
-    bool parsed = fo_py_to_memory(place, memory);
-    home->address = memory->address;
+        return fo_py_is_tuple(where) && PyArg_ParseTuple(where, "O&O&", fo_py_to_swap, &place->swap,
+                                                         fo_py_to_u64, &place->address);
+    bool parsed = fo_py_to_memory(where, memory);
+    place->address = memory->address;
     return parsed;
 }
 
 static bool parse_tensor(PyObject *tuple, bool device_is_ram, fo_tensor *t)
 {
     int dtype = 0;
-    PyObject *given[FO_ARRAY_COUNT];
-    fo_home *homes[] = {&t->weight, &t->low, &t->exp_avg, &t->exp_avg_sq, &t->grad, &t->scales};
-    fo_py_memory memory[FO_ARRAY_COUNT] = {0};
-    if (!is_tuple(tuple) ||
-        !PyArg_ParseTuple(tuple, "iO&OOOOOO", &dtype, fo_py_to_u64, &t->count, &given[0], &given[1],
-                          &given[2], &given[3], &given[4], &given[5]))
+    PyObject *rule = NULL;
+    PyObject *places = NULL;
+    if (!fo_py_is_tuple(tuple) ||
+        !PyArg_ParseTuple(tuple, "iO&OO!", &dtype, fo_py_to_u64, &t->count, &rule, &PyTuple_Type,
+                          &places) ||
+        (rule != Py_None && !fo_py_to_rule(rule, (void *)&t->rule)))
         return false;
     t->dtype = (fo_dtype)dtype;
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
-        if (!parse_home(given[i], homes[i], &memory[i]))
+    size_t count = (size_t)PyTuple_Size(places);
+    if (count > FO_ARRAY_COUNT)
+        return PyErr_Format(PyExc_ValueError, "%zu places: a tensor has at most %d arrays", count,
+                            FO_ARRAY_COUNT);
+    for (size_t i = 0; i < count; i++) {
+        fo_py_memory memory = {0};
+        if (!parse_place(PyTuple_GetItem(places, (Py_ssize_t)i), &t->places[i], &memory))
             return false;
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
-        fo_tier tier = homes[i]->tier;
+        fo_tier tier = t->places[i].tier;
         if ((tier == FO_TIER_HOST || tier == FO_TIER_DEVICE) &&
-            !fo_py_has_room(&memory[i], fo_array_nbytes(t, i, t->count), 1,
+            !fo_py_has_room(&memory, fo_tensor_nbytes(t, i, t->count), 1,
                             tier == FO_TIER_HOST || device_is_ram))
             return false;
     }
@@ -83,7 +80,7 @@ static bool parse_tensor(PyObject *tuple, bool device_is_ram, fo_tensor *t)
 /* Fills in `self`, but for its core, or raises. */
 static bool parse_tensors(fo_py_pipeline *self, PyObject *names)
 {
-    self->count = (size_t)PyList_Size(self->homes);
+    self->count = (size_t)PyList_Size(self->descriptions);
     self->tensors = calloc(self->count + 1, sizeof *self->tensors);
     self->names = (const char **)calloc(self->count + 1, sizeof *self->names);
     if (!self->tensors || !self->names)
@@ -91,7 +88,7 @@ static bool parse_tensors(fo_py_pipeline *self, PyObject *names)
     for (size_t i = 0; i < self->count; i++) {
         PyObject *name = PyTuple_GetItem(names, (Py_ssize_t)i);
         self->names[i] = name ? PyBytes_AsString(name) : NULL;
-        if (!self->names[i] || !parse_tensor(PyList_GetItem(self->homes, (Py_ssize_t)i),
+        if (!self->names[i] || !parse_tensor(PyList_GetItem(self->descriptions, (Py_ssize_t)i),
                                              self->device_is_ram, &self->tensors[i]))
             return false;
     }
@@ -110,18 +107,18 @@ static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
                           &options.span_capacity, fo_py_to_optional_pool, &options.commons,
                           &options.member, &options.member_count))
         return NULL;
-    PyObject *homes = PySequence_List(tensors);
-    /* Without the first argument, whose homes must be free to go when others replace them. */
-    PyObject *kept = homes ? Py_BuildValue("NNN", homes, PyDict_New(),
-                                           PyTuple_GetSlice(args, 1, PyTuple_Size(args)))
-                           : NULL;
+    PyObject *descriptions = PySequence_List(tensors);
+    /* Without the first argument, whose places must be free to go when others replace them. */
+    PyObject *kept = descriptions ? Py_BuildValue("NNN", descriptions, PyDict_New(),
+                                                  PyTuple_GetSlice(args, 1, PyTuple_Size(args)))
+                                  : NULL;
     fo_py_pipeline *self = kept ? malloc(sizeof *self) : NULL;
     if (!self) {
         Py_XDECREF(kept);
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();
     }
     *self = (fo_py_pipeline){.device_is_ram = fo_device_ordinal(options.device) == FO_HOST_DEVICE,
-                             .homes = homes,
+                             .descriptions = descriptions,
                              .loans = PyTuple_GetItem(kept, 1)};
     bool parsed = parse_tensors(self, names);
     options.tensors = self->tensors;
@@ -139,21 +136,21 @@ static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
     return capsule;
 }
 
-static PyObject *rehome(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *relocate(PyObject *Py_UNUSED(module), PyObject *args)
 {
     fo_py_pipeline *self = NULL;
     size_t tensor = 0;
     PyObject *given = NULL;
-    fo_tensor homes = {0};
+    fo_tensor moved = {0};
     if (!PyArg_ParseTuple(args, "O&O&O", fo_py_to_pipeline, &self, fo_py_to_index, &tensor,
                           &given) ||
-        !parse_tensor(given, self->device_is_ram, &homes))
+        !parse_tensor(given, self->device_is_ram, &moved))
         return NULL;
     fo_report report = {0};
-    int rc = fo_pipeline_rehome(self->core, tensor, &homes, &report);
+    int rc = fo_pipeline_relocate(self->core, tensor, &moved, &report);
     if (rc == 0) {
-        self->tensors[tensor] = homes;
-        PyList_SetItem(self->homes, (Py_ssize_t)tensor, Py_NewRef(given));
+        self->tensors[tensor] = moved;
+        PyList_SetItem(self->descriptions, (Py_ssize_t)tensor, Py_NewRef(given));
     }
     return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
 }
@@ -168,7 +165,7 @@ static PyObject *abandon(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-/* Frees the homes before the last reference goes. The core lives on, and refuses all work. */
+/* Frees the places before the last reference goes. The core lives on, and refuses all work. */
 static PyObject *close_pipeline(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
     fo_py_pipeline *self = NULL;
@@ -179,7 +176,7 @@ static PyObject *close_pipeline(PyObject *Py_UNUSED(module), PyObject *capsule)
     if (fo_py_wait(self, NULL, 0, NULL) == -ETIMEDOUT)
         return NULL;
     for (size_t i = 0; i < self->count; i++)
-        PyList_SetItem(self->homes, (Py_ssize_t)i, Py_NewRef(Py_None));
+        PyList_SetItem(self->descriptions, (Py_ssize_t)i, Py_NewRef(Py_None));
     Py_RETURN_NONE;
 }
 
@@ -230,7 +227,7 @@ static PyObject *commons_nbytes(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef fo_py_pipeline_methods[] = {
     {"create_pipeline", create_pipeline, METH_VARARGS, NULL},
-    {"rehome", rehome, METH_VARARGS, NULL},
+    {"relocate", relocate, METH_VARARGS, NULL},
     {"abandon", abandon, METH_VARARGS, NULL},
     {"close_pipeline", close_pipeline, METH_O, NULL},
     {"traffic", traffic, METH_O, NULL},

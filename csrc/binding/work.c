@@ -67,137 +67,157 @@ static bool wait_for(fo_py_pipeline *self, const size_t *tensors, size_t count)
     return rc != -ETIMEDOUT && fo_py_check(rc, &report);
 }
 
-/* Every submitting call takes (pipeline, tensors, a value per tensor, stream), or leaves some out.
- */
+void fo_py_lend(fo_py_pipeline *pipeline, size_t tensor, PyObject *object)
+{
+    PyObject *key = PyLong_FromSize_t(tensor);
+    PyObject *earlier = key ? Py_XNewRef(PyDict_GetItem(pipeline->loans, key)) : NULL;
+    PyObject *all = key ? PyTuple_Pack(2, object, earlier ? earlier : Py_None) : NULL;
+    if (!all || PyDict_SetItem(pipeline->loans, key, all) < 0) {
+        WITHOUT_GIL((void)!fo_pipeline_wait(pipeline->core, &tensor, 1, -1, NULL));
+        PyErr_Clear(); /* With no room to note the loan, the work was finished instead. */
+    }
+    Py_XDECREF(all);
+    Py_XDECREF(earlier);
+    Py_XDECREF(key);
+}
+
+/* A submitting call takes a pipeline, tensors, some lists with an item for each, and a stream. */
 typedef struct call {
     fo_py_pipeline *self;
     size_t *tensors, count;
-    void *values, *stream;
+    void *values[2], *stream;
+    fo_py_owner owner;
 } call;
 
-typedef struct form {
-    int (*enqueue)(const call *c, fo_report *report);
-    int (*to_value)(PyObject *, void *); /* NULL if there are no values. */
-    size_t value_size;
-    void (*check_loans)(const call *c); /* NULL unless the values name memory. It may raise. */
-} form;
+typedef struct list_form {
+    /* `tensor` is NULL for an unknown one, which the core refuses. False after raising. */
+    bool (*parse)(call *c, const fo_tensor *tensor, PyObject *item, void *out);
+    size_t size;
+    bool is_lent; /* The items name memory. */
+} list_form;
 
-static bool has_room(const call *c, size_t tensor, size_t array, uint64_t count,
-                     const fo_py_memory *memory)
+static bool parse_number(call *c, const fo_tensor *tensor, PyObject *item, void *out)
 {
-    if (tensor >= c->self->count) /* The core refuses it. */
-        return true;
-    const fo_tensor *known = &c->self->tensors[tensor];
-    return fo_py_has_room(memory, fo_array_nbytes(known, array, fo_min(count, known->count)), 1,
-                          c->self->device_is_ram);
+    (void)c, (void)tensor;
+    return fo_py_to_u64(item, out);
 }
 
-/* Turns the values from memory into the addresses that the core takes, in place. */
-static void check_memory(const call *c)
+static bool parse_step(call *c, const fo_tensor *tensor, PyObject *item, void *out)
 {
-    for (size_t i = 0; i < c->count; i++) {
-        fo_py_memory memory = ((fo_py_memory *)c->values)[i];
-        if (!has_room(c, c->tensors[i], FO_WEIGHT, UINT64_MAX, &memory))
-            return;
-        memcpy((uint64_t *)c->values + i, &memory.address, sizeof memory.address);
-    }
+    (void)c;
+    return !tensor || !tensor->rule || fo_py_parse_step(item, tensor->rule, out);
 }
 
-typedef struct piece {
-    uint64_t first, count;
-    fo_py_memory places[FO_ARRAY_COUNT];
-    bool is_given[FO_ARRAY_COUNT]; /* An empty tensor has address 0, as None has. */
-} piece;
-
-static int to_piece(PyObject *tuple, void *out)
+static bool parse_array(call *c, PyObject *item, uint64_t nbytes, uint64_t *address)
 {
-    piece *p = out;
-    if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != 2 + FO_ARRAY_COUNT) {
-        PyErr_SetString(PyExc_TypeError, "a piece is a tuple of first, count and six places");
-        return 0;
-    }
-    bool parsed = fo_py_to_u64(PyTuple_GetItem(tuple, 0), &p->first) &&
-                  fo_py_to_u64(PyTuple_GetItem(tuple, 1), &p->count);
-    for (Py_ssize_t i = 0; parsed && i < FO_ARRAY_COUNT; i++) {
-        PyObject *place = PyTuple_GetItem(tuple, 2 + i);
-        p->is_given[i] = place != Py_None;
-        parsed = fo_py_to_memory(place, &p->places[i]);
+    fo_py_memory memory;
+    if (!fo_py_parse_memory(item, &c->owner, &memory))
+        return false;
+    *address = memory.address;
+    return fo_py_has_room(&memory, nbytes, 1, c->self->device_is_ram);
+}
+
+static bool parse_address(call *c, const fo_tensor *tensor, PyObject *item, void *out)
+{
+    return !tensor || parse_array(c, item, fo_tensor_nbytes(tensor, FO_WEIGHT, tensor->count), out);
+}
+
+static bool parse_piece(call *c, const fo_tensor *tensor, PyObject *item, void *out)
+{
+    fo_piece *piece = out;
+    Py_ssize_t count = PyTuple_Check(item) ? PyTuple_Size(item) - 2 : 0;
+    if (count < 1 || count > FO_ARRAY_COUNT)
+        return PyErr_Format(PyExc_TypeError, "a piece is a tuple of first, count and places");
+    bool parsed = fo_py_to_u64(PyTuple_GetItem(item, 0), &piece->first) &&
+                  fo_py_to_u64(PyTuple_GetItem(item, 1), &piece->count);
+    for (Py_ssize_t i = 0; parsed && tensor && i < count; i++) {
+        PyObject *place = PyTuple_GetItem(item, 2 + i);
+        uint64_t nbytes = fo_tensor_nbytes(tensor, (size_t)i, fo_min(piece->count, tensor->count));
+        parsed = place == Py_None || parse_array(c, place, nbytes, &piece->addresses[i]);
     }
     return parsed;
 }
 
-static void check_piece(const call *c)
-{
-    const piece *p = c->values;
-    for (size_t i = 0; c->count && i < FO_ARRAY_COUNT; i++)
-        if (p->is_given[i] && !has_room(c, c->tensors[0], i, p->count, &p->places[i]))
-            return;
-}
+static const list_form numbers = {parse_number, sizeof(uint64_t), false};
+static const list_form steps = {parse_step, sizeof(fo_step), false};
+static const list_form addresses = {parse_address, sizeof(uint64_t), true};
+static const list_form pieces = {parse_piece, sizeof(fo_piece), true};
 
-static void lend(const call *c, PyObject *values)
+/* Fills in `*values`, and returns the items as a tuple. NULL after raising. */
+static PyObject *parse_list(call *c, const list_form *form, PyObject *list, void **values)
 {
-    for (size_t i = 0; i < c->count; i++) {
-        PyObject *key = PyLong_FromSize_t(c->tensors[i]);
-        PyObject *earlier = key ? Py_XNewRef(PyDict_GetItem(c->self->loans, key)) : NULL;
-        PyObject *memory = PyTuple_GetItem(values, (Py_ssize_t)i);
-        PyObject *all = key ? PyTuple_Pack(2, memory, earlier ? earlier : Py_None) : NULL;
-        if (!all || PyDict_SetItem(c->self->loans, key, all) < 0) {
-            WITHOUT_GIL((void)!fo_pipeline_wait(c->self->core, &c->tensors[i], 1, -1, NULL));
-            PyErr_Clear(); /* With no room to note the loan, the work was finished instead. */
-        }
-        Py_XDECREF(all);
-        Py_XDECREF(earlier);
-        Py_XDECREF(key);
+    PyObject *items = PySequence_Tuple(list);
+    if (!items)
+        return NULL;
+    *values = PyMem_Calloc(c->count + 1, form->size);
+    if (!*values)
+        PyErr_NoMemory();
+    else if ((size_t)PyTuple_Size(items) != c->count)
+        PyErr_Format(PyExc_ValueError, "%zd values for %zu tensors", PyTuple_Size(items), c->count);
+    bool parsed = *values && !PyErr_Occurred();
+    for (size_t i = 0; parsed && i < c->count; i++) {
+        size_t index = c->tensors[i];
+        parsed =
+            form->parse(c, index < c->self->count ? &c->self->tensors[index] : NULL,
+                        PyTuple_GetItem(items, (Py_ssize_t)i), (char *)*values + i * form->size);
     }
+    if (!parsed)
+        Py_CLEAR(items);
+    return items;
 }
 
-static void enqueue(const call *c, form how, PyObject *values)
+typedef int (*enqueuer)(const call *c, fo_report *report);
+
+static void enqueue(const call *c, enqueuer how, PyObject *lent)
 {
     fo_report report = {0};
-    int rc = how.enqueue(c, &report);
+    int rc = how(c, &report);
     while (rc == -EAGAIN && wait_for(c->self, c->tensors, c->count))
-        rc = how.enqueue(c, &report);
-    if (rc == 0 && how.check_loans)
-        lend(c, values);
+        rc = how(c, &report);
+    for (size_t i = 0; rc == 0 && lent && i < c->count; i++)
+        fo_py_lend(c->self, c->tensors[i], PyTuple_GetItem(lent, (Py_ssize_t)i));
     if (!PyErr_Occurred())
         fo_py_check(rc, &report);
 }
 
-static PyObject *submit(PyObject *args, form how)
+/* The forms are NULL for the lists that the call does not take. */
+static PyObject *submit(PyObject *args, enqueuer how, const list_form *first,
+                        const list_form *second)
 {
+    const list_form *forms[] = {first, second};
+    Py_ssize_t list_count = (first != NULL) + (second != NULL);
+    PyObject *given[5] = {NULL, NULL, Py_None, Py_None, Py_None};
     call c = {0};
-    PyObject *tensors = NULL;
-    PyObject *given = NULL;
-    if (!(how.to_value ? PyArg_ParseTuple(args, "O&OO|O&", fo_py_to_pipeline, &c.self, &tensors,
-                                          &given, fo_py_to_stream, &c.stream)
-                       : PyArg_ParseTuple(args, "O&O|O&", fo_py_to_pipeline, &c.self, &tensors,
-                                          fo_py_to_stream, &c.stream)))
+    if (!PyArg_UnpackTuple(args, "a pipeline's call", 2 + list_count, 3 + list_count, &given[0],
+                           &given[1], &given[2], &given[3], &given[4]) ||
+        !fo_py_to_pipeline(given[0], (void *)&c.self) ||
+        !fo_py_to_stream(given[2 + list_count], (void *)&c.stream))
         return NULL;
-    c.tensors = fo_py_to_array(tensors, sizeof(size_t), fo_py_to_index, &c.count);
-    PyObject *values = c.tensors && given ? PySequence_Tuple(given) : NULL;
-    size_t value_count = c.count;
-    if (values)
-        c.values = fo_py_to_array(values, how.value_size, how.to_value, &value_count);
-    if (!PyErr_Occurred() && value_count != c.count)
-        PyErr_Format(PyExc_ValueError, "%zu values for %zu tensors", value_count, c.count);
-    if (c.tensors && c.values && !PyErr_Occurred() && how.check_loans)
-        how.check_loans(&c);
-    if (c.tensors && !PyErr_Occurred())
-        enqueue(&c, how, values);
-    Py_XDECREF(values);
-    PyMem_Free(c.values);
+    c.tensors = fo_py_to_array(given[1], sizeof(size_t), fo_py_to_index, &c.count);
+    PyObject *items[2] = {NULL, NULL};
+    bool parsed = c.tensors != NULL;
+    for (size_t i = 0; parsed && i < 2 && forms[i]; i++) {
+        items[i] = parse_list(&c, forms[i], given[2 + i], &c.values[i]);
+        parsed = items[i] != NULL;
+    }
+    if (parsed)
+        enqueue(&c, how, first && first->is_lent ? items[0] : NULL);
+    for (size_t i = 0; i < 2; i++) {
+        Py_XDECREF(items[i]);
+        PyMem_Free(c.values[i]);
+    }
     PyMem_Free(c.tensors);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static int enqueue_fetch(const call *c, fo_report *report)
 {
-    return fo_pipeline_fetch(c->self->core, c->tensors, c->values, c->count, c->stream, report);
+    return fo_pipeline_fetch(c->self->core, c->tensors, c->values[0], c->count, c->stream, report);
 }
 
 static int enqueue_put_weight(const call *c, fo_report *report)
 {
-    return fo_pipeline_put_weight(c->self->core, c->tensors, c->values, c->count, c->stream,
+    return fo_pipeline_put_weight(c->self->core, c->tensors, c->values[0], c->count, c->stream,
                                   report);
 }
 
@@ -207,36 +227,20 @@ static size_t only_tensor(const call *c)
     return c->count == 1 ? c->tensors[0] : SIZE_MAX;
 }
 
-static fo_piece only_piece(const call *c)
-{
-    const piece *p = c->values;
-    const fo_py_memory *at = p->places;
-    return (fo_piece){p->first,      p->count,      at[0].address, at[1].address,
-                      at[2].address, at[3].address, at[4].address, at[5].address};
-}
-
 static int enqueue_check_out(const call *c, fo_report *report)
 {
-    fo_piece moved = only_piece(c);
-    return fo_pipeline_check_out(c->self->core, only_tensor(c), &moved, c->stream, report);
+    return fo_pipeline_check_out(c->self->core, only_tensor(c), c->values[0], c->stream, report);
 }
 
 static int enqueue_check_in(const call *c, fo_report *report)
 {
-    fo_piece moved = only_piece(c);
-    return fo_pipeline_check_in(c->self->core, only_tensor(c), &moved, c->stream, report);
+    return fo_pipeline_check_in(c->self->core, only_tensor(c), c->values[0], c->stream, report);
 }
 
 static int enqueue_put_grads(const call *c, fo_report *report)
 {
-    return fo_pipeline_put_grads(c->self->core, c->tensors, c->values, c->count, false, c->stream,
-                                 report);
-}
-
-static int enqueue_add_grads(const call *c, fo_report *report)
-{
-    return fo_pipeline_put_grads(c->self->core, c->tensors, c->values, c->count, true, c->stream,
-                                 report);
+    return fo_pipeline_put_grads(c->self->core, c->tensors, c->values[0], c->values[1], c->count,
+                                 c->stream, report);
 }
 
 static int enqueue_measure_grads(const call *c, fo_report *report)
@@ -251,12 +255,12 @@ static int enqueue_publish(const call *c, fo_report *report)
 
 static int enqueue_follow(const call *c, fo_report *report)
 {
-    return fo_pipeline_follow(c->self->core, c->tensors, c->values, c->count, report);
+    return fo_pipeline_follow(c->self->core, c->tensors, c->values[0], c->count, report);
 }
 
 static int enqueue_update(const call *c, fo_report *report)
 {
-    return fo_pipeline_update(c->self->core, c->tensors, c->values, c->count, c->stream, report);
+    return fo_pipeline_update(c->self->core, c->tensors, c->values[0], c->count, c->stream, report);
 }
 
 static int enqueue_read_ahead(const call *c, fo_report *report)
@@ -264,23 +268,22 @@ static int enqueue_read_ahead(const call *c, fo_report *report)
     return fo_pipeline_read_ahead(c->self->core, c->tensors, c->count, report);
 }
 
-#define SUBMITTER(name, to_value, value_type, check_loans)                                         \
+#define SUBMITTER(name, first, second)                                                             \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)                             \
     {                                                                                              \
-        return submit(args, (form){enqueue_##name, to_value, sizeof(value_type), check_loans});    \
+        return submit(args, enqueue_##name, first, second);                                        \
     }
 
-SUBMITTER(fetch, fo_py_to_memory, fo_py_memory, check_memory)
-SUBMITTER(put_weight, fo_py_to_memory, fo_py_memory, check_memory)
-SUBMITTER(check_out, to_piece, piece, check_piece)
-SUBMITTER(check_in, to_piece, piece, check_piece)
-SUBMITTER(put_grads, fo_py_to_memory, fo_py_memory, check_memory)
-SUBMITTER(add_grads, fo_py_to_memory, fo_py_memory, check_memory)
-SUBMITTER(measure_grads, NULL, char, NULL)
-SUBMITTER(publish, NULL, char, NULL)
-SUBMITTER(follow, fo_py_to_u64, uint64_t, NULL)
-SUBMITTER(update, fo_py_to_adam, fo_adam, NULL)
-SUBMITTER(read_ahead, NULL, char, NULL)
+SUBMITTER(fetch, &addresses, NULL)
+SUBMITTER(put_weight, &addresses, NULL)
+SUBMITTER(check_out, &pieces, NULL)
+SUBMITTER(check_in, &pieces, NULL)
+SUBMITTER(put_grads, &addresses, &numbers)
+SUBMITTER(measure_grads, NULL, NULL)
+SUBMITTER(publish, NULL, NULL)
+SUBMITTER(follow, &numbers, NULL)
+SUBMITTER(update, &steps, NULL)
+SUBMITTER(read_ahead, NULL, NULL)
 
 static PyObject *wait_tensors(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -308,11 +311,20 @@ static PyObject *is_busy(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *grad_sum_squares(PyObject *Py_UNUSED(module), PyObject *args)
 {
     fo_py_pipeline *self = NULL;
-    size_t tensor = 0;
-    if (!PyArg_ParseTuple(args, "O&O&", fo_py_to_pipeline, &self, fo_py_to_index, &tensor) ||
-        !wait_for(self, &tensor, 1))
+    PyObject *list = NULL;
+    if (!PyArg_ParseTuple(args, "O&O", fo_py_to_pipeline, &self, &list))
         return NULL;
-    return PyFloat_FromDouble(fo_pipeline_grad_sum_squares(self->core, tensor));
+    size_t count = 0;
+    size_t *tensors = fo_py_to_array(list, sizeof count, fo_py_to_index, &count);
+    PyObject *sums =
+        tensors && wait_for(self, tensors, count) ? PyList_New((Py_ssize_t)count) : NULL;
+    for (size_t i = 0; sums && i < count; i++) {
+        PyObject *sum = PyFloat_FromDouble(fo_pipeline_grad_sum_squares(self->core, tensors[i]));
+        if (!sum || PyList_SetItem(sums, (Py_ssize_t)i, sum) < 0)
+            Py_CLEAR(sums);
+    }
+    PyMem_Free(tensors);
+    return sums;
 }
 
 PyMethodDef fo_py_work_methods[] = {
@@ -321,7 +333,6 @@ PyMethodDef fo_py_work_methods[] = {
     {"check_out", check_out, METH_VARARGS, NULL},
     {"check_in", check_in, METH_VARARGS, NULL},
     {"put_grads", put_grads, METH_VARARGS, NULL},
-    {"add_grads", add_grads, METH_VARARGS, NULL},
     {"measure_grads", measure_grads, METH_VARARGS, NULL},
     {"publish", publish, METH_VARARGS, NULL},
     {"follow", follow, METH_VARARGS, NULL},

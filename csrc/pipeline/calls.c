@@ -19,12 +19,15 @@ static int check_index(const fo_pipeline *pipeline, size_t index, fo_report *rep
                    pipeline->track_count);
 }
 
-static bool has_homes_for(const fo_tensor *tensor, fo_action action)
+static bool has_arrays_for(const fo_tensor *tensor, fo_action action)
 {
-    if (action == FO_UPDATE)
-        return tensor->exp_avg.tier != FO_TIER_NONE;
-    bool needs_grad = action == FO_PUT_GRAD || action == FO_ADD_GRAD || action == FO_MEASURE_GRAD;
-    return !needs_grad || tensor->grad.tier != FO_TIER_NONE;
+    if (action != FO_UPDATE)
+        return (action != FO_PUT_GRAD && action != FO_MEASURE_GRAD) ||
+               fo_tensor_has(tensor, FO_GRAD);
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
+        if (fo_update_needs(tensor->dtype, tensor->rule, i) && !fo_tensor_has(tensor, i))
+            return false;
+    return tensor->rule != NULL;
 }
 
 static int admit(fo_pipeline *pipeline, fo_action action, const size_t *tensors, size_t count,
@@ -39,8 +42,9 @@ static int admit(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
         fo_track *track = &pipeline->tracks[tensors[i]];
         if (track->named_in_call == pipeline->call_count)
             rc = fo_fail(report, -EINVAL, "tensor %zu is named twice", tensors[i]);
-        else if (!has_homes_for(&track->tensor, action))
-            rc = fo_fail(report, -EINVAL, "tensor %zu is not trained", tensors[i]);
+        else if (!has_arrays_for(&track->tensor, action))
+            rc = fo_fail(report, -EINVAL, "tensor %zu is not trained, or lacks an array for that",
+                         tensors[i]);
         else if (track->submitted - track->retired == FO_OPS_PER_TENSOR)
             rc = fo_fail(report, -EAGAIN, "tensor %zu has too much work queued; wait", tensors[i]);
         track->named_in_call = pipeline->call_count;
@@ -59,44 +63,65 @@ static int record_fence(fo_pipeline *pipeline, fo_shared_fence **out, void *stre
     return rc;
 }
 
-/* `addresses` and `adams` are NULL for the actions that have none. */
-static int submit_locked(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
-                         const uint64_t *addresses, const fo_adam *adams, size_t count,
-                         void *stream, fo_report *report)
+/* The arguments of a call. Each list has an entry for each tensor, or is NULL if it has no use. */
+typedef struct call {
+    fo_action action;
+    const size_t *tensors;
+    size_t count;
+    const uint64_t *addresses, *counts;
+    const fo_step *steps;
+    void *stream;
+} call;
+
+static int make_order(fo_order *out, const fo_pipeline *pipeline, const call *c, size_t i,
+                      fo_report *report)
 {
-    fo_order order = {.action = action};
-    int rc = admit(pipeline, action, tensors, count, report);
-    for (size_t i = 0; rc == 0 && action != FO_MEASURE_GRAD && i < count; i++) {
-        if (action == FO_UPDATE && adams)
-            rc = fo_adam_coef_make(&order.coef, &adams[i], report);
-        else if (!addresses || (!addresses[i] && pipeline->tracks[tensors[i]].tensor.count))
-            rc = fo_fail(report, -EINVAL, "tensor %zu was given a null address or Adam step",
-                         tensors[i]);
+    const fo_tensor *tensor = &pipeline->tracks[c->tensors[i]].tensor;
+    *out = (fo_order){.action = c->action, .kernel = FO_KERNEL_MEASURE};
+    if (c->action == FO_MEASURE_GRAD)
+        return 0;
+    if (c->steps) {
+        out->kernel = fo_rule_kernel(tensor->rule);
+        return fo_coef_make(&out->coef, tensor->rule, &c->steps[i], report);
     }
-    if (rc < 0 || count == 0)
+    if (!c->addresses || (!c->addresses[i] && tensor->count) ||
+        (c->action == FO_PUT_GRAD && !c->counts))
+        return fo_fail(report, -EINVAL, "tensor %zu was given a null address, count or step",
+                       c->tensors[i]);
+    out->address = c->addresses[i];
+    if (c->counts)
+        out->kernel = fo_sum_kernel(tensor->dtype, c->counts[i]);
+    if (out->kernel >= FO_KERNEL_START_CARRY && !fo_tensor_has(tensor, FO_CARRY))
+        return fo_fail(report, -EINVAL, "tensor %zu needs a carry to sum more than %u gradients",
+                       c->tensors[i], (unsigned)fo_plain_sum_limit(tensor->dtype));
+    return 0;
+}
+
+static int submit_locked(fo_pipeline *pipeline, const call *c, fo_report *report)
+{
+    fo_order order;
+    int rc = admit(pipeline, c->action, c->tensors, c->count, report);
+    for (size_t i = 0; rc == 0 && i < c->count; i++)
+        rc = make_order(&order, pipeline, c, i, report);
+    if (rc < 0 || c->count == 0)
         return rc;
 
     fo_shared_fence *fence = NULL;
-    rc = record_fence(pipeline, &fence, stream, report);
+    rc = record_fence(pipeline, &fence, c->stream, report);
     if (rc < 0)
         return rc;
-    for (size_t i = 0; i < count; i++) {
-        if (addresses)
-            order.address = addresses[i];
-        if (adams)
-            fo_adam_coef_make(&order.coef, &adams[i], NULL);
-        fo_schedule(pipeline, &pipeline->tracks[tensors[i]], order, fence, SIZE_MAX);
+    for (size_t i = 0; i < c->count; i++) {
+        make_order(&order, pipeline, c, i, NULL);
+        fo_schedule(pipeline, &pipeline->tracks[c->tensors[i]], order, fence, SIZE_MAX);
     }
     fo_dispatch(pipeline);
     return 0;
 }
 
-static int submit(fo_pipeline *pipeline, fo_action action, const size_t *tensors,
-                  const uint64_t *addresses, const fo_adam *adams, size_t count, void *stream,
-                  fo_report *report)
+static int submit(fo_pipeline *pipeline, call c, fo_report *report)
 {
     pthread_mutex_lock(&pipeline->lock);
-    int rc = submit_locked(pipeline, action, tensors, addresses, adams, count, stream, report);
+    int rc = submit_locked(pipeline, &c, report);
     pthread_mutex_unlock(&pipeline->lock);
     return rc;
 }
@@ -104,13 +129,17 @@ static int submit(fo_pipeline *pipeline, fo_action action, const size_t *tensors
 int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
                       size_t count, void *stream, fo_report *report)
 {
-    return submit(pipeline, FO_FETCH, tensors, addresses, NULL, count, stream, report);
+    return submit(pipeline,
+                  (call){FO_FETCH, tensors, count, .addresses = addresses, .stream = stream},
+                  report);
 }
 
 int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
                            size_t count, void *stream, fo_report *report)
 {
-    return submit(pipeline, FO_PUT_WEIGHT, tensors, addresses, NULL, count, stream, report);
+    return submit(pipeline,
+                  (call){FO_PUT_WEIGHT, tensors, count, .addresses = addresses, .stream = stream},
+                  report);
 }
 
 static int move_piece_locked(fo_pipeline *pipeline, fo_action action, size_t tensor,
@@ -156,34 +185,24 @@ int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *p
     return move_piece(pipeline, FO_CHECK_IN, tensor, piece, stream, report);
 }
 
-int fo_pipeline_put_grad(fo_pipeline *pipeline, size_t tensor, uint64_t address, bool accumulate,
-                         void *stream, fo_report *report)
-{
-    return fo_pipeline_put_grads(pipeline, &tensor, &address, 1, accumulate, stream, report);
-}
-
-int fo_pipeline_measure_grad(fo_pipeline *pipeline, size_t tensor, void *stream, fo_report *report)
-{
-    return fo_pipeline_measure_grads(pipeline, &tensor, 1, stream, report);
-}
-
 int fo_pipeline_put_grads(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
-                          size_t count, bool accumulate, void *stream, fo_report *report)
+                          const uint64_t *counts, size_t count, void *stream, fo_report *report)
 {
-    return submit(pipeline, accumulate ? FO_ADD_GRAD : FO_PUT_GRAD, tensors, addresses, NULL, count,
-                  stream, report);
+    return submit(pipeline,
+                  (call){FO_PUT_GRAD, tensors, count, addresses, counts, .stream = stream}, report);
 }
 
 int fo_pipeline_measure_grads(fo_pipeline *pipeline, const size_t *tensors, size_t count,
                               void *stream, fo_report *report)
 {
-    return submit(pipeline, FO_MEASURE_GRAD, tensors, NULL, NULL, count, stream, report);
+    return submit(pipeline, (call){FO_MEASURE_GRAD, tensors, count, .stream = stream}, report);
 }
 
-int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors, const fo_adam *adams,
+int fo_pipeline_update(fo_pipeline *pipeline, const size_t *tensors, const fo_step *steps,
                        size_t count, void *stream, fo_report *report)
 {
-    return submit(pipeline, FO_UPDATE, tensors, NULL, adams, count, stream, report);
+    return submit(pipeline, (call){FO_UPDATE, tensors, count, .steps = steps, .stream = stream},
+                  report);
 }
 
 int fo_pipeline_read_ahead(fo_pipeline *pipeline, const size_t *tensors, size_t count,

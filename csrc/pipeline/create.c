@@ -1,4 +1,4 @@
-/* Checking a pipeline's options and homes, and allocating all it will need, so that a step
+/* Checking a pipeline's options and places, and allocating all it will need, so that a step
  * allocates nothing. */
 #include <errno.h>
 #include <time.h>
@@ -9,32 +9,34 @@
 
 #define MAX_COUNT (UINT64_C(1) << 48)
 
-static bool home_is_valid(fo_home home, uint64_t nbytes, const fo_swap *swap)
+static bool place_is_valid(fo_place place, uint64_t nbytes, const fo_swap *swap)
 {
-    if (home.tier != FO_TIER_SWAP)
-        return (unsigned)home.tier < FO_TIER_SWAP &&
-               (home.tier == FO_TIER_NONE || home.address || !nbytes);
-    swap = home.swap ? home.swap : swap;
+    if (place.tier != FO_TIER_SWAP)
+        return (unsigned)place.tier < FO_TIER_SWAP &&
+               (place.tier == FO_TIER_NONE || place.address || !nbytes);
+    swap = place.swap ? place.swap : swap;
     return swap && fo_space_check_range(fo_swap_space(swap), NULL, fo_round_up(nbytes, FO_IO_ALIGN),
-                                        home.address, NULL) == 0;
+                                        place.address, NULL) == 0;
 }
 
 static const char *fault_of(const fo_tensor *t, const fo_swap *swap)
 {
     if ((unsigned)t->dtype > FO_BYTES || t->count > MAX_COUNT)
         return "its dtype or count is out of range";
-    const fo_home homes[] = {t->weight, t->low, t->exp_avg, t->exp_avg_sq, t->grad, t->scales};
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
-        if (!home_is_valid(homes[i], fo_array_nbytes(t, i, t->count), swap))
-            return "a home is null, or is misaligned or out of range in swap";
-    bool has_grad = t->grad.tier != FO_TIER_NONE;
-    bool has_state = t->exp_avg.tier != FO_TIER_NONE;
-    if (t->weight.tier == FO_TIER_NONE || (has_grad && t->dtype == FO_BYTES))
-        return "it needs a weight, and a floating-point one if it has a gradient";
-    if ((has_state ? !has_grad : t->scales.tier != FO_TIER_NONE) ||
-        has_state != (t->exp_avg_sq.tier != FO_TIER_NONE) ||
-        (has_state && t->dtype != FO_FP32) != (t->low.tier != FO_TIER_NONE))
-        return "optimizer state is a gradient, both moments and, for 16 bits only, the low half";
+    if (t->rule && !fo_rule_is_known(t->rule))
+        return "its rule is not one from fo_rule_named()";
+    if (!fo_tensor_has(t, FO_WEIGHT) ||
+        (t->dtype == FO_BYTES && (t->rule || fo_tensor_has(t, FO_GRAD))))
+        return "it needs a weight, and a floating-point one if it has a gradient or a rule";
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
+        bool may_have = fo_tensor_nbytes(t, i, 1) > 0;
+        if (fo_tensor_has(t, i) && !may_have)
+            return "only 16 bits have a low half or a carry, and only a rule has state";
+        if (i > FO_STATE && may_have && fo_tensor_has(t, i) != fo_tensor_has(t, FO_STATE))
+            return "a rule's state is given whole or not at all";
+        if (!place_is_valid(t->places[i], fo_tensor_nbytes(t, i, t->count), swap))
+            return "a place is null, or is misaligned or out of range in swap";
+    }
     return NULL;
 }
 
@@ -97,7 +99,7 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
                                          .first_chunk = swapped_chunk_count,
                                          .pipeline = pipeline};
         chunks += fo_tensor_chunk_count(tensor);
-        if (tensor->weight.tier == FO_TIER_SWAP)
+        if (tensor->places[FO_WEIGHT].tier == FO_TIER_SWAP)
             swapped_chunk_count += fo_tensor_chunk_count(tensor);
     }
     for (size_t i = 0; i < pipeline->buffer_count; i++) {
@@ -116,16 +118,16 @@ static size_t largest_swapped_chunk(const fo_pipeline_options *options)
     size_t nbytes = 0;
     for (size_t i = 0; i < options->tensor_count; i++) {
         const fo_tensor *t = &options->tensors[i];
-        if (t->weight.tier == FO_TIER_SWAP)
+        if (t->places[FO_WEIGHT].tier == FO_TIER_SWAP)
             nbytes =
-                fo_max(nbytes, fo_array_nbytes(t, FO_WEIGHT, fo_min(t->count, FO_CHUNK_COUNT)));
+                fo_max(nbytes, fo_tensor_nbytes(t, FO_WEIGHT, fo_min(t->count, FO_CHUNK_COUNT)));
     }
     return fo_round_up(nbytes, FO_IO_ALIGN);
 }
 
 int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo_report *report)
 {
-    const fo_kernels *kernels = NULL;
+    const fo_kernel *kernels = NULL;
     int rc = check_options(options, report);
     if (rc == 0)
         rc = fo_kernels_select(&kernels, options->isa, report);
@@ -169,14 +171,15 @@ static const char *fault_of_move(const fo_pipeline *pipeline, const fo_tensor *f
     if (to->dtype != from->dtype || to->count != from->count)
         return "its dtype and count must stay";
     if (pipeline->services.commons &&
-        (to->weight.tier != from->weight.tier || to->weight.address != from->weight.address ||
-         to->weight.swap != from->weight.swap))
+        (to->places[FO_WEIGHT].tier != from->places[FO_WEIGHT].tier ||
+         to->places[FO_WEIGHT].address != from->places[FO_WEIGHT].address ||
+         to->places[FO_WEIGHT].swap != from->places[FO_WEIGHT].swap))
         return "its weight is shared";
     return fault_of(to, pipeline->services.swap);
 }
 
-int fo_pipeline_rehome(fo_pipeline *pipeline, size_t tensor, const fo_tensor *homes,
-                       fo_report *report)
+int fo_pipeline_relocate(fo_pipeline *pipeline, size_t tensor, const fo_tensor *moved,
+                         fo_report *report)
 {
     if (tensor >= pipeline->track_count)
         return fo_fail(report, -EINVAL, "there is no tensor %zu: the pipeline has %zu", tensor,
@@ -184,13 +187,13 @@ int fo_pipeline_rehome(fo_pipeline *pipeline, size_t tensor, const fo_tensor *ho
     fo_track *track = &pipeline->tracks[tensor];
     int rc = 0;
     pthread_mutex_lock(&pipeline->lock);
-    const char *fault = fault_of_move(pipeline, &track->tensor, homes);
+    const char *fault = fault_of_move(pipeline, &track->tensor, moved);
     if (fault) {
         rc = fo_fail(report, -EINVAL, "tensor %zu cannot move: %s", tensor, fault);
     } else if (track->retired != track->submitted) {
         rc = fo_fail(report, -EBUSY, "tensor %zu has work in flight; wait for it", tensor);
     } else {
-        track->tensor = *homes;
+        track->tensor = *moved;
         fo_drop_read_ahead(pipeline);
         fo_dispatch(pipeline);
     }

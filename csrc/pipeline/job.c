@@ -3,9 +3,9 @@
 #include "base/report.h"
 #include "memory/workers.h"
 
-static fo_swap *swap_of(const fo_job *job, fo_home home)
+static fo_swap *swap_of(const fo_job *job, fo_place place)
 {
-    return home.swap ? home.swap : job->services->swap;
+    return place.swap ? place.swap : job->services->swap;
 }
 
 static size_t padded_nbytes(const fo_operand *operand)
@@ -21,25 +21,25 @@ static fo_span begin_span(const fo_job *job, fo_activity activity)
 static void submit_transfer(fo_job *job, fo_operand *operand, bool store, fo_request request)
 {
     fo_services *services = job->services;
-    fo_home home = store ? operand->to : operand->from;
-    if (home.tier == FO_TIER_SWAP) {
+    fo_place place = store ? operand->to : operand->from;
+    if (place.tier == FO_TIER_SWAP) {
         operand->swap = (fo_swap_request){.request = request,
                                           .write = store,
                                           .buffer = operand->buffer,
                                           .nbytes = padded_nbytes(operand),
-                                          .offset = home.address};
+                                          .offset = place.address};
         if (store)
-            fo_swap_seal(swap_of(job, home), operand->buffer, operand->swap.nbytes, home.address);
+            fo_swap_seal(swap_of(job, place), operand->buffer, operand->swap.nbytes, place.address);
         services->swapped_nbytes[store] += operand->swap.nbytes;
         operand->span = begin_span(job, store ? FO_SPAN_SWAP_WRITE : FO_SPAN_SWAP_READ);
-        fo_swap_submit(swap_of(job, home), &operand->swap);
+        fo_swap_submit(swap_of(job, place), &operand->swap);
         return;
     }
     fo_direction direction = store ? FO_H2D : FO_D2H;
     /* The arrays of a piece may be neighbours by chance. */
     bool may_merge = !operand->staged && !fo_order_only_moves(job->order);
     operand->copy = (fo_copy){.request = request,
-                              .address = home.address,
+                              .address = place.address,
                               .host = operand->buffer,
                               .nbytes = operand->nbytes,
                               .fence = job->order->fence,
@@ -102,35 +102,19 @@ static void stored(void *operand, int rc, const char *error)
 
 static void compute(fo_job *job)
 {
-    const fo_kernels *kernels = job->services->kernels;
-    const fo_operand *arrays = job->operands;
-    fo_dtype dtype = job->order->tensor->dtype;
-    fo_span span =
-        begin_span(job, job->order->action == FO_UPDATE ? FO_SPAN_ADAM : FO_SPAN_GRADIENT);
-    switch (job->order->action) {
-    case FO_PUT_GRAD:
-    case FO_ADD_GRAD:
-    case FO_MEASURE_GRAD:
-        job->sum_squares = kernels->accumulate(dtype, arrays[FO_GRAD].buffer,
-                                               arrays[FO_ADDEND].buffer, job->count);
-        break;
-    case FO_UPDATE:
-        kernels->adam(job->order->coef,
-                      (fo_adam_span){.dtype = dtype,
-                                     .count = job->count,
-                                     .weight = arrays[FO_WEIGHT].buffer,
-                                     .low = (void *)arrays[FO_LOW].buffer,
-                                     .exp_avg = (void *)arrays[FO_EXP_AVG].buffer,
-                                     .exp_avg_sq = (void *)arrays[FO_EXP_AVG_SQ].buffer,
-                                     .grad = arrays[FO_GRAD].buffer,
-                                     .exp_avg_8bit = (void *)arrays[FO_EXP_AVG].buffer,
-                                     .exp_avg_sq_8bit = (void *)arrays[FO_EXP_AVG_SQ].buffer,
-                                     .scales = (void *)arrays[FO_SCALES].buffer,
-                                     .first_index = job->chunk * FO_CHUNK_COUNT});
-        break;
-    default:
+    const fo_order *order = job->order;
+    if (fo_order_only_moves(order) || order->action == FO_READ_AHEAD)
         return;
-    }
+    fo_task task = {.count = job->count,
+                    .first_index = job->chunk * FO_CHUNK_COUNT,
+                    .dtype = order->tensor->dtype,
+                    .coef = order->coef};
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
+        task.arrays[i] = job->operands[i].buffer;
+    /* A copy has already put a new gradient in its buffer. */
+    unsigned kernel = order->kernel == FO_KERNEL_REPLACE ? FO_KERNEL_MEASURE : order->kernel;
+    fo_span span = begin_span(job, order->action == FO_UPDATE ? FO_SPAN_UPDATE : FO_SPAN_GRADIENT);
+    job->sum_squares = job->services->kernels[kernel](task);
     fo_timeline_end(job->services->timeline, span);
 }
 
@@ -149,14 +133,15 @@ static void compute_and_store(void *context, int rc, const char *error)
 static int node_of(const fo_job *job)
 {
     const fo_tensor *tensor = job->order->tensor;
-    fo_home home = job->order->action == FO_UPDATE ? tensor->exp_avg : tensor->grad;
-    return home.tier == FO_TIER_HOST ? home.node : FO_ANY_NODE;
+    bool uses_state = job->order->action == FO_UPDATE && fo_tensor_has(tensor, FO_STATE);
+    fo_place place = tensor->places[uses_state ? FO_STATE : FO_GRAD];
+    return place.tier == FO_TIER_HOST ? place.node : FO_ANY_NODE;
 }
 
 /* `may_finish` is false under the scheduler's lock, which the end of a job takes. */
 static void after_loading(fo_job *job, bool may_finish)
 {
-    /* A mere move must not queue behind Adam for a worker that it has little use for. */
+    /* A mere move must not queue behind an update for a worker that it has little use for. */
     if (fo_order_only_moves(job->order)) {
         verify_loads(job);
         if (job->loan.must_fill && job->rc == 0)

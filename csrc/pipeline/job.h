@@ -5,8 +5,8 @@
 
 #include <stdatomic.h>
 
-#include "adam/kernels.h"
 #include "device/device.h"
+#include "kernels/kernels.h"
 #include "pipeline/commons.h"
 #include "pipeline/timeline.h"
 #include "swap/swap.h"
@@ -17,7 +17,6 @@ typedef enum fo_action {
     FO_CHECK_OUT,
     FO_CHECK_IN,
     FO_PUT_GRAD,
-    FO_ADD_GRAD,
     FO_MEASURE_GRAD,
     FO_READ_AHEAD,
     FO_UPDATE,
@@ -34,7 +33,8 @@ typedef struct fo_order {
     fo_piece piece;        /* The elements concerned: all, unless they are checked out or in. */
     uint64_t version;      /* Of a shared weight, once this is done. */
     uint64_t first_chunk;  /* Of a swapped weight, as the commons number them. */
-    fo_adam_coef coef;     /* For an update. */
+    unsigned kernel;       /* For a gradient or an update. */
+    fo_coef coef;          /* For an update. */
     const fo_fence *fence; /* Before which device memory must not be touched. */
 } fo_order;
 
@@ -44,27 +44,15 @@ typedef struct fo_services {
     fo_device *device;
     fo_swap *swap;
     fo_commons *commons; /* NULL unless weights are shared. */
-    const fo_kernels *kernels;
+    const fo_kernel *kernels;
     fo_timeline *timeline;
     _Atomic uint64_t copied_nbytes[2];  /* By fo_direction. */
     _Atomic uint64_t swapped_nbytes[2]; /* Read, written. */
 } fo_services;
 
-/* An incoming gradient takes the weight's place, which no gradient job needs. */
-enum {
-    FO_WEIGHT,
-    FO_LOW,
-    FO_EXP_AVG,
-    FO_EXP_AVG_SQ,
-    FO_GRAD,
-    FO_SCALES,
-    FO_ARRAY_COUNT,
-    FO_ADDEND = 0
-};
-
 /* One array of a job. `from` and `to` are FO_TIER_NONE where there is nothing to move. */
 typedef struct fo_operand {
-    fo_home from, to;
+    fo_place from, to;
     char *buffer;
     size_t nbytes;
     bool staged;
@@ -97,7 +85,8 @@ typedef struct fo_job {
     fo_report failure;
 } fo_job;
 
-uint64_t fo_array_nbytes(const fo_tensor *tensor, size_t array, uint64_t count);
+uint64_t fo_tensor_nbytes(const fo_tensor *tensor, size_t array, uint64_t count);
+bool fo_tensor_has(const fo_tensor *tensor, size_t array);
 size_t fo_tensor_chunk_count(const fo_tensor *tensor); /* At least 1. */
 bool fo_tensor_has_swapped_state(const fo_tensor *tensor);
 size_t fo_order_job_count(const fo_order *order);

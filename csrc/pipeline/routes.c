@@ -1,20 +1,33 @@
 /* Where each array of a job comes from, waits and goes. */
 #include "pipeline/job.h"
 
-/* A staging buffer's size, and where each array starts in it, in bytes per element. An fp32 weight
- * runs on into the place of the low half, and scales use room that an 8-bit moment leaves. */
-#define STAGING_SIZE 16
-static const size_t staging_offsets[FO_ARRAY_COUNT] = {0, 2, 4, 8, 12, 6};
-
-/* Rounded so that every array in a buffer is aligned for I/O. */
-static size_t staged_count(uint64_t count)
+/* Where `array` starts in a staging buffer. Each is aligned for I/O. */
+static size_t staging_offset(fo_dtype dtype, const fo_rule *rule, uint64_t count, size_t array)
 {
-    return fo_round_up(fo_min(fo_max(count, 1), FO_CHUNK_COUNT), FO_IO_ALIGN / 2);
+    size_t staged_count = fo_round_up(fo_min(fo_max(count, 1), FO_CHUNK_COUNT), FO_IO_ALIGN / 2);
+    size_t offset = 0;
+    for (size_t i = 0; i < array; i++)
+        offset += fo_round_up(fo_array_nbytes(dtype, rule, i, staged_count), FO_IO_ALIGN);
+    return offset;
 }
 
 size_t fo_staging_nbytes(uint64_t count)
 {
-    return staged_count(count) * STAGING_SIZE;
+    size_t nbytes = 0;
+    for (size_t i = 0; fo_rule_at(i); i++)
+        for (fo_dtype dtype = FO_FP32; dtype < FO_BYTES; dtype++)
+            nbytes = fo_max(nbytes, staging_offset(dtype, fo_rule_at(i), count, FO_ARRAY_COUNT));
+    return nbytes;
+}
+
+uint64_t fo_tensor_nbytes(const fo_tensor *tensor, size_t array, uint64_t count)
+{
+    return fo_array_nbytes(tensor->dtype, tensor->rule, array, count);
+}
+
+bool fo_tensor_has(const fo_tensor *tensor, size_t array)
+{
+    return tensor->places[array].tier != FO_TIER_NONE;
 }
 
 size_t fo_tensor_chunk_count(const fo_tensor *tensor)
@@ -22,84 +35,97 @@ size_t fo_tensor_chunk_count(const fo_tensor *tensor)
     return fo_max(fo_div_up(tensor->count, FO_CHUNK_COUNT), 1);
 }
 
+/* Only an update changes these arrays, so they can be read long before it. */
+static bool is_swapped_state(const fo_tensor *tensor, size_t array)
+{
+    return (array == FO_LOW || array >= FO_STATE) && tensor->places[array].tier == FO_TIER_SWAP;
+}
+
 bool fo_tensor_has_swapped_state(const fo_tensor *tensor)
 {
-    return tensor->low.tier == FO_TIER_SWAP || tensor->exp_avg.tier == FO_TIER_SWAP ||
-           tensor->exp_avg_sq.tier == FO_TIER_SWAP || tensor->scales.tier == FO_TIER_SWAP;
+    for (size_t i = 0; tensor->rule && i < FO_ARRAY_COUNT; i++)
+        if (is_swapped_state(tensor, i))
+            return true;
+    return false;
 }
 
 typedef struct route {
-    fo_home from, to;
+    fo_place from, to;
 } route;
 
 typedef struct routes {
     route of[FO_ARRAY_COUNT];
 } routes;
 
-static route round_trip(fo_home home)
+static route round_trip(fo_place place)
 {
-    return (route){home, home};
-}
-
-static route if_swapped(fo_home home)
-{
-    return home.tier == FO_TIER_SWAP ? (route){.from = home} : (route){0};
+    return (route){place, place};
 }
 
 static routes routes_of_piece(const fo_order *order)
 {
     const fo_tensor *t = order->tensor;
     const fo_piece *p = &order->piece;
-    const fo_home homes[] = {t->weight, t->low, t->exp_avg, t->exp_avg_sq, t->grad, t->scales};
-    const uint64_t places[] = {p->weight, p->low, p->exp_avg, p->exp_avg_sq, p->grad, p->scales};
+    const fo_place *own = t->places;
+    const uint64_t *places = p->addresses;
     routes all = {0};
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
-        /* Where element 0 would be, as for every other home. */
-        fo_home place = {.tier = FO_TIER_DEVICE,
-                         .address = places[i] - fo_array_nbytes(t, i, p->first)};
+        /* Where element 0 would be, as for every other place. */
+        fo_place place = {.tier = FO_TIER_DEVICE,
+                          .address = places[i] - fo_tensor_nbytes(t, i, p->first)};
         if (places[i])
             all.of[i] =
-                order->action == FO_CHECK_OUT ? (route){homes[i], place} : (route){place, homes[i]};
+                order->action == FO_CHECK_OUT ? (route){own[i], place} : (route){place, own[i]};
     }
+    return all;
+}
+
+static routes routes_of_sum(const fo_order *order, fo_place incoming)
+{
+    const fo_place *places = order->tensor->places;
+    if (order->kernel == FO_KERNEL_REPLACE)
+        return (routes){{[FO_GRAD] = {incoming, places[FO_GRAD]}}};
+    routes all = {{[FO_ADDEND] = {.from = incoming}, [FO_GRAD] = round_trip(places[FO_GRAD])}};
+    if (order->kernel != FO_KERNEL_ADD)
+        all.of[FO_CARRY].to = places[FO_CARRY];
+    if (order->kernel == FO_KERNEL_CARRY)
+        all.of[FO_CARRY].from = places[FO_CARRY];
     return all;
 }
 
 /* Every kind of work is this table and a kernel. */
 static routes routes_of(const fo_order *order)
 {
-    const fo_tensor *t = order->tensor;
-    const fo_home device = {.tier = FO_TIER_DEVICE, .address = order->address};
+    const fo_place *places = order->tensor->places;
+    const fo_place device = {.tier = FO_TIER_DEVICE, .address = order->address};
+    routes all = {0};
     switch (order->action) {
     case FO_FETCH:
-        return (routes){{[FO_WEIGHT] = {t->weight, device}}};
+        return (routes){{[FO_WEIGHT] = {places[FO_WEIGHT], device}}};
     case FO_PUT_WEIGHT:
-        return (routes){{[FO_WEIGHT] = {device, t->weight}}};
+        return (routes){{[FO_WEIGHT] = {device, places[FO_WEIGHT]}}};
     case FO_CHECK_OUT:
     case FO_CHECK_IN:
         return routes_of_piece(order);
     case FO_PUT_GRAD:
-        return (routes){{[FO_GRAD] = {device, t->grad}}};
-    case FO_ADD_GRAD:
-        return (routes){{[FO_ADDEND] = {.from = device}, [FO_GRAD] = round_trip(t->grad)}};
+        return routes_of_sum(order, device);
     case FO_MEASURE_GRAD:
-        return (routes){{[FO_GRAD] = {.from = t->grad}}};
+        return (routes){{[FO_GRAD] = {.from = places[FO_GRAD]}}};
     case FO_READ_AHEAD:
-        return (routes){{[FO_LOW] = if_swapped(t->low),
-                         [FO_EXP_AVG] = if_swapped(t->exp_avg),
-                         [FO_EXP_AVG_SQ] = if_swapped(t->exp_avg_sq),
-                         [FO_SCALES] = if_swapped(t->scales)}};
+        for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
+            if (is_swapped_state(order->tensor, i))
+                all.of[i].from = places[i];
+        break;
+    case FO_UPDATE:
+        for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
+            if (i != FO_CARRY)
+                all.of[i] = i == FO_GRAD ? (route){.from = places[i]} : round_trip(places[i]);
+        break;
     case FO_PUBLISH:
     case FO_FOLLOW:
-        return (routes){0};
-    case FO_UPDATE:
         break;
     }
-    return (routes){{round_trip(t->weight),
-                     round_trip(t->low),
-                     round_trip(t->exp_avg),
-                     round_trip(t->exp_avg_sq),
-                     {.from = t->grad},
-                     round_trip(t->scales)}};
+    return all;
 }
 
 static bool touches(route path, fo_tier tier)
@@ -109,7 +135,8 @@ static bool touches(route path, fo_tier tier)
 
 static bool is_staged(route path)
 {
-    return path.from.tier != FO_TIER_NONE && !touches(path, FO_TIER_HOST);
+    return (touches(path, FO_TIER_DEVICE) || touches(path, FO_TIER_SWAP)) &&
+           !touches(path, FO_TIER_HOST);
 }
 
 bool fo_order_needs_staging(const fo_order *order)
@@ -164,17 +191,6 @@ size_t fo_order_job_count(const fo_order *order)
     return is_one_job(order) ? 1 : fo_max(fo_div_up(order->piece.count, FO_CHUNK_COUNT), 1);
 }
 
-uint64_t fo_array_nbytes(const fo_tensor *tensor, size_t array, uint64_t count)
-{
-    if (array == FO_LOW)
-        return count * sizeof(int16_t);
-    if (array == FO_EXP_AVG || array == FO_EXP_AVG_SQ)
-        return tensor->scales.tier == FO_TIER_NONE ? count * sizeof(float) : count;
-    if (array == FO_SCALES)
-        return fo_div_up(count, FO_SCALE_COUNT) * sizeof(uint32_t);
-    return count * fo_dtype_size(tensor->dtype);
-}
-
 void fo_job_lay_out(fo_job *job)
 {
     const fo_tensor *tensor = job->order->tensor;
@@ -184,21 +200,22 @@ void fo_job_lay_out(fo_job *job)
     routes all = routes_of(job->order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
         route path = all.of[i];
-        path.from.address += fo_array_nbytes(tensor, i, start);
-        path.to.address += fo_array_nbytes(tensor, i, start);
+        path.from.address += fo_tensor_nbytes(tensor, i, start);
+        path.to.address += fo_tensor_nbytes(tensor, i, start);
         fo_operand *operand = &job->operands[i];
         *operand = (fo_operand){.from = path.from,
                                 .to = path.to,
-                                .nbytes = fo_array_nbytes(tensor, i, job->count),
+                                .nbytes = fo_tensor_nbytes(tensor, i, job->count),
                                 .staged = is_staged(path),
                                 .job = job};
         if (operand->staged)
-            operand->buffer = job->staging + staged_count(tensor->count) * staging_offsets[i];
+            operand->buffer =
+                job->staging + staging_offset(tensor->dtype, tensor->rule, tensor->count, i);
         else if (path.from.tier == FO_TIER_HOST)
             operand->buffer = fo_pointer(path.from.address);
         else if (path.to.tier == FO_TIER_HOST)
             operand->buffer = fo_pointer(path.to.address);
-        if (job->read_ahead && i != FO_WEIGHT && i != FO_GRAD && path.from.tier == FO_TIER_SWAP)
+        if (job->read_ahead && is_swapped_state(tensor, i))
             operand->from.tier = FO_TIER_NONE;
     }
 }

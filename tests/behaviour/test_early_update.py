@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastoffload
-from fastoffload._optim import device_update
 from fastoffload._planning.layout import Array
 from support import (
     PLACEMENTS,
@@ -36,10 +35,7 @@ EARLY = {"update_in_backward": True}
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_it_is_torchs_adam_and_no_gradient_has_a_home(
-    device, tmp_path, monkeypatch, placement, reentrant
-):
-    monkeypatch.setitem(device_update.LEAST_COUNT, device.type, 1000)
+def test_it_is_torchs_adam_and_no_gradient_has_a_home(device, tmp_path, placement, reentrant):
     source, data = Net(reentrant=reentrant), batches(4, device)
     reference, usual = stock(source, device), offload(source, device, tmp_path, "ram")
     early = offload(source, device, tmp_path, placement, **EARLY)

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 import fastoffload
-from fastoffload._optim import device_update
 from fastoffload._store import masters
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, offload, train
 from support.launch import launch
@@ -57,8 +56,7 @@ def pruned(expected, model):
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @each_dtype
-def test_edits_between_steps_match_plain_torch(dtype, placement, device, tmp_path, monkeypatch):
-    monkeypatch.setitem(device_update.LEAST_COUNT, device.type, 1000)
+def test_edits_between_steps_match_plain_torch(dtype, placement, device, tmp_path):
     plain = PlainMixedPrecision(Net(), dtype, device)
     model, optimizer = offload(
         Net(), device, tmp_path, placement, dtype=dtype, initial_loss_scale=SCALE

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "adam/kernels.h"
 #include "base/util.h"
+#include "kernels/kernels.h"
 #include "support/check.h"
 #include "support/machine.h"
 #include "support/numbers.h"

@@ -181,9 +181,8 @@ static void test_the_pipeline_names_the_tensor_whichever_array_is_damaged(void)
     for (int turn = 0; turn < 2 * ARRAY_COUNT + 1; turn++) {
         rig *r = rig_create(
             (rig_options){.specs = specs, .count = 2, .buffer_count = 2, .names = names});
-        const fo_tensor *t = &r->tensors[1].homes;
-        const fo_home homes[] = {t->weight, t->low, t->exp_avg, t->exp_avg_sq, t->grad};
-        ((uint8_t *)fo_swap_view(r->parts.swap))[homes[turn % ARRAY_COUNT].address + 9999] ^= 4;
+        uint64_t address = rig_place(&r->tensors[1], turn % ARRAY_COUNT)->address;
+        ((uint8_t *)fo_swap_view(r->parts.swap))[address + 9999] ^= 4;
         CHECK_OK(fo_swap_sync_view(r->parts.swap, NULL));
         if (turn / ARRAY_COUNT == 1)
             CHECK_OK(fo_pipeline_read_ahead(r->pipeline, r->all, 2, NULL));

@@ -74,10 +74,11 @@ static void join(member *m, const files *f, unsigned index)
     fo_swap *swap = NULL;
     fo_swap_options options = {.dirs = &f->dir, .dir_count = 1, .nbytes = NBYTES, .fds = &f->swap};
     CHECK_OK(fo_swap_open(&swap, &options, NULL));
-    const fo_home homes[] = {{.tier = FO_TIER_HOST, .address = (uintptr_t)fo_pool_base(m->weights)},
-                             {.tier = FO_TIER_SWAP, .swap = swap}};
+    const fo_place places[] = {
+        {.tier = FO_TIER_HOST, .address = (uintptr_t)fo_pool_base(m->weights)},
+        {.tier = FO_TIER_SWAP, .swap = swap}};
     for (size_t i = 0; i < TENSORS; i++) {
-        m->tensors[i] = (fo_tensor){.dtype = FO_BYTES, .count = NBYTES, .weight = homes[i]};
+        m->tensors[i] = (fo_tensor){.dtype = FO_BYTES, .count = NBYTES, .places = {places[i]}};
         m->slots[i] = (uintptr_t)allocate_zeros(NBYTES);
     }
     CHECK_THAT(fo_pipeline_create(&m->pipeline, &m->parts, &m->report) == 0, "%s", m->report.error);
@@ -88,7 +89,7 @@ static void leave(member *m)
     fo_pipeline_destroy(m->pipeline);
     for (size_t i = 0; i < TENSORS; i++)
         free(fo_pointer(m->slots[i]));
-    fo_swap_close(m->tensors[IN_SWAP].weight.swap);
+    fo_swap_close(m->tensors[IN_SWAP].places[FO_WEIGHT].swap);
     fo_pool_destroy(m->weights);
     fo_pool_destroy(m->parts.commons);
     fo_pool_destroy(m->parts.staging);
@@ -217,7 +218,7 @@ static void test_misuse_is_refused(void)
     CHECK_EQUAL(fo_pipeline_create(&second, &m.parts, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_follow(m.pipeline, all, (uint64_t[]){0}, 1, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_follow(m.pipeline, all, (uint64_t[]){MEMBERS}, 1, NULL), -EINVAL);
-    CHECK_EQUAL(fo_pipeline_rehome(m.pipeline, IN_RAM, &m.tensors[IN_SWAP], &m.report), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_relocate(m.pipeline, IN_RAM, &m.tensors[IN_SWAP], &m.report), -EINVAL);
     CHECK_MENTIONS(m.report.error, "shared");
     fo_pool *pool = NULL;
     CHECK_EQUAL(fo_pool_share(&pool, f.weights, NBYTES + 1, FO_ANY_NODE, NULL, NULL), -EINVAL);
@@ -227,7 +228,7 @@ static void test_misuse_is_refused(void)
     CHECK_OK(fo_pipeline_create(&second, &alone, NULL));
     CHECK_EQUAL(fo_pipeline_publish(second, all, 1, NULL), -EINVAL);
     memset(fo_pool_base(m.weights), 7, NBYTES);
-    CHECK_OK(fo_pipeline_rehome(second, IN_SWAP, &m.tensors[IN_RAM], NULL));
+    CHECK_OK(fo_pipeline_relocate(second, IN_SWAP, &m.tensors[IN_RAM], NULL));
     CHECK_OK(fo_pipeline_fetch(second, &all[IN_SWAP], m.slots, 1, NULL, NULL));
     CHECK_OK(fo_pipeline_wait(second, NULL, 0, -1, NULL));
     CHECK_OK(memcmp(fo_pointer(m.slots[0]), fo_pool_base(m.weights), NBYTES));

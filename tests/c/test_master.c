@@ -1,8 +1,8 @@
 /* The split master weight: a 16-bit weight and a remainder that together hold an fp32 value. */
 #include <math.h>
 
-#include "adam/kernels.h"
 #include "base/util.h"
+#include "kernels/kernels.h"
 #include "support/check.h"
 #include "support/numbers.h"
 
@@ -16,6 +16,11 @@ static int16_t lows[COUNT];
 static const uint16_t boundaries[] = {0,      1,      0x0FFF, 0x1000, 0x1001, 0x2000, 0x3000,
                                       0x4000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000, 0xFFFF};
 
+static fo_task task_of(fo_dtype dtype, void *weight, void *low, void *master)
+{
+    return (fo_task){.arrays = {weight, low, master}, .count = COUNT, .dtype = dtype};
+}
+
 /* Every upper half of an fp32 value, with each boundary below it and then with random bits. */
 static void for_each_batch(fo_dtype dtype, void (*check)(size_t i))
 {
@@ -28,15 +33,20 @@ static void for_each_batch(fo_dtype dtype, void (*check)(size_t i))
         fo_master_join(dtype, highs, lows, joined, COUNT);
         for (size_t i = 0; i < COUNT; i++)
             check(i);
+        static uint16_t highs_again[COUNT];
+        static int16_t lows_again[COUNT];
+        fo_master_split(dtype, joined, highs_again, lows_again, COUNT);
+        CHECK_EQUAL(first_difference(dtype, highs, highs_again, COUNT), COUNT);
+        CHECK(memcmp(lows, lows_again, sizeof lows) == 0);
 
         for (fo_isa isa = FO_ISA_PORTABLE; isa < fo_isa_best(); isa++) {
             static float other_joined[COUNT];
             static uint16_t other_highs[COUNT];
             static int16_t other_lows[COUNT];
-            const fo_kernels *kernels = NULL;
+            const fo_kernel *kernels = NULL;
             CHECK_OK(fo_kernels_select(&kernels, isa, NULL));
-            kernels->split(dtype, masters, other_highs, other_lows, COUNT);
-            kernels->join(dtype, highs, lows, other_joined, COUNT);
+            kernels[FO_KERNEL_SPLIT](task_of(dtype, other_highs, other_lows, masters));
+            kernels[FO_KERNEL_JOIN](task_of(dtype, highs, lows, other_joined));
             CHECK_EQUAL(first_difference(dtype, highs, other_highs, COUNT), COUNT);
             CHECK_EQUAL(first_difference(FO_FP32, joined, other_joined, COUNT), COUNT);
             CHECK(memcmp(lows, other_lows, sizeof lows) == 0);
@@ -93,9 +103,9 @@ static void test_any_weight_with_no_remainder_is_its_own_master_on_every_isa(voi
             masters[i] = (float)value_at(dtype, highs, i);
         }
         for (fo_isa isa = FO_ISA_PORTABLE; isa <= fo_isa_best(); isa++) {
-            const fo_kernels *kernels = NULL;
+            const fo_kernel *kernels = NULL;
             CHECK_OK(fo_kernels_select(&kernels, isa, NULL));
-            kernels->join(dtype, highs, lows, joined, COUNT);
+            kernels[FO_KERNEL_JOIN](task_of(dtype, highs, lows, joined));
             CHECK_EQUAL(first_difference(FO_FP32, joined, masters, COUNT), COUNT);
         }
     }

@@ -18,7 +18,7 @@ static void check_all(rig *r)
     CHECK_THAT(rig_wait(r) == 0, "%s", r->report.error);
     rig_check_sums(r);
     rig_check_fetched(r);
-    rig_check_homes(r);
+    rig_check_places(r);
 }
 
 /* The three kinds of step between them make every call, each as deep in the queue as it goes. */
@@ -27,12 +27,12 @@ static void train(rig *r, uint64_t step)
     for (size_t i = r->count; i--;) {
         if (step % 3 == 0) {
             rig_overwrite(r, i, GRAD);
-            CHECK_OK(fo_pipeline_measure_grad(r->pipeline, i, r->stream, NULL));
+            CHECK_OK(fo_pipeline_measure_grads(r->pipeline, &i, 1, r->stream, NULL));
         } else {
-            CHECK_OK(rig_put_grad(r, i, false));
+            CHECK_OK(rig_put_grad(r, i, 0));
         }
         if (step % 3 == 1)
-            CHECK_OK(rig_put_grad(r, i, true));
+            CHECK_OK(rig_put_grad(r, i, 1));
     }
     if (step % 3 != 1)
         CHECK_OK(fo_pipeline_read_ahead(r->pipeline, r->all, r->count, NULL));
@@ -98,14 +98,32 @@ static void test_one_call_takes_the_gradients_of_several_tensors(void)
                               {FO_FP32, 33, "d-ddd"},
                               {FO_FP16, 0, "hhhhh"}};
     rig *r = rig_create((rig_options){.specs = specs, .count = FO_COUNT_OF(specs), .cuda = true});
-    CHECK_OK(rig_put_grads(r, false));
-    CHECK_OK(rig_put_grads(r, true));
+    CHECK_OK(rig_put_grads(r, 0));
+    CHECK_OK(rig_put_grads(r, 1));
     CHECK_OK(rig_fetch(r));
     check_all(r);
     for (size_t i = 0; i < r->count; i++)
         rig_overwrite(r, i, GRAD);
     CHECK_OK(fo_pipeline_measure_grads(r->pipeline, r->all, r->count, r->stream, NULL));
     check_all(r);
+    rig_destroy(r);
+}
+
+static void test_a_long_sum_keeps_its_carry_in_any_tier(void)
+{
+    const rig_spec specs[] = {{FO_BF16, FO_CHUNK_COUNT + 77, "h---s"},
+                              {FO_BF16, 2049, "h---h"},
+                              {FO_BF16, 33, "h---d"},
+                              {FO_FP16, 2049, "h---s"},
+                              {FO_FP16, 99, "h---d"},
+                              {FO_FP32, 99, "h---h"}};
+    rig *r = rig_create((rig_options){.specs = specs, .count = FO_COUNT_OF(specs), .cuda = true});
+    CHECK_OK(rig_fetch(r));
+    const uint64_t counts[] = {0, 7, 8, 9, 63, 64, 65, 0, 8, 64};
+    for (size_t i = 0; i < FO_COUNT_OF(counts); i++) {
+        CHECK_OK(rig_put_grads(r, counts[i]));
+        check_all(r);
+    }
     rig_destroy(r);
 }
 
@@ -149,11 +167,11 @@ static void test_one_infinite_element_shows_in_the_sum_until_the_next_gradient(v
     uint64_t address = r->tensors[0].incoming[0];
     set_value_at(FO_FP16, fo_pointer(address), 0, 3);
     set_value_at(FO_FP16, fo_pointer(address), spec.count - 1, INFINITY);
-    CHECK_OK(fo_pipeline_put_grad(r->pipeline, 0, address, false, NULL, NULL));
+    CHECK_OK(fo_pipeline_put_grads(r->pipeline, r->all, &address, (uint64_t[]){0}, 1, NULL, NULL));
     CHECK_OK(rig_wait(r));
     CHECK(isinf(fo_pipeline_grad_sum_squares(r->pipeline, 0)));
     set_value_at(FO_FP16, fo_pointer(address), spec.count - 1, -4);
-    CHECK_OK(fo_pipeline_put_grad(r->pipeline, 0, address, false, NULL, NULL));
+    CHECK_OK(fo_pipeline_put_grads(r->pipeline, r->all, &address, (uint64_t[]){0}, 1, NULL, NULL));
     CHECK_OK(rig_wait(r));
     CHECK(fo_pipeline_grad_sum_squares(r->pipeline, 0) == 25);
     rig_destroy(r);
@@ -175,11 +193,11 @@ static void test_each_byte_crosses_the_link_or_the_disk_only_when_it_must(void)
 {
     const rig_spec specs[] = {{FO_FP16, N, "hhhhh"}, {FO_FP16, N, "sssss"}};
     rig *r = rig_create((rig_options){.specs = specs, .count = 2});
-    CHECK_OK(rig_put_grad(r, 0, false));
+    CHECK_OK(rig_put_grad(r, 0, 0));
     CHECK_TRAFFIC(r, 0, 2 * N, 0, 0);
-    CHECK_OK(rig_put_grad(r, 1, false));
+    CHECK_OK(rig_put_grad(r, 1, 0));
     CHECK_TRAFFIC(r, 0, 4 * N, 0, 2 * N);
-    CHECK_OK(rig_put_grad(r, 1, true));
+    CHECK_OK(rig_put_grad(r, 1, 1));
     CHECK_TRAFFIC(r, 0, 6 * N, 2 * N, 4 * N);
     CHECK_OK(rig_update(r, 1));
     CHECK_TRAFFIC(r, 0, 6 * N, 16 * N, 16 * N);
@@ -201,7 +219,7 @@ static void test_read_ahead_fills_half_the_buffers_and_nothing_is_read_twice(voi
         CHECK_OK(rig_update(r, done + 1));
         CHECK_TRAFFIC(r, 0, 0, 24 * (done + 1) * N, 24 * (done + 1) * N);
     }
-    rig_check_homes(r);
+    rig_check_places(r);
     rig_destroy(r);
 }
 
@@ -219,7 +237,7 @@ static void test_reading_none_ahead_lets_the_update_see_state_that_was_changed(v
             rig_overwrite(r, i, EXP_AVG);
         CHECK_OK(rig_update(r, step));
         CHECK_OK(rig_wait(r));
-        rig_check_homes(r);
+        rig_check_places(r);
     }
     fo_jitter_set(0);
     rig_destroy(r);
@@ -237,7 +255,7 @@ static void test_read_ahead_between_two_updates_sees_the_first(void)
             CHECK_OK(rig_update(r, step + k));
         }
         CHECK_OK(rig_wait(r));
-        rig_check_homes(r);
+        rig_check_places(r);
     }
     fo_jitter_set(0);
     rig_destroy(r);
@@ -287,8 +305,9 @@ static void test_a_piece_is_checked_out_of_any_tier_and_into_any(void)
                               {FO_BF16, count, "hhhhh"}};
     rig *r = rig_create((rig_options){.specs = specs, .count = 4, .buffer_count = 4, .cuda = true});
     fo_piece piece = {.first = FO_CHUNK_COUNT, .count = count - FO_CHUNK_COUNT};
-    uint64_t *places[] = {&piece.weight, &piece.low, &piece.exp_avg, &piece.exp_avg_sq,
-                          &piece.grad};
+    uint64_t *at = piece.addresses;
+    uint64_t *places[] = {&at[FO_WEIGHT], &at[FO_LOW], &at[FO_STATE], &at[FO_STATE + 1],
+                          &at[FO_GRAD]};
     for (int a = 0; a < ARRAY_COUNT; a++)
         CHECK_OK(fo_device_alloc(r->parts.device, places[a], piece.count * sizes[a], NULL));
     for (size_t i = 0; i + 1 < r->count; i++) {
@@ -302,12 +321,12 @@ static void test_a_piece_is_checked_out_of_any_tier_and_into_any(void)
         CHECK_OK(rig_wait(r));
         CHECK_OK(fo_pipeline_check_in(r->pipeline, i + 1, &piece, r->stream, NULL));
         CHECK_OK(rig_wait(r));
-        rig_check_homes(r);
+        rig_check_places(r);
     }
-    const fo_piece refused[] = {{.first = 64, .count = 64, .weight = piece.weight},
-                                {.count = 64, .weight = piece.weight},
-                                {.count = count + 1, .grad = piece.grad},
-                                {.count = 64, .scales = piece.low}};
+    const fo_piece refused[] = {{.first = 64, .count = 64, .addresses = {at[FO_WEIGHT]}},
+                                {.count = 64, .addresses = {at[FO_WEIGHT]}},
+                                {.count = count + 1, .addresses[FO_GRAD] = at[FO_GRAD]},
+                                {.count = 64, .addresses[FO_STATE + 2] = at[FO_LOW]}};
     for (size_t k = 0; k < FO_COUNT_OF(refused); k++)
         CHECK_EQUAL(fo_pipeline_check_in(r->pipeline, 1, &refused[k], r->stream, NULL), -EINVAL);
     for (int a = 0; a < ARRAY_COUNT; a++)
@@ -332,6 +351,7 @@ int main(void)
     RUN(test_every_combination_of_tiers_gives_the_bits_of_plain_arrays);
     RUN(test_tensors_of_several_chunks_or_none_give_the_bits_of_plain_arrays);
     RUN(test_one_call_takes_the_gradients_of_several_tensors);
+    RUN(test_a_long_sum_keeps_its_carry_in_any_tier);
     RUN(test_frozen_tensors_of_any_dtype_are_fetched_from_any_tier);
     RUN(test_a_fetch_does_not_overwrite_a_slot_that_compute_still_reads);
     RUN(test_one_infinite_element_shows_in_the_sum_until_the_next_gradient);

@@ -14,7 +14,8 @@ static const rig_spec mixed[] = {{FO_FP16, 3000, "hhssh"},
                                  {FO_FP32, 70, "d-dhd"},
                                  {FO_FP16, 5, "hhhhh"}};
 
-static const fo_adam adam = {.lr = 0.1, .eps = 1e-8, .grad_scale = 1, .step = 1};
+static const fo_step adam = {.settings = {0.1, 0, 0, 1e-8}, .grad_scale = 1, .step = 1};
+static const uint64_t zeros[2];
 
 static rig *mixed_rig(bool cuda, fo_io_backend backend)
 {
@@ -25,11 +26,11 @@ static rig *mixed_rig(bool cuda, fo_io_backend backend)
                                     .buffer_count = 2});
 }
 
-/* Out and back through the tensor's other slots. Its homes must come back as they were. */
+/* Out and back through the tensor's other slots. Its places must come back as they were. */
 static int round_trip(rig *r, size_t tensor)
 {
     const rig_tensor *t = &r->tensors[tensor];
-    fo_piece piece = {.count = t->homes.count, .weight = t->fetched, .grad = t->incoming[0]};
+    fo_piece piece = {.count = t->given.count, .addresses = {t->fetched, 0, t->incoming[0]}};
     int rc = fo_pipeline_check_out(r->pipeline, tensor, &piece, r->stream, &r->report);
     return rc ? rc : fo_pipeline_check_in(r->pipeline, tensor, &piece, r->stream, &r->report);
 }
@@ -47,7 +48,7 @@ static int submit_step(rig *r)
 {
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < r->count; i++)
-        rc = rig_put_grad(r, i, true);
+        rc = rig_put_grad(r, i, 1);
     rc = rc ? rc : fo_pipeline_read_ahead(r->pipeline, r->all, r->count, &r->report);
     rc = rc ? rc : rig_update(r, 1);
     return rc ? rc : rig_fetch(r);
@@ -61,23 +62,23 @@ static void test_a_call_with_one_bad_tensor_queues_nothing(void)
     const uint64_t slots[] = {r->tensors[0].fetched, r->tensors[1].fetched};
     const size_t unknown[] = {0, 3};
     const size_t repeated[] = {0, 0};
-    fo_adam adams[] = {adam, adam};
+    fo_step adams[] = {adam, adam};
 
     CHECK_EQUAL(fo_pipeline_fetch(p, unknown, slots, 2, NULL, &r->report), -EINVAL);
     CHECK_MENTIONS(r->report.error, "no tensor 3");
     CHECK_EQUAL(fo_pipeline_fetch(p, repeated, slots, 2, NULL, &r->report), -EINVAL);
     CHECK_MENTIONS(r->report.error, "twice");
     CHECK_EQUAL(fo_pipeline_read_ahead(p, unknown, 2, NULL), -EINVAL);
-    CHECK_EQUAL(fo_pipeline_put_grad(p, 1, slots[1], false, NULL, NULL), -EINVAL);
-    CHECK_EQUAL(fo_pipeline_measure_grad(p, 1, NULL, NULL), -EINVAL);
-    CHECK_EQUAL(fo_pipeline_put_grads(p, r->all, slots, 2, false, NULL, NULL), -EINVAL);
-    CHECK_EQUAL(fo_pipeline_put_grads(p, repeated, slots, 2, true, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_put_grads(p, r->all + 1, slots, zeros, 1, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_measure_grads(p, r->all + 1, 1, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_put_grads(p, r->all, slots, zeros, 2, NULL, NULL), -EINVAL);
+    CHECK_EQUAL(fo_pipeline_put_grads(p, repeated, slots, zeros, 2, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_measure_grads(p, r->all, 2, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_update(p, (size_t[]){0, 1}, adams, 2, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_update(p, (size_t[]){0, 2}, adams, 2, NULL, NULL), -EINVAL);
     adams[0].step = 0;
     CHECK_EQUAL(fo_pipeline_update(p, r->all, adams, 1, NULL, NULL), -EINVAL);
-    const fo_piece piece = {.count = 9, .weight = slots[1], .grad = slots[0]};
+    const fo_piece piece = {.count = 9, .addresses = {slots[1], 0, slots[0]}};
     CHECK_EQUAL(fo_pipeline_check_out(p, 1, &piece, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_check_in(p, 3, &piece, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_wait(p, unknown, 2, -1, NULL), -EINVAL);
@@ -86,29 +87,31 @@ static void test_a_call_with_one_bad_tensor_queues_nothing(void)
     CHECK_OK(fo_pipeline_wait(p, NULL, 0, 0, NULL));
     fo_traffic traffic = fo_pipeline_traffic(p);
     CHECK_EQUAL(traffic.h2d_nbytes + traffic.d2h_nbytes + traffic.swap_read_nbytes, 0);
-    rig_check_homes(r);
+    rig_check_places(r);
     rig_destroy(r);
 }
 
 static void test_tensors_that_cannot_work_are_refused_at_creation(void)
 {
     rig *r = mixed_rig(false, FO_IO_AUTO);
-    const fo_tensor good = r->tensors[0].homes;
-    fo_tensor bad[12];
+    const fo_tensor good = r->tensors[0].given;
+    fo_tensor bad[13];
     for (size_t i = 0; i < FO_COUNT_OF(bad); i++)
         bad[i] = good;
-    bad[0].weight.tier = FO_TIER_NONE;
-    bad[1].low.tier = FO_TIER_NONE;
-    bad[2].exp_avg.tier = FO_TIER_NONE;
-    bad[3].exp_avg_sq.tier = FO_TIER_NONE;
-    bad[4].grad.tier = FO_TIER_NONE;
-    bad[5].weight.address = 0;
-    bad[6].exp_avg.address = 512;
-    bad[7].exp_avg.address = 0 - (uint64_t)FO_IO_ALIGN;
+    bad[0].places[FO_WEIGHT].tier = FO_TIER_NONE;
+    bad[1].rule = NULL;
+    bad[2].places[FO_STATE].tier = FO_TIER_NONE;
+    bad[3].places[FO_STATE + 1].tier = FO_TIER_NONE;
+    bad[4].places[FO_STATE + 2] = good.places[FO_WEIGHT];
+    bad[5].places[FO_WEIGHT].address = 0;
+    bad[6].places[FO_STATE].address = 512;
+    bad[7].places[FO_STATE].address = 0 - (uint64_t)FO_IO_ALIGN;
     bad[8].dtype = FO_BYTES;
     bad[9].dtype = FO_FP32;
     bad[10].count = UINT64_C(1) << 63; /* Every size in bytes wraps to 0. */
     bad[11].count = 1 << 20;           /* Past the end of the swap. */
+    const fo_rule imitation = *good.rule;
+    bad[12].rule = &imitation;
     fo_pipeline *pipeline = NULL;
     fo_pipeline_options options = r->parts;
     options.tensor_count = 1;
@@ -119,6 +122,29 @@ static void test_tensors_that_cannot_work_are_refused_at_creation(void)
         CHECK_MENTIONS(report.error, "tensor 0 cannot be used");
     }
     CHECK(!pipeline);
+    rig_destroy(r);
+}
+
+static void test_a_tensor_may_lack_arrays_and_only_work_that_needs_them_is_refused(void)
+{
+    rig *r = mixed_rig(false, FO_IO_AUTO);
+    const fo_tensor whole = r->tensors[0].given;
+    for (size_t array = FO_LOW; array <= FO_STATE; array++) {
+        fo_tensor lacking = whole;
+        lacking.places[array].tier = FO_TIER_NONE;
+        if (array == FO_STATE)
+            lacking.places[FO_STATE + 1].tier = FO_TIER_NONE;
+        CHECK_OK(fo_pipeline_relocate(r->pipeline, 0, &lacking, NULL));
+        CHECK_EQUAL(rig_update(r, 1), array == FO_CARRY ? 0 : -EINVAL);
+        CHECK_EQUAL(rig_put_grad(r, 0, 64), array == FO_CARRY || array == FO_GRAD ? -EINVAL : 0);
+        CHECK_OK(rig_wait(r));
+    }
+    fo_tensor frozen = {.dtype = whole.dtype,
+                        .count = whole.count,
+                        .places = {whole.places[FO_WEIGHT], whole.places[FO_LOW]}};
+    CHECK_OK(fo_pipeline_relocate(r->pipeline, 0, &frozen, NULL));
+    CHECK_EQUAL(rig_update(r, 1), -EINVAL);
+    rig_check_places(r);
     rig_destroy(r);
 }
 
@@ -156,7 +182,7 @@ static void test_a_full_queue_says_try_again_and_recovers(void)
     CHECK_EQUAL(fo_pipeline_traffic(r->pipeline).h2d_nbytes, accepted * (6000 + 200 + 280 + 10));
     CHECK_OK(submit_step(r));
     CHECK_OK(rig_wait(r));
-    rig_check_homes(r);
+    rig_check_places(r);
     rig_destroy(r);
 }
 
@@ -166,14 +192,14 @@ static void test_a_wait_times_out_only_for_tensors_that_are_held_up(void)
     const size_t held = 0;
     const size_t unaffected = 3;
     mock_cuda_stall();
-    CHECK_OK(rig_put_grad(r, held, false));
-    CHECK_OK(fo_pipeline_measure_grad(r->pipeline, unaffected, r->stream, NULL));
+    CHECK_OK(rig_put_grad(r, held, 0));
+    CHECK_OK(fo_pipeline_measure_grads(r->pipeline, &unaffected, 1, r->stream, NULL));
     CHECK_OK(fo_pipeline_wait(r->pipeline, &unaffected, 1, -1, NULL));
     CHECK_EQUAL(fo_pipeline_wait(r->pipeline, &held, 1, 0, NULL), -ETIMEDOUT);
     CHECK_EQUAL(fo_pipeline_wait(r->pipeline, NULL, 0, 20, NULL), -ETIMEDOUT);
     mock_cuda_resume();
     CHECK_OK(fo_pipeline_wait(r->pipeline, &held, 1, INT32_MAX, NULL));
-    rig_check_homes(r);
+    rig_check_places(r);
     rig_destroy(r);
 }
 
@@ -182,11 +208,11 @@ static void check_failure_is_final(rig *r, int rc, const char *words)
     fo_pipeline *p = r->pipeline;
     fo_report reports[8] = {0};
     uint64_t slot = r->tensors[0].fetched;
-    const fo_piece piece = {.count = 1, .weight = slot};
+    const fo_piece piece = {.count = 1, .addresses = {slot}};
     CHECK_EQUAL(fo_pipeline_wait(p, NULL, 0, -1, &reports[0]), rc);
     CHECK_EQUAL(fo_pipeline_fetch(p, r->all, &slot, 1, r->stream, &reports[1]), rc);
-    CHECK_EQUAL(fo_pipeline_put_grad(p, 0, slot, false, r->stream, &reports[2]), rc);
-    CHECK_EQUAL(fo_pipeline_measure_grad(p, 0, r->stream, &reports[3]), rc);
+    CHECK_EQUAL(fo_pipeline_put_grads(p, r->all, &slot, zeros, 1, r->stream, &reports[2]), rc);
+    CHECK_EQUAL(fo_pipeline_measure_grads(p, r->all, 1, r->stream, &reports[3]), rc);
     CHECK_EQUAL(fo_pipeline_read_ahead(p, r->all, 1, &reports[4]), rc);
     CHECK_EQUAL(fo_pipeline_update(p, r->all, &adam, 1, r->stream, &reports[5]), rc);
     CHECK_EQUAL(fo_pipeline_check_out(p, 0, &piece, r->stream, &reports[6]), rc);
@@ -211,7 +237,7 @@ static void fail_each_transfer(fo_io_backend backend, int (*submit)(rig *), unsi
         } else {
             CHECK(rc == 0 && nth > least);
             rig_check_fetched(r);
-            rig_check_homes(r);
+            rig_check_places(r);
         }
         rig_destroy(r);
     }
@@ -282,7 +308,7 @@ static void test_a_fence_that_cannot_be_recorded_fails_only_its_call(void)
     CHECK_OK(rig_fetch(r));
     CHECK_OK(rig_wait(r));
     rig_check_fetched(r);
-    rig_check_homes(r);
+    rig_check_places(r);
     rig_destroy(r);
 }
 
@@ -296,7 +322,7 @@ static void test_destroying_finishes_the_work_in_flight(void)
         r->pipeline = NULL;
         fo_jitter_set(0);
         rig_check_fetched(r);
-        rig_check_homes(r);
+        rig_check_places(r);
         rig_destroy(r);
     }
 }
@@ -322,6 +348,7 @@ int main(void)
 {
     RUN(test_a_call_with_one_bad_tensor_queues_nothing);
     RUN(test_tensors_that_cannot_work_are_refused_at_creation);
+    RUN(test_a_tensor_may_lack_arrays_and_only_work_that_needs_them_is_refused);
     RUN(test_missing_parts_are_refused_at_creation);
     RUN(test_a_full_queue_says_try_again_and_recovers);
     RUN(test_a_wait_times_out_only_for_tensors_that_are_held_up);

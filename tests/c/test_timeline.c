@@ -8,7 +8,7 @@ static const rig_spec specs[] = {{FO_FP16, 50, "hhhhh"}, {FO_FP32, FO_CHUNK_COUN
 static rig *after_a_step(size_t span_capacity)
 {
     rig *r = rig_create((rig_options){.specs = specs, .count = 2, .span_capacity = span_capacity});
-    CHECK_OK(rig_put_grad(r, 1, false));
+    CHECK_OK(rig_put_grad(r, 1, 0));
     CHECK_OK(rig_update(r, 1));
     CHECK_OK(rig_fetch(r));
     CHECK_OK(rig_wait(r));
@@ -23,8 +23,8 @@ static void test_each_piece_of_work_is_one_span_in_the_order_of_its_stages(void)
     uint64_t lost = 1;
     size_t count = fo_pipeline_take_spans(r->pipeline, spans, 100, &lost);
     CHECK_EQUAL(lost, 0);
-    unsigned counts[2][FO_SPAN_ADAM + 1] = {0};
-    uint64_t last_end[FO_SPAN_ADAM + 1] = {0};
+    unsigned counts[2][FO_SPAN_UPDATE + 1] = {0};
+    uint64_t last_end[FO_SPAN_UPDATE + 1] = {0};
     for (size_t i = 0; i < count; i++) {
         CHECK(before <= spans[i].start && spans[i].start <= spans[i].end);
         CHECK(spans[i].end <= fo_os_nanoseconds());
@@ -32,11 +32,11 @@ static void test_each_piece_of_work_is_one_span_in_the_order_of_its_stages(void)
         if (spans[i].tensor == 1)
             last_end[spans[i].activity] = spans[i].end;
     }
-    const unsigned expected[2][FO_SPAN_ADAM + 1] = {{1, 0, 0, 0, 0, 1}, {1, 2, 2, 2, 2, 2}};
+    const unsigned expected[2][FO_SPAN_UPDATE + 1] = {{1, 0, 0, 0, 0, 1}, {1, 2, 2, 2, 2, 2}};
     CHECK(memcmp(counts, expected, sizeof counts) == 0);
     CHECK(last_end[FO_SPAN_D2H] <= last_end[FO_SPAN_SWAP_READ]);
-    CHECK(last_end[FO_SPAN_SWAP_READ] <= last_end[FO_SPAN_ADAM]);
-    CHECK(last_end[FO_SPAN_ADAM] <= last_end[FO_SPAN_SWAP_WRITE]);
+    CHECK(last_end[FO_SPAN_SWAP_READ] <= last_end[FO_SPAN_UPDATE]);
+    CHECK(last_end[FO_SPAN_UPDATE] <= last_end[FO_SPAN_SWAP_WRITE]);
     CHECK(last_end[FO_SPAN_SWAP_WRITE] <= last_end[FO_SPAN_H2D]);
     rig_destroy(r);
 }

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import fastoffload
 from support import Net, adamw, assert_same_bits, batches, budget, offload, train
 from support import ranks as rank_support
-from support.features import share_updates, spill_activations
+from support.features import spill_activations
 from support.launch import Job, until
 from support.mishaps import InterruptAt, ends_quietly, ignores_late_scopes, run_out_of_memory
 
@@ -98,7 +98,6 @@ def releases_all(swap_dir):
 
     warnings.filterwarnings("ignore", "fastoffload. the GPU is short")
     data, patch = batches(1, CPU, shape=(1, 6)), pytest.MonkeyPatch()
-    share_updates(patch)
     spill_activations(patch)
     used(early=False)
     before, kept = resources(), [used(early) for early in (False, True)]
@@ -111,7 +110,7 @@ def releases_all(swap_dir):
     return offload(Net(depth=1), CPU, swap_dir, "ram")[0](*data)
 
 
-def test_a_release_leaves_nothing_of_a_spill_or_of_a_shared_or_early_update(tmp_path):
+def test_a_release_leaves_nothing_of_a_spill_or_of_an_early_update(tmp_path):
     with Job(releases_all, 1, tmp_path) as job:
         assert job.end_of(0) == (0, "")
 

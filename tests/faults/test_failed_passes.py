@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastoffload
 from fastoffload._compute import activations, grad_leaves
 from fastoffload._grads.gradients import Gradients
-from fastoffload._optim import device_update
 from fastoffload._ranks import connection
 from fastoffload._ranks.transport import Transport
 from fastoffload._ranks.world import Ranks
@@ -166,7 +165,6 @@ def test_a_failed_pass_that_updates_leaves_a_whole_step_or_refuses(
     for batch in (*data, data[1]):
         train(*reference, [batch], clip=math.inf)
         states.append(whole_state(*reference))
-    monkeypatch.setitem(device_update.LEAST_COUNT, "cpu", 1000)  # Only the embedding.
     endings = collections.Counter()
     for nth in itertools.count(0, stride):
         model, optimizer = offload(net, CPU, tmp_path, placement, update_in_backward=True)

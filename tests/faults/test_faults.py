@@ -18,7 +18,7 @@ from fastoffload import _native, errors
 from fastoffload._store import allocate
 from support import Net, adamw, assert_same_bits, batches, budget, faulty_core, train
 from support.checkpoints import whole_state
-from support.features import share_updates, spill_activations
+from support.features import spill_activations
 
 CPU = torch.device("cpu")
 START = Net(width=40, depth=1, vocabulary=60)
@@ -34,7 +34,6 @@ FAULTS = [
 ]
 # A placement that each can work in, and the kinds of call that it makes there.
 FEATURES = {
-    "shared": ("ram", ["cuda"]),
     "spill": ("ram", ["call", "cuda"]),
     "early": ("all-swap", ["transfer", "cuda"]),
 }
@@ -215,7 +214,6 @@ def test_a_sample_of_faults(kind, stride, controls, tmp_path):
 @pytest.mark.parametrize(
     ("feature", "kind", "stride"),
     [
-        ("shared", "cuda", 71),
         ("spill", "call", 13),
         ("spill", "cuda", 97),
         ("early", "transfer", 37),
@@ -232,8 +230,8 @@ def test_faults_in_other_ways_of_training(feature, kind, stride, controls, tmp_p
         real(*args)
 
     monkeypatch.setattr(_native, "check_in", check_in)
-    if feature != "early":
-        {"shared": share_updates, "spill": spill_activations}[feature](monkeypatch)
+    if feature == "spill":
+        spill_activations(monkeypatch)
     settings = {"loop": loop, "update_in_backward": feature == "early"}
     placement, faults = FEATURES[feature][0], sample(kind, stride)
     endings = sweep(controls, tmp_path, placement, "auto", faults, expected, **settings)

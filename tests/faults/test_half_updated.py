@@ -12,15 +12,13 @@ import torch
 import torch.distributed as dist
 
 import fastoffload
-from fastoffload import EngineError, UnsupportedError
+from fastoffload import EngineError, UnsupportedError, _native
 from fastoffload._checkpoint import filling, state
 from fastoffload._checkpoint.stored import State
-from fastoffload._optim import device_adam, device_update
 from fastoffload._system import signals
 from support import Net, assert_same_bits, batches, offload, train
 from support import ranks as rank_support
 from support.checkpoints import whole_state
-from support.features import share_updates
 from support.launch import launch
 from support.mishaps import press_ctrl_c, run_out_of_memory
 
@@ -40,9 +38,7 @@ def before_call(monkeypatch, owner, name, nth, action):
 
 
 @pytest.fixture
-def on_device(device, tmp_path, monkeypatch):
-    """A model whose update runs in Python, tensor by tensor, as it does on a GPU."""
-    monkeypatch.setitem(device_update.LEAST_COUNT, device.type, 1)
+def on_device(device, tmp_path):
     return lambda: offload(Net(), device, tmp_path, "device-state")
 
 
@@ -63,7 +59,7 @@ def assert_all_is_refused(model, optimizer, folder, device, words):
 
 def test_after_an_update_that_raises_all_is_refused(on_device, device, tmp_path, monkeypatch):
     model, optimizer = on_device()
-    before_call(monkeypatch, device_adam, "update", 5, run_out_of_memory)
+    before_call(monkeypatch, _native, "update", 1, run_out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         train(model, optimizer, batches(1, device))
     words = "step broke off part way .*out of memory.* resume from the last checkpoint"
@@ -76,7 +72,7 @@ def test_ctrl_c_lets_the_step_finish_first(on_device, device, monkeypatch):
     calm, interrupted, handler = on_device(), on_device(), signal.getsignal(signal.SIGINT)
     monkeypatch.setattr(signals, "GRACE_SECONDS", 100)
     train(*calm, batches(1, device))
-    before_call(monkeypatch, device_adam, "update", 5, press_ctrl_c)
+    before_call(monkeypatch, _native, "update", 1, press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         train(*interrupted, batches(1, device))
     assert_same_bits(whole_state(*interrupted), whole_state(*calm))
@@ -105,7 +101,7 @@ def test_a_schedulers_notice_lets_the_step_finish_before_its_handler_saves(
     train(*calm, batches(1, device))
     send = handling(number, lambda: fastoffload.save_checkpoint(tmp_path / "saved", *warned))
     handler = signal.getsignal(number)
-    before_call(monkeypatch, device_adam, "update", 5, lambda: (send(), send()))
+    before_call(monkeypatch, _native, "update", 1, lambda: (send(), send()))
     train(*warned, batches(1, device))
     fastoffload.load_checkpoint(tmp_path / "saved", *loaded)
     assert_same_bits(whole_state(*loaded), whole_state(*calm))
@@ -129,7 +125,6 @@ def test_a_handler_in_c_that_chains_to_pythons_outlasts_a_step(number, handling,
 
 @pytest.mark.parametrize("amid", ["an update", "an update in backward", "a load"])
 def test_a_save_in_the_middle_of_a_change_is_refused_and_harms_nothing(amid, tmp_path, monkeypatch):
-    monkeypatch.setitem(device_update.LEAST_COUNT, "cpu", 1)
     early, refusals = "backward" in amid, []
     calm, pair = (
         offload(Net(), CPU, tmp_path, "device-state", update_in_backward=early) for _ in range(2)
@@ -146,7 +141,7 @@ def test_a_save_in_the_middle_of_a_change_is_refused_and_harms_nothing(amid, tmp
         before_call(monkeypatch, filling, "array", 4, save)
         fastoffload.load_checkpoint(tmp_path / "calm", *pair)
     else:
-        before_call(monkeypatch, device_adam, "update", 5, save)
+        before_call(monkeypatch, _native, "update", 1, save)
         train(*pair, batches(1, CPU), clip=math.inf)
     assert len(refusals) == 1
     assert not (tmp_path / "saved").exists()
@@ -179,7 +174,7 @@ def test_ctrl_c_does_not_wait_for_a_step_that_hangs(
 
     model, optimizer = on_device()
     monkeypatch.setattr(signals, "GRACE_SECONDS", 0.05 if presses == 1 else 100)
-    before_call(monkeypatch, device_adam, "update", 5, hang)
+    before_call(monkeypatch, _native, "update", 1, hang)
     with pytest.raises(KeyboardInterrupt):
         train(model, optimizer, batches(1, device))
     assert_all_is_refused(model, optimizer, tmp_path, device, "KeyboardInterrupt")
@@ -247,7 +242,7 @@ def test_a_state_dict_that_was_loaded_in_part_is_refused(tmp_path, monkeypatch):
 def _one_rank_breaks_off(folder):
     model, optimizer = rank_support.offload(Net(), CPU, folder, "ram")
     if dist.get_rank() == 1:
-        device_update.update = lambda *_: run_out_of_memory()
+        _native.update = lambda *_: run_out_of_memory()
     with pytest.raises((EngineError, torch.OutOfMemoryError)):
         train(model, optimizer, rank_support.my_batches(1, CPU))
         optimizer.synchronize()
@@ -260,15 +255,3 @@ def test_the_other_ranks_cannot_save_what_one_left_half_updated(tmp_path):
     first, second = launch(_one_rank_breaks_off, 2, tmp_path)
     assert "another rank" in first
     assert "broke off" in second
-
-
-def test_ctrl_c_leaves_the_rest_of_a_shared_update_to_the_cpu(tmp_path, monkeypatch):
-    data, reference = batches(1, CPU), offload(Net(), CPU, tmp_path, "ram")
-    train(*reference, data)
-    share_updates(monkeypatch)
-    model, optimizer = offload(Net(), CPU, tmp_path, "ram")
-    before_call(monkeypatch, device_adam, "update", 1, press_ctrl_c)
-    before_call(monkeypatch, device_adam, "update", device_update._TURNS + 1, run_out_of_memory)
-    with pytest.raises(KeyboardInterrupt):
-        train(model, optimizer, data)
-    assert_same_bits(whole_state(model, optimizer), whole_state(*reference))

@@ -19,7 +19,6 @@ import fastoffload
 from fastoffload import _native
 from fastoffload._engine.prepare import engines_of
 from fastoffload._grads import average
-from fastoffload._optim import device_update
 from fastoffload._planning.layout import Tier
 from fastoffload._store import publish
 from fastoffload._system.pages import MappedFiles
@@ -45,7 +44,6 @@ def assert_follows_ddp(source, device, swap_dir, loss_of=None, placements=PLACEM
 
 
 def follows_ddp(device, swap_dir):
-    device_update.LEAST_COUNT = {"cpu": 0, "cuda": 0}
     average._LEAST_SPLIT_COUNT = 1000
     _native.set_jitter(200)
     # Ranks start from different weights, and rank 0's must win.
@@ -158,7 +156,6 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(device, tmp_path):
 
 
 def on_machines(device, swap_dir):
-    device_update.LEAST_COUNT = {"cpu": 0, "cuda": 0}
     results = {}
     for placement in ("ram", "all-swap", "device-state"):
         source = Net(seed=dist.get_rank())
@@ -187,7 +184,6 @@ def test_two_machines_of_two_ranks_match_one_of_four(device, tmp_path):
 
 def swaps_through_the_cache(swap_dir):
     """The weights that go to other machines must not be served from the cache of old ones."""
-    device_update.LEAST_COUNT = {}
     torch.manual_seed(0)
     source = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(64)))
     model = copy.deepcopy(source)

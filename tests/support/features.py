@@ -4,16 +4,7 @@ import math
 from types import SimpleNamespace
 
 from fastoffload._compute import activations
-from fastoffload._optim import device_update, split, split_trial
 from fastoffload._system import limits
-
-
-def share_updates(monkeypatch):
-    """Every other tensor in RAM is checked out, updated by torch, and checked in."""
-    monkeypatch.setitem(device_update.LEAST_COUNT, "cpu", 1)
-    monkeypatch.setattr(device_update, "_LEAST_ROOM_TO_SHARE", 0)
-    monkeypatch.setattr(split.Split, "_is_cpus_turn", lambda self: self._open[0].index % 2)
-    monkeypatch.setattr(split_trial.SplitTrial, "begin", lambda _: True)
 
 
 def spill_activations(monkeypatch):

@@ -10,8 +10,8 @@ from support.paths import ROOT
 PACKAGE = ROOT / "python" / "fastoffload"
 
 # A folder may use itself and those of a lower level, but not its peers.
-LEVELS = {"base": 0, "memory": 1, "adam": 2, "swap": 2, "device": 2, "pipeline": 3, "binding": 4}
-PER_ISA_FILES = {"csrc/adam/avx2.c", "csrc/adam/avx512.c", "csrc/swap/crc.c"}
+LEVELS = {"base": 0, "memory": 1, "kernels": 2, "swap": 2, "device": 2, "pipeline": 3, "binding": 4}
+PER_ISA_FILES = {"csrc/kernels/avx2.c", "csrc/kernels/avx512.c", "csrc/swap/crc.c"}
 INTRINSIC = re.compile(r"\b_mm\d*_\w+|\b__m\d+[di]?\b|\b__builtin_ia32_|intrin\.h|arm_neon\.h")
 
 

@@ -101,11 +101,6 @@ class ActivationBudget:
     def nbytes(self) -> int:
         return self._room.activations
 
-    def unused_nbytes(self) -> int:
-        """Of the room, between passes. Something may stay in it, as a teacher model does."""
-        free = self._total - self._gauge.allocated() - self._engine.plan.grad_queue_nbytes
-        return max(min(self.nbytes, free), 0)
-
     def begin_pass(self, inputs: tuple[Sequence[Any], Mapping[str, Any]]) -> None:
         self.spill.reclaim()
         size, before = Size.of(*inputs), self._in_use()

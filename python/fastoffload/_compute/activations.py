@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastoffload import _native
 from fastoffload._compute import microbatch_threads
-from fastoffload._planning.layout import Array, Tier
+from fastoffload._planning.layout import Tier
 from fastoffload._sizes import MIB
 from fastoffload._store import masters
 from fastoffload._store.allocate import Allocator
@@ -27,7 +27,6 @@ from fastoffload.errors import _warn_fallbacks
 PAGE_NBYTES = 4 * MIB  # Nothing smaller is spilled.
 _POOL_PAGES = 64
 _LEAVING_AT_ONCE = 2
-_WEIGHT_ONLY = (None,) * (len(Array) - 1)  # The other arrays of a page.
 _COPY = "_fastoffload_copy"
 
 
@@ -41,7 +40,7 @@ class _Page(NamedTuple):
 def _move(move: Callable[..., None], pages: list[_Page], data: Tensor) -> None:
     stream = compute_stream(data.device)
     for page, start in zip(pages, range(0, len(data), PAGE_NBYTES), strict=True):
-        piece = 0, min(PAGE_NBYTES, len(data) - start), (data, start), *_WEIGHT_ONLY
+        piece = 0, min(PAGE_NBYTES, len(data) - start), (data, start)
         move(page.pipeline, (page.tensor,), (piece,), stream)
 
 
@@ -196,7 +195,7 @@ class ActivationOffload:
         pool, extent = allocator.in_ram(count * PAGE_NBYTES)
         allocator.pinner.pin(pool)
         places = [(Tier.HOST, extent.node, (pool, i * PAGE_NBYTES)) for i in range(count)]
-        tensors = [(masters.BYTES_CODE, PAGE_NBYTES, place, *_WEIGHT_ONLY) for place in places]
+        tensors = [(masters.BYTES_CODE, PAGE_NBYTES, None, (place,)) for place in places]
         names = (b"a spilled activation",) * count
         self._staging = self._staging or allocator.in_ram(staging_nbytes)[0]
         pipeline = _native.create_pipeline(

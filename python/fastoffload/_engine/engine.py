@@ -1,6 +1,5 @@
 """One prepared model: its weights and gradients in motion, and their place in autograd."""
 
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,9 +17,7 @@ from fastoffload._compute.device_weight import stand_in
 from fastoffload._compute.microbatch_schedule import Group
 from fastoffload._engine.timeline import Timeline
 from fastoffload._grads.gradients import Gradients
-from fastoffload._optim import device_update
 from fastoffload._optim.in_backward import Planner, UpdateInBackward
-from fastoffload._optim.split_trial import SplitTrial
 from fastoffload._planning.layout import STATE, Array, Plan
 from fastoffload._planning.planner import block_sizes
 from fastoffload._ranks.transport import Transport
@@ -33,8 +30,6 @@ from fastoffload._store.record import Record
 from fastoffload._store.weight_edits import Edits
 from fastoffload._system.signals import uninterrupted
 from fastoffload.errors import EngineError, UnsupportedError
-
-_BACKWARD_OVER_FORWARD = 3  # In time, with gradient checkpointing.
 
 
 class Engine:
@@ -65,8 +60,6 @@ class Engine:
         self.sinks = grad_leaves.Sinks(self.device, self)
         self._bundles = grad_leaves.bundles(records)
         self._first_to_arrive: Record | None = None  # Of this step's gradients.
-        self._backward_began = time.monotonic()  # The last such pass.
-        self._trial = SplitTrial()
         self._half_loaded: set[tuple[Record, Array]] = set()
         self._under_way: list[str] = []  # What is changing the model.
 
@@ -142,10 +135,7 @@ class Engine:
             return
         if not self._first_to_arrive:
             self._first_to_arrive = record
-            self._trial.end()
             self.pipeline.read_ahead(self.weights.forward_order())
-        if record is self._first_to_arrive:
-            self._backward_began = time.monotonic()
         self.gradients.add(record, grad, assigned=assigned, gather=gather)
 
     def take_from_sink(self, index: int, grad: torch.Tensor, is_last: bool) -> None:
@@ -199,7 +189,7 @@ class Engine:
     def update(
         self, steps: Mapping[Record, AdamStep | None], counters: Iterable[torch.Tensor]
     ) -> None:
-        """Do the GPU's part, and start the core's. Whatever needs a weight waits for that weight.
+        """Start the update. Whatever needs a weight waits for that weight.
 
         None stands for the step of a tensor that another rank owns. `counters` each gain 1.
         """
@@ -210,19 +200,13 @@ class Engine:
         self.edits.before_update()
         order = [record for record in self.weights.forward_order() if record in steps]
         mine = {record: step for record in order if (step := steps[record])}
-        room = self.plan.grad_queue_nbytes + (
-            self.activation_budget.unused_nbytes() if self.activation_budget else 0
-        )
-        forward_seconds = (time.monotonic() - self._backward_began) / _BACKWARD_OVER_FORWARD
-        shares = self._trial.begin()
         indivisible = partial(self.pipeline.indivisible, "an optimizer step")
-        with uninterrupted() as is_interrupted, self._amid("an update"), ExitStack() as begun:
-            share = device_update.Share(forward_seconds, is_interrupted) if shares else None
+        with uninterrupted(), self._amid("an update"), ExitStack() as begun:
             # Until the ranks have met, a failure harms nothing. After it, the pipeline must fail
             # before they are told that the weights are written.
             with self._changing("taking a step", order), indivisible():
                 begun.enter_context(indivisible())
-                device_update.update(self.pipeline, mine, room, share)
+                self.pipeline.update(mine)
             for counter in counters:
                 counter.add_(1)
             self._first_to_arrive = None

@@ -1,6 +1,5 @@
 """The decisions of `prepare` and of the first step, for a machine that need not be this one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +12,6 @@ from fastoffload._budget.fit import Fitting
 from fastoffload._budget.group_size import cheapest_size, extra_nbytes
 from fastoffload._budget.inventory import list_records, list_specs, staging_buffer_nbytes
 from fastoffload._engine import checks
-from fastoffload._optim.device_update import LEAST_COUNT
 from fastoffload._planning import hardware
 from fastoffload._planning.layout import Array, Plan, Tier
 from fastoffload._planning.planner import Budget, DoesNotFit, block_sizes
@@ -195,6 +193,5 @@ def dry_run(model: nn.Module, scenario: Scenario, workload: Workload) -> Forecas
         engine_ram=engine_ram,
         peak_swap=sum(map(Plan.peak_swap_to, firsts, plans)),
         other_ram=_other_ram(forecast, plans, engine_ram),
-        least_gpu_update=LEAST_COUNT.get("cuda" if scenario.on_gpu else "cpu", math.inf),
     )
     return replace(forecast, shortages=list(_shortages(forecast)))

@@ -149,7 +149,8 @@ class Gradients:
         ]
         self._measure(present)
         with self._pipeline.stalls.on("gradients"):
-            terms = [self._pipeline.grad_sum_squares(e) * self.factor(e) ** 2 for e in present]
+            sums = self._pipeline.grad_sum_squares(present)
+        terms = [s * self.factor(e) ** 2 for s, e in zip(sums, present, strict=True)]
         self.flush()
         with self._pipeline.stalls.on("reduction") if self._reducer else nullcontext():
             return math.fsum(term for each in self._ranks.gather(terms) for term in each)

@@ -16,7 +16,6 @@ import torch
 from torch._C import DisableTorchFunctionSubclass
 
 from fastoffload._compute import scope
-from fastoffload._optim import device_update
 from fastoffload._planning.layout import Array, Tier
 from fastoffload._store.allocate import ANY_NODE
 from fastoffload._store.pipeline import AdamStep
@@ -99,7 +98,7 @@ class UpdateInBackward:
             self._borrowed.append(record)
             self._borrowed_nbytes += grad.nbytes
             engine.pipeline.rehome([record])
-            device_update.update(engine.pipeline, {record: adam}, engine.plan.grad_queue_nbytes)
+            engine.pipeline.update({record: adam})
             counter.add_(1)
             with DisableTorchFunctionSubclass():
                 torch.autograd.graph.increment_version([record.param, record.weight])

@@ -19,8 +19,6 @@ class Tier(IntEnum):
 
 
 class Array(IntEnum):
-    """In the order of the C header's fo_tensor."""
-
     WEIGHT = 0
     LOW = 1
     EXP_AVG = 2

@@ -183,7 +183,6 @@ class Forecast:
     engine_ram: int = 0  # At its highest, which may be before the activations are measured.
     other_ram: int = 0
     peak_swap: int = 0
-    least_gpu_update: float = 0  # The elements from which a tensor is updated on the GPU.
 
     @property
     def fits(self) -> bool:

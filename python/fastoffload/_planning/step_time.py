@@ -126,7 +126,7 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
                 continue
             if copies := forecast.scenario.machines - 1:
                 traffic += Traffic(to_gpu=weight, read=weight * swapped, sent=copies * weight)
-            on_gpu = tensor.count >= forecast.least_gpu_update and all(
+            on_gpu = forecast.scenario.on_gpu and all(
                 tier is Tier.DEVICE for array, tier in tiers.items() if array is not Array.WEIGHT
             )
             counts["gpu" if on_gpu else "cpu"] += tensor.count

@@ -22,7 +22,7 @@ _ADVICE = {
     "the workers": "Set moments='8bit', raise gpu_memory, or give the job more CPUs.",
     "the link": "Raise gpu_memory or micro_batch_group, unless the copies wait for a busy GPU.",
     "reduction": "Raise micro_batch_group, so that the ranks exchange gradients less often.",
-    "gpu_update": "Use a larger batch, or fp32 moments, which a GPU updates faster.",
+    "gpu_update": "Use a larger batch.",
     "sharing": "Even out the ranks' batches, or use fewer machines.",
 }
 

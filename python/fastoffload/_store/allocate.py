@@ -182,9 +182,8 @@ class Allocator:
                 node = self._nodes.for_update(record.index, record.shape.numel())
                 kinds[-1] = kinds[-1]._replace(node=node)
             sizes[kinds[-1]].append(nbytes)
-        # Beside swap, state in RAM never crosses the link, and pinning would only slow the start.
-        unpinned = STATE if plan.uses_swap else ()
-        sources = {k: self._carve(k, sizes[k], pin=k.array not in unpinned) for k in sizes}
+        # State in RAM never crosses PCIe, and pinning it would only slow the start.
+        sources = {k: self._carve(k, sizes[k], pin=k.array not in STATE) for k in sizes}
         for (record, array), kind in zip(wanted, kinds, strict=True):
             extent = (
                 reserved.pop((record, array)) if kind.tier is Tier.SWAP else next(sources[kind])

@@ -7,13 +7,13 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from fastoffload import _native
-from fastoffload._planning.layout import STATE, Array, Tier
+from fastoffload._planning.layout import MOMENTS, STATE, Array, Tier
 from fastoffload._ranks.world import Ranks
 from fastoffload._store import masters
 from fastoffload._store.allocate import Allocator
@@ -37,6 +37,7 @@ class AdamStep(NamedTuple):
 
 
 Memory = torch.Tensor | tuple[torch.Tensor, int]  # On the device, with an offset in bytes.
+_CORE_ORDER = (Array.WEIGHT, Array.LOW, Array.GRAD, None, *MOMENTS)
 
 
 def _place(place: Place) -> tuple[object, ...]:
@@ -50,13 +51,13 @@ def _place(place: Place) -> tuple[object, ...]:
 def _describe(record: Record) -> tuple[object, ...]:
     code = masters.DTYPE_CODES.get(record.dtype, masters.BYTES_CODE)
     count = record.weight.nbytes if code == masters.BYTES_CODE else record.weight.numel()
-    places = dict(record.places)
-    if not places.keys() >= {
-        Array.EXP_AVG,
-        Array.GRAD,
-    }:  # The core takes state whole or not at all.
+    places, rule = dict(record.places), None
+    if places.keys() >= {Array.EXP_AVG, Array.GRAD}:  # The core takes state whole or not at all.
+        rule = "adam_8bit" if Array.SCALES in places else "adam"
+    else:
         places = {array: place for array, place in places.items() if array not in STATE}
-    return (code, count, *(place and _place(place) for place in map(places.get, Array)))
+    by_number = (array is not None and places.get(array) for array in _CORE_ORDER)
+    return code, count, rule, tuple(_place(place) if place else None for place in by_number)
 
 
 def _uses_swap(records: Sequence[Record]) -> bool:
@@ -76,11 +77,6 @@ def _indices(records: Iterable[Record]) -> list[int]:
 
 def compute_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(device.index) if device.type == "cuda" else None
-
-
-@cache
-def _idle_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 class Pipeline:
@@ -151,7 +147,7 @@ class Pipeline:
 
     def rehome(self, records: Sequence[Record]) -> None:
         for record in records:
-            _native.rehome(self._submitting(), record.index, _describe(record))
+            _native.relocate(self._submitting(), record.index, _describe(record))
         self.uses_swap |= _uses_swap(records)
 
     def leave_views(self) -> None:
@@ -167,26 +163,11 @@ class Pipeline:
     def _stream(self) -> torch.cuda.Stream | None:
         return compute_stream(self.device)
 
-    def stream_at_present(self) -> torch.cuda.Stream | None:
-        """One that ends where the compute stream does now, until the next call."""
-        if (compute := self._stream()) is None:
-            return None
-        _idle_stream(self.device).wait_stream(compute)
-        return _idle_stream(self.device)
-
     def fetch(self, records: Sequence[Record], slots: Sequence[Memory]) -> None:
         _native.fetch(self._submitting(), _indices(records), slots, self._stream())
 
     def put_weight(self, records: Sequence[Record], slots: Sequence[Memory]) -> None:
         _native.put_weight(self._submitting(), _indices(records), slots, self._stream())
-
-    def check_out(self, record: Record, first: int, count: int, to: Mapping[Array, Memory]) -> None:
-        piece = first, count, *map(to.get, Array)
-        _native.check_out(self._submitting(), (record.index,), (piece,), self._stream())
-
-    def check_in(self, record: Record, first: int, count: int, at: Mapping[Array, Memory]) -> None:
-        piece = first, count, *map(at.get, Array)
-        _native.check_in(self._submitting(), (record.index,), (piece,), self._stream())
 
     def publish(self, records: Sequence[Record]) -> None:
         _native.publish(self._submitting(), _indices(records))
@@ -195,8 +176,8 @@ class Pipeline:
         _native.follow(self._submitting(), _indices(records), writers)
 
     def put_grads(self, grads: Mapping[Record, torch.Tensor], *, accumulate: bool) -> None:
-        send = _native.add_grads if accumulate else _native.put_grads
-        send(self._submitting(), _indices(grads), list(grads.values()), self._stream())
+        sent, counts = list(grads.values()), [int(accumulate)] * len(grads)
+        _native.put_grads(self._submitting(), _indices(grads), sent, counts, self._stream())
 
     def measure_grads(self, records: Sequence[Record]) -> None:
         _native.measure_grads(self._submitting(), _indices(records), self._stream())
@@ -205,10 +186,10 @@ class Pipeline:
         if self.uses_swap:
             _native.read_ahead(self._submitting(), _indices(records))
 
-    def update(
-        self, records: Sequence[Record], steps: Sequence[AdamStep], after: torch.cuda.Stream | None
-    ) -> None:
-        _native.update(self._submitting(), _indices(records), steps, after)
+    def update(self, steps: Mapping[Record, AdamStep]) -> None:
+        given = [((*s[:5], s.decoupled), s.grad_scale, s.step) for s in steps.values()]
+        with self.stalls.on("gpu_update"):
+            _native.update(self._submitting(), _indices(steps), given, self._stream())
 
     def wait(self, indices: Sequence[int] | None = None) -> None:
         _native.wait(self._handle, indices)
@@ -216,8 +197,8 @@ class Pipeline:
     def is_busy(self, index: int) -> bool:
         return _native.is_busy(self._handle, index)
 
-    def grad_sum_squares(self, record: Record) -> float:
-        return _native.grad_sum_squares(self._handle, record.index)
+    def grad_sum_squares(self, records: Sequence[Record]) -> list[float]:
+        return _native.grad_sum_squares(self._handle, _indices(records))
 
     def traffic(self) -> tuple[int, int, int, int]:
         return _native.traffic(self._handle)

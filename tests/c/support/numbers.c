@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "adam/kernels.h"
 #include "base/util.h"
 #include "check.h"
+#include "kernels/kernels.h"
 
 typedef struct format {
     int fraction_bits, bias;

@@ -2,27 +2,26 @@
 
 #include <stdlib.h>
 
-#include "adam/kernels.h"
 #include "base/util.h"
 #include "check.h"
 #include "fake_os.h"
+#include "kernels/kernels.h"
 #include "machine.h"
 #include "mock_cuda.h"
 #include "numbers.h"
 #include "scratch.h"
 
-static fo_home *home_of(rig_tensor *t, int array)
+fo_place *rig_place(rig_tensor *t, int array)
 {
-    fo_tensor *h = &t->homes;
-    fo_home *homes[] = {&h->weight, &h->low, &h->exp_avg, &h->exp_avg_sq, &h->grad};
-    return homes[array];
+    const size_t numbers[] = {FO_WEIGHT, FO_LOW, FO_STATE, FO_STATE + 1, FO_GRAD, FO_CARRY};
+    return &t->given.places[numbers[array]];
 }
 
 static size_t nbytes_of(const rig_tensor *t, int array)
 {
-    size_t size = fo_dtype_size(t->homes.dtype);
-    const size_t sizes[] = {size, 2, 4, 4, size};
-    return t->homes.count * sizes[array];
+    size_t size = fo_dtype_size(t->given.dtype);
+    const size_t sizes[] = {size, 2, 4, 4, size, 2};
+    return t->given.count * sizes[array];
 }
 
 static size_t padded(size_t nbytes)
@@ -40,22 +39,24 @@ static uint64_t device_alloc(const rig *r, size_t nbytes)
 
 static void house(rig *r, rig_tensor *t, const rig_spec *spec, uint64_t *swap_nbytes)
 {
-    t->homes = (fo_tensor){.dtype = spec->dtype, .count = spec->count};
-    for (int array = 0; array < ARRAY_COUNT; array++) {
-        char letter = spec->tiers[array];
-        if (letter == '-' || (array == LOW && spec->dtype == FO_FP32))
+    t->given = (fo_tensor){.dtype = spec->dtype,
+                           .count = spec->count,
+                           .rule = spec->tiers[EXP_AVG] == '-' ? NULL : fo_rule_named("adam")};
+    for (int array = 0; array <= CARRY; array++) {
+        char letter = spec->tiers[array == CARRY ? GRAD : array];
+        if (letter == '-' || ((array == LOW || array == CARRY) && spec->dtype == FO_FP32))
             continue;
         size_t nbytes = nbytes_of(t, array);
-        fo_home *home = home_of(t, array);
+        fo_place *place = rig_place(t, array);
         t->expected[array] = allocate_zeros(padded(nbytes));
         if (letter == 'h') {
-            *home = (fo_home){.tier = FO_TIER_HOST,
-                              .node = FO_ANY_NODE,
-                              .address = (uintptr_t)allocate_zeros(nbytes)};
+            *place = (fo_place){.tier = FO_TIER_HOST,
+                                .node = FO_ANY_NODE,
+                                .address = (uintptr_t)allocate_zeros(nbytes)};
         } else if (letter == 'd') {
-            *home = (fo_home){.tier = FO_TIER_DEVICE, .address = device_alloc(r, nbytes)};
+            *place = (fo_place){.tier = FO_TIER_DEVICE, .address = device_alloc(r, nbytes)};
         } else {
-            *home = (fo_home){.tier = FO_TIER_SWAP, .address = *swap_nbytes};
+            *place = (fo_place){.tier = FO_TIER_SWAP, .address = *swap_nbytes};
             *swap_nbytes += padded(nbytes);
         }
     }
@@ -85,13 +86,13 @@ static void open_swap(rig *r, fo_io_backend backend, uint64_t nbytes)
 rig *rig_create(rig_options options)
 {
     rig *r = allocate_zeros(sizeof *r);
-    fo_tensor *homes = allocate_zeros(options.count * sizeof *homes);
+    fo_tensor *given = allocate_zeros(options.count * sizeof *given);
     *r = (rig){.cuda = options.cuda,
                .count = options.count,
                .tensors = allocate_zeros(options.count * sizeof(rig_tensor)),
                .all = allocate_zeros(options.count * sizeof(size_t)),
                .stream = options.cuda ? mock_cuda_compute_stream() : NULL,
-               .parts = {.tensors = homes,
+               .parts = {.tensors = given,
                          .tensor_count = options.count,
                          .names = options.names,
                          .span_capacity = options.span_capacity,
@@ -101,7 +102,7 @@ rig *rig_create(rig_options options)
     size_t largest = 0;
     for (size_t i = 0; i < options.count; i++) {
         house(r, &r->tensors[i], &options.specs[i], &swap_nbytes);
-        homes[i] = r->tensors[i].homes;
+        given[i] = r->tensors[i].given;
         r->all[i] = i;
         largest = fo_max(largest, options.specs[i].count);
     }
@@ -117,12 +118,12 @@ rig *rig_create(rig_options options)
 
 static void release(const rig *r, rig_tensor *t)
 {
-    for (int array = 0; array < ARRAY_COUNT; array++) {
-        const fo_home *home = home_of(t, array);
-        if (home->tier == FO_TIER_HOST)
-            free(fo_pointer(home->address));
-        if (home->tier == FO_TIER_DEVICE)
-            fo_device_free(r->parts.device, home->address);
+    for (int array = 0; array <= CARRY; array++) {
+        const fo_place *place = rig_place(t, array);
+        if (place->tier == FO_TIER_HOST)
+            free(fo_pointer(place->address));
+        if (place->tier == FO_TIER_DEVICE)
+            fo_device_free(r->parts.device, place->address);
         free(t->expected[array]);
     }
     fo_device_free(r->parts.device, t->fetched);
@@ -154,36 +155,39 @@ void rig_destroy(rig *r)
 }
 
 /* The kernel has tests of its own. What matters here is the order: chunk by chunk. */
-static void model_gradient(rig_tensor *t, const char *addend)
+static void model_gradient(rig_tensor *t, unsigned kernel, void *addend)
 {
-    size_t size = fo_dtype_size(t->homes.dtype);
+    const fo_kernel *kernels = NULL;
+    CHECK_OK(fo_kernels_select(&kernels, FO_ISA_AUTO, NULL));
+    char *arrays[] = {
+        [FO_ADDEND] = addend, [FO_GRAD] = t->expected[GRAD], [FO_CARRY] = t->expected[CARRY]};
     t->sum_squares = 0;
-    for (size_t start = 0; start < t->homes.count; start += FO_CHUNK_COUNT) {
-        const fo_kernels *kernels = NULL;
-        CHECK_OK(fo_kernels_select(&kernels, FO_ISA_AUTO, NULL));
-        t->sum_squares += kernels->accumulate(
-            t->homes.dtype, (char *)t->expected[GRAD] + start * size,
-            addend ? addend + start * size : NULL, fo_min(t->homes.count - start, FO_CHUNK_COUNT));
+    for (size_t start = 0; start < t->given.count; start += FO_CHUNK_COUNT) {
+        fo_task task = {.count = fo_min(t->given.count - start, FO_CHUNK_COUNT),
+                        .dtype = t->given.dtype};
+        for (size_t i = 0; i < FO_COUNT_OF(arrays); i++)
+            task.arrays[i] = arrays[i] ? arrays[i] + start * fo_dtype_size(task.dtype) : NULL;
+        t->sum_squares += kernels[kernel](task);
     }
 }
 
 void rig_overwrite(rig *r, size_t tensor, int array)
 {
     rig_tensor *t = &r->tensors[tensor];
-    const fo_home *home = home_of(t, array);
+    const fo_place *place = rig_place(t, array);
     size_t nbytes = nbytes_of(t, array);
-    if (array == LOW || t->homes.dtype == FO_BYTES)
+    if (array == LOW || t->given.dtype == FO_BYTES)
         random_bytes(t->expected[array], nbytes);
     else
-        random_values(array == EXP_AVG ? FO_FP32 : t->homes.dtype, t->expected[array],
-                      t->homes.count);
+        random_values(array == EXP_AVG ? FO_FP32 : t->given.dtype, t->expected[array],
+                      t->given.count);
     if (array == GRAD)
-        model_gradient(t, NULL);
-    if (home->tier == FO_TIER_SWAP)
+        model_gradient(t, FO_KERNEL_MEASURE, NULL);
+    if (place->tier == FO_TIER_SWAP)
         CHECK_OK(
-            fo_swap_write(r->parts.swap, t->expected[array], padded(nbytes), home->address, NULL));
+            fo_swap_write(r->parts.swap, t->expected[array], padded(nbytes), place->address, NULL));
     else
-        memcpy(fo_pointer(home->address), t->expected[array], nbytes);
+        memcpy(fo_pointer(place->address), t->expected[array], nbytes);
 }
 
 static uint64_t produce_grad(rig *r, size_t tensor, bool accumulate)
@@ -191,7 +195,7 @@ static uint64_t produce_grad(rig *r, size_t tensor, bool accumulate)
     rig_tensor *t = &r->tensors[tensor];
     void *grad = t->produced[accumulate];
     uint64_t address = t->incoming[accumulate];
-    random_values(t->homes.dtype, grad, t->homes.count);
+    random_values(t->given.dtype, grad, t->given.count);
     if (r->cuda)
         mock_cuda_launch_copy(fo_pointer(address), grad, nbytes_of(t, GRAD));
     else
@@ -199,31 +203,33 @@ static uint64_t produce_grad(rig *r, size_t tensor, bool accumulate)
     return address;
 }
 
-static void model_put_grad(rig_tensor *t, bool accumulate)
+static void model_put_grad(rig_tensor *t, uint64_t count)
 {
-    if (!accumulate)
-        memcpy(t->expected[GRAD], t->produced[false], nbytes_of(t, GRAD));
-    model_gradient(t, accumulate ? t->produced[true] : NULL);
+    model_gradient(t, fo_sum_kernel(t->given.dtype, count), t->produced[count > 0]);
 }
 
-int rig_put_grad(rig *r, size_t tensor, bool accumulate)
+int rig_put_grad(rig *r, size_t tensor, uint64_t count)
 {
-    uint64_t address = produce_grad(r, tensor, accumulate);
-    int rc = fo_pipeline_put_grad(r->pipeline, tensor, address, accumulate, r->stream, &r->report);
+    uint64_t address = produce_grad(r, tensor, count > 0);
+    int rc =
+        fo_pipeline_put_grads(r->pipeline, &tensor, &address, &count, 1, r->stream, &r->report);
     if (rc == 0)
-        model_put_grad(&r->tensors[tensor], accumulate);
+        model_put_grad(&r->tensors[tensor], count);
     return rc;
 }
 
-int rig_put_grads(rig *r, bool accumulate)
+int rig_put_grads(rig *r, uint64_t count)
 {
-    uint64_t *addresses = allocate_zeros(r->count * sizeof *addresses);
-    for (size_t i = 0; i < r->count; i++)
-        addresses[i] = produce_grad(r, i, accumulate);
-    int rc = fo_pipeline_put_grads(r->pipeline, r->all, addresses, r->count, accumulate, r->stream,
+    uint64_t *addresses = allocate_zeros(2 * r->count * sizeof *addresses);
+    uint64_t *counts = addresses + r->count;
+    for (size_t i = 0; i < r->count; i++) {
+        addresses[i] = produce_grad(r, i, count > 0);
+        counts[i] = count;
+    }
+    int rc = fo_pipeline_put_grads(r->pipeline, r->all, addresses, counts, r->count, r->stream,
                                    &r->report);
     for (size_t i = 0; rc == 0 && i < r->count; i++)
-        model_put_grad(&r->tensors[i], accumulate);
+        model_put_grad(&r->tensors[i], count);
     free(addresses);
     return rc;
 }
@@ -232,11 +238,14 @@ int rig_update(rig *r, uint64_t step)
 {
     size_t *trained = allocate_zeros(r->count * sizeof *trained);
     fo_adam *adams = allocate_zeros(r->count * sizeof *adams);
+    fo_step *steps = allocate_zeros(r->count * sizeof *steps);
     size_t count = 0;
     for (size_t i = 0; i < r->count; i++) {
         if (!r->tensors[i].expected[EXP_AVG])
             continue;
         trained[count] = i;
+        steps[count] = (fo_step){
+            {1e-3 * (double)(1 + i % 7), 0.9, 0.99, 1e-8, 0.1, (double)(i % 2)}, 0.5, step};
         adams[count++] = (fo_adam){.lr = 1e-3 * (double)(1 + i % 7),
                                    .beta1 = 0.9,
                                    .beta2 = 0.99,
@@ -246,11 +255,11 @@ int rig_update(rig *r, uint64_t step)
                                    .step = step,
                                    .decoupled = i % 2};
     }
-    int rc = fo_pipeline_update(r->pipeline, trained, adams, count, r->stream, &r->report);
+    int rc = fo_pipeline_update(r->pipeline, trained, steps, count, r->stream, &r->report);
     for (size_t i = 0; rc == 0 && i < count; i++) {
         const rig_tensor *t = &r->tensors[trained[i]];
-        fo_adam_span span = {.dtype = t->homes.dtype,
-                             .count = t->homes.count,
+        fo_adam_span span = {.dtype = t->given.dtype,
+                             .count = t->given.count,
                              .weight = t->expected[WEIGHT],
                              .low = t->expected[LOW],
                              .exp_avg = t->expected[EXP_AVG],
@@ -258,6 +267,7 @@ int rig_update(rig *r, uint64_t step)
                              .grad = t->expected[GRAD]};
         CHECK_OK(fo_adam_update(&adams[i], &span, FO_ISA_AUTO, NULL, NULL));
     }
+    free(steps);
     free(adams);
     free(trained);
     return rc;
@@ -278,21 +288,21 @@ int rig_wait(rig *r)
     return fo_pipeline_wait(r->pipeline, NULL, 0, -1, &r->report);
 }
 
-void rig_check_homes(rig *r)
+void rig_check_places(rig *r)
 {
     for (size_t i = 0; i < r->count; i++) {
         rig_tensor *t = &r->tensors[i];
-        for (int array = 0; array < ARRAY_COUNT; array++) {
-            const fo_home *home = home_of(t, array);
+        for (int array = 0; array <= CARRY; array++) {
+            const fo_place *place = rig_place(t, array);
             size_t nbytes = nbytes_of(t, array);
-            if (home->tier == FO_TIER_NONE)
+            if (place->tier == FO_TIER_NONE)
                 continue;
-            void *copy = home->tier == FO_TIER_SWAP ? allocate_zeros(padded(nbytes)) : NULL;
+            void *copy = place->tier == FO_TIER_SWAP ? allocate_zeros(padded(nbytes)) : NULL;
             if (copy)
-                CHECK_OK(fo_swap_read(r->parts.swap, copy, padded(nbytes), home->address, NULL));
-            const void *actual = copy ? copy : fo_pointer(home->address);
+                CHECK_OK(fo_swap_read(r->parts.swap, copy, padded(nbytes), place->address, NULL));
+            const void *actual = copy ? copy : fo_pointer(place->address);
             CHECK_THAT(memcmp(actual, t->expected[array], nbytes) == 0,
-                       "tensor %zu, array %d, tier %d", i, array, home->tier);
+                       "tensor %zu, array %d, tier %d", i, array, place->tier);
             free(copy);
         }
     }

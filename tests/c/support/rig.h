@@ -4,7 +4,8 @@
 
 #include "fastoffload.h"
 
-enum { WEIGHT, LOW, EXP_AVG, EXP_AVG_SQ, GRAD, ARRAY_COUNT };
+/* In the order of a spec's letters. A 16-bit gradient has a carry in its own tier. */
+enum { WEIGHT, LOW, EXP_AVG, EXP_AVG_SQ, GRAD, ARRAY_COUNT, CARRY = ARRAY_COUNT };
 
 typedef struct rig_spec {
     fo_dtype dtype;
@@ -23,8 +24,8 @@ typedef struct rig_options {
 } rig_options;
 
 typedef struct rig_tensor {
-    fo_tensor homes;
-    void *expected[ARRAY_COUNT];
+    fo_tensor given;
+    void *expected[CARRY + 1];
     double sum_squares;
     uint64_t fetched, incoming[2]; /* On the device: for the weight, and for two gradients. */
     void *produced[2];             /* Those gradients, before a kernel delivers them. */
@@ -43,21 +44,24 @@ typedef struct rig {
     fo_report report;
 } rig;
 
+fo_place *rig_place(rig_tensor *t, int array);
+
 rig *rig_create(rig_options options);
 void rig_destroy(rig *r); /* Checks that nothing leaked. */
 
 /* Each makes the pipeline call of its name, returns its result, and on success updates the model.
- * A gradient is new each time; between waits, a tensor can take one of each kind. */
-int rig_put_grad(rig *r, size_t tensor, bool accumulate);
-int rig_put_grads(rig *r, bool accumulate); /* Of every tensor. */
-int rig_update(rig *r, uint64_t step);      /* Of every tensor that has optimizer state. */
-int rig_fetch(rig *r);                      /* Of every tensor. */
+ * A gradient is new each time; between waits, a tensor can take one with a count of 0 and one
+ * other. */
+int rig_put_grad(rig *r, size_t tensor, uint64_t count);
+int rig_put_grads(rig *r, uint64_t count); /* Of every tensor. */
+int rig_update(rig *r, uint64_t step);     /* Of every tensor that has optimizer state. */
+int rig_fetch(rig *r);                     /* Of every tensor. */
 int rig_wait(rig *r);
 
-/* Write new values to the home of `array` and to the model. pre: the pipeline is idle. */
+/* Write new values to the place of `array` and to the model. pre: the pipeline is idle. */
 void rig_overwrite(rig *r, size_t tensor, int array);
 
-void rig_check_homes(rig *r);
+void rig_check_places(rig *r);
 void rig_check_fetched(const rig *r);
 void rig_check_sums(const rig *r);
 

@@ -17,6 +17,8 @@ from support.launch import launch
 HOST, DEVICE, SWAP = 1, 2, 3
 COUNT = 3000
 ADAM = (0.1, 0.9, 0.99, 1e-8, 0.0, 1.0, 1, True)
+SETTINGS = (0.1, 0.9, 0.99, 1e-8, 0.0, True)
+STEP = (SETTINGS, 1.0, 1)
 REFUSALS = (TypeError, ValueError, OverflowError, IndexError, OSError, MemoryError, RuntimeError)
 # A program of its own with tests of its own, and a switch that would only make this one slow.
 LEFT_OUT = {"bench", "set_jitter"}
@@ -33,18 +35,12 @@ def valid_calls(folder):
     swap = _native.open_swap(*opening)
     weight, moment, grad, slot = (torch.zeros(COUNT) for _ in range(4))
     half, low = torch.zeros(COUNT, dtype=torch.half), torch.zeros(COUNT, dtype=torch.short)
-    allocator = (
-        (HOST, -1, weight),
-        None,
-        (DEVICE, -1, moment),
-        (SWAP, -1, (swap, 0)),
-        (HOST, -1, grad),
-    )
-    tensor = (0, COUNT, *allocator, None)
+    state = (DEVICE, -1, moment), (SWAP, -1, (swap, 0))
+    tensor = (0, COUNT, "adam", ((HOST, -1, weight), None, (HOST, -1, grad), None, *state))
     creation = ([tensor], (b"name",), workers, device, staging, 0, 8)
     pipeline = _native.create_pipeline(*creation, commons, 0, 1)
     return {
-        **dict.fromkeys(("detect_topology", "supported_isas"), ()),
+        **dict.fromkeys(("detect_topology", "supported_isas", "rules"), ()),
         **dict.fromkeys(("pin_pool", "unpin_pool", "pool_base"), (page,)),
         "worker_nodes": (workers,),
         **dict.fromkeys(("swap_view", "swap_backend", "sync_swap_view"), (swap,)),
@@ -52,10 +48,12 @@ def valid_calls(folder):
         **dict.fromkeys(("verify_swap_view", "seal_swap_view"), (swap, 4096, 9 << 12)),
         **dict.fromkeys(("split_master", "join_master"), (1, slot, half, low)),
         **dict.fromkeys(("fetch", "put_weight"), (pipeline, [0], [(slot, 0)], None)),
-        **dict.fromkeys(("put_grads", "add_grads"), (pipeline, [0], [slot], None)),
-        **dict.fromkeys(("publish", "read_ahead", "wait"), (pipeline, [0])),
-        **dict.fromkeys(("is_busy", "grad_sum_squares"), (pipeline, 0)),
-        "rehome": (pipeline, 0, tensor),
+        "put_grads": (pipeline, [0], [slot], [1], None),
+        **dict.fromkeys(("publish", "read_ahead", "wait", "grad_sum_squares"), (pipeline, [0])),
+        "is_busy": (pipeline, 0),
+        "check_settings": ("adam", SETTINGS),
+        "plain_sum_limit": (1,),
+        "relocate": (pipeline, 0, tensor),
         "create_memfd": ("a label",),
         "read_limits": (None,),
         "cpu_count": (topology,),
@@ -75,12 +73,12 @@ def valid_calls(folder):
             (
                 pipeline,
                 (0,),
-                ((0, COUNT, weight.clone(), None, moment.clone(), *[None] * 3),),
+                ((0, COUNT, weight.clone(), None, moment.clone()),),
                 None,
             ),
         ),
         "follow": (pipeline, [], []),
-        "update": (pipeline, [0], [ADAM], None),
+        "update": (pipeline, [0], [STEP], None),
         "take_spans": (pipeline, False),
         "abandon": (pipeline, "a reason"),
         **dict.fromkeys(("traffic", "close_pipeline"), (pipeline,)),
@@ -141,7 +139,7 @@ def _fuzz(folder, seeds):
                     os.close(made)
                 if name == "create_pipeline":  # Whatever it accepted, it must be able to work on.
                     del arguments
-                    _native.update(made, [0], [ADAM], None)
+                    _native.update(made, [0], [STEP], None)
                 outcomes[0] += 1
             except REFUSALS:
                 outcomes[1] += 1
@@ -163,8 +161,26 @@ def test_the_fuzzer_starts_from_a_call_that_works_for_every_function(tmp_path):
             os.close(made)
 
 
+def test_the_rules_name_their_settings_and_state():
+    settings = ("lr", "beta1", "beta2", "eps", "weight_decay", "decoupled")
+    moments = ("exp_avg", "float32", 1), ("exp_avg_sq", "float32", 1)
+    codes = ("exp_avg_8bit", "uint8", 1), ("exp_avg_sq_8bit", "uint8", 1)
+    assert _native.rules()["adam"] == (settings, moments)
+    assert _native.rules()["adam_8bit"] == (settings, (*codes, ("scales_8bit", "int32", 64)))
+    assert [_native.plain_sum_limit(dtype) for dtype in range(3)] == [0, 64, 8]
+    assert [_native.staging_nbytes(count) for count in (1, 2049, 1 << 30)] == [
+        32768,
+        65536,
+        8 << 20,
+    ]
+    with pytest.raises(ValueError, match=r"betas=\(0.9, 1\)"):
+        _native.check_settings("adam_8bit", (0.1, 0.9, 1, 1e-8, 0, False))
+    with pytest.raises(TypeError, match="tuple of 6 settings"):
+        _native.check_settings("adam", SETTINGS[:5])
+
+
 def piece(weight, first=0, count=COUNT, **others):
-    names = ("low", "exp_avg", "exp_avg_sq", "grad", "scales")
+    names = ("low", "grad", "carry", "exp_avg", "exp_avg_sq", "scales")
     return first, count, weight, *map(others.get, names)
 
 
@@ -172,7 +188,7 @@ def piece(weight, first=0, count=COUNT, **others):
 def test_memory_lives_as_long_as_the_core_may_touch_it(name, value_of, tmp_path):
     calls = valid_calls(tmp_path)
     pipeline, slot = calls["traffic"][0], torch.ones(COUNT)
-    lent, home = weakref.ref(slot), weakref.ref(calls["rehome"][2][2][2])
+    lent, home = weakref.ref(slot), weakref.ref(calls["relocate"][2][3][0][2])
     getattr(_native, name)(pipeline, [0], [value_of(slot)], None)
     del calls, slot
     gc.collect()
@@ -188,7 +204,7 @@ def test_memory_lives_as_long_as_the_core_may_touch_it(name, value_of, tmp_path)
 def test_a_refused_wait_ends_no_loan(tmp_path):
     pipeline, grad = valid_calls(tmp_path)["traffic"][0], torch.ones(COUNT)
     lent = weakref.ref(grad)
-    _native.put_grads(pipeline, [0], [grad], None)
+    _native.put_grads(pipeline, [0], [grad], [0], None)
     del grad
     with pytest.raises(REFUSALS, match="no tensor 1"):
         _native.wait(pipeline, [1, 0])
@@ -203,7 +219,7 @@ def test_a_closed_pipeline_refuses_all_work(tmp_path):
     _native.close_pipeline(pipeline)
     uses = [name for name, arguments in calls.items() if arguments and arguments[0] is pipeline]
     assert {"check_out", "check_in", "update"} < set(uses)
-    no_work = {"abandon", "rehome", "traffic", "take_spans", "is_busy", "grad_sum_squares"}
+    no_work = {"abandon", "relocate", "traffic", "take_spans", "is_busy"}
     for name in set(uses) - no_work:
         with pytest.raises(fastoffload.EngineError, match="released"):
             getattr(_native, name)(*calls[name])
@@ -227,7 +243,7 @@ def test_memory_that_does_not_fit_is_refused(slot, words, tmp_path):
 @pytest.mark.parametrize("name", ["check_out", "check_in"])
 def test_a_piece_that_breaks_a_rule_is_refused_and_moves_nothing(name, tmp_path):
     calls, slot = valid_calls(tmp_path), torch.ones(COUNT)
-    pipeline, home = calls["traffic"][0], calls["rehome"][2][2][2]
+    pipeline, home = calls["traffic"][0], calls["relocate"][2][3][0][2]
     for tensors, pieces, words in [
         ([0], [piece(slot, count=COUNT + 1)], "past the tensor's end"),
         ([0], [piece(slot, first=1 << 19, count=0)], "past the tensor's end"),
@@ -239,7 +255,7 @@ def test_a_piece_that_breaks_a_rule_is_refused_and_moves_nothing(name, tmp_path)
         ([0], [piece(slot, grad=(slot, 4))], "11996 bytes cannot hold"),
         ([0], [piece(slot, exp_avg=slot.half())], "6000 bytes cannot hold"),
         ([0], [piece(slot, exp_avg=torch.empty(0))], "0 bytes cannot hold"),
-        ([0], [piece(slot)[:-1]], "six places"),
+        ([0], [piece(slot)[:2]], "count and places"),
         ([1], [piece(slot)], "no tensor 1"),
         ([0, 0], [piece(slot)] * 2, "no tensor"),
         ([0], [], "0 values for 1 tensors"),

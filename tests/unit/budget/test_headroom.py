@@ -7,7 +7,6 @@ import torch
 
 from fastoffload._budget.peak_history import PeakHistory, Size
 from fastoffload._engine.prepare import engines_of
-from fastoffload._optim import device_update
 from support import assert_same_bits, offload, train, weights_of
 from support.small_gpu import DEPTH, LONG, SHORT, Gpu
 
@@ -38,22 +37,6 @@ def test_memory_is_taken_from_evidence_and_given_back_for_a_longer_batch(
     assert_same_bits((log, weights_of(model)), expected)
     assert_same_bits(cached.cpu(), expected[1][f"layers.{DEPTH - 1}.1.weight"][3])
     assert "for activations, as measured" in capsys.readouterr().err
-
-
-def test_an_update_leaves_alone_what_stays_on_the_gpu_between_passes(gpu, monkeypatch):
-    model, optimizer = gpu.prepare()
-    teacher = torch.empty(gpu.total // 2, dtype=torch.uint8, device=gpu.device)
-    gpu.count(teacher)
-    update, needs = device_update.update, []
-
-    def recording(pipeline, steps, room, share):
-        needs.append(optimizer._engine.activation_budget._gauge.allocated() + room)
-        update(pipeline, steps, room, share)
-
-    monkeypatch.setattr(device_update, "update", recording)
-    train(model, optimizer, gpu.data(SHORT, SHORT))
-    assert optimizer._engine.activation_budget.nbytes > teacher.nbytes
-    assert max(needs) <= optimizer._engine.activation_budget._total
 
 
 def test_a_first_pass_may_need_more_than_half(gpu, tmp_path):

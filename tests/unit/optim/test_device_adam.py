@@ -1,30 +1,15 @@
-"""The update in torch operations gives the bits of the core's."""
+"""An update on the device gives the bits of one in RAM."""
 
 import pytest
 import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._optim import device_adam, device_update, split
 from fastoffload._planning.layout import CHUNK_COUNT
 from fastoffload._store.masters import LOW_KEYS
 from support import Net, adamw, batches, offload, train
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-
-
-@pytest.fixture
-def device_updates(monkeypatch):
-    """Sends tensors of any size to torch, and lists the sizes that went."""
-    sizes, update = [], device_adam.update
-
-    def recorded(adam, arrays, _, first):
-        sizes.append(next(iter(arrays.values())).numel())
-        update(adam, arrays, 5000, first)
-
-    monkeypatch.setattr(device_update, "LEAST_COUNT", {"cpu": 0, "cuda": 0})
-    monkeypatch.setattr(device_adam, "update", recorded)
-    return sizes
 
 
 def bits(tensor):
@@ -62,7 +47,7 @@ def awkward(count, generator, dtype, *, finite):
     ids=["adamw", "adam"],
 )
 @pytest.mark.filterwarnings("ignore:fastoffload. small fp16 gradients")
-def test_awkward_values_give_the_same_bits(device, tmp_path, device_updates, dtype, moments, make):
+def test_awkward_values_give_the_same_bits(device, tmp_path, dtype, moments, make):
     results = []
     for placement in ("ram", "device-state"):
         generator = torch.Generator().manual_seed(3)
@@ -81,14 +66,11 @@ def test_awkward_values_give_the_same_bits(device, tmp_path, device_updates, dty
                     optimizer.state[param][LOW_KEYS[dtype]][:4] = -5
             optimizer.step()
         results.append(all_bits(model, optimizer))
-    assert set(device_updates) == {12_345, 8192, 333}
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("moments", ["fp32", "8bit"])
-def test_training_gives_the_same_bits_and_spares_the_link(
-    device, tmp_path, device_updates, moments
-):
+def test_training_gives_the_same_bits(device, tmp_path, moments):
     runs = {}
     for placement in ("ram", "device", "device-state"):
         model, optimizer = offload(
@@ -97,8 +79,6 @@ def test_training_gives_the_same_bits_and_spares_the_link(
         log = train(model, optimizer, batches(6, device), accumulate=2)
         runs[placement] = log, all_bits(model, optimizer)
         torch.testing.assert_close(runs[placement], runs["ram"], rtol=0, atol=0)
-    assert device_updates
-    assert optimizer.stats()["h2d_bytes"] == 0
 
 
 def updated_in_chunks(device, tmp_path, placement, dtype, moments):
@@ -117,34 +97,20 @@ def updated_in_chunks(device, tmp_path, placement, dtype, moments):
 @pytest.mark.parametrize(
     ("placement", "dtype", "moments"),
     [
-        ("ram", torch.float16, "8bit"),
-        ("ram", torch.float32, "fp32"),
+        ("device-state", torch.float16, "8bit"),
+        ("device-state", torch.float32, "fp32"),
         ("device", torch.bfloat16, "fp32"),
         ("device", torch.bfloat16, "8bit"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:fastoffload. small fp16 gradients")
-def test_a_share_of_the_state_in_ram_goes_through_the_device_and_changes_no_bit(
-    device, tmp_path, monkeypatch, placement, dtype, moments
-):
+def test_tensors_of_several_chunks_give_the_same_bits(device, tmp_path, placement, dtype, moments):
     expected = updated_in_chunks(device, tmp_path, "all-swap", dtype, moments)
-    pieces, update = [], device_adam.update
-
-    def recorded(adam, arrays, at_once, first):
-        pieces.append((first, len(next(iter(arrays.values())))))
-        update(adam, arrays, at_once, first)
-
-    monkeypatch.setattr(device_adam, "update", recorded)
-    monkeypatch.setattr(device_update, "LEAST_COUNT", {device.type: 1000})
-    monkeypatch.setattr(device_update, "_LEAST_ROOM_TO_SHARE", 0)
-    monkeypatch.setattr(device_update, "_PIECE_NBYTES", 1)
-    monkeypatch.setattr(split.Split, "_is_cpus_turn", lambda s: len(s._open[0].param) == 9000)
     actual = updated_in_chunks(device, tmp_path, placement, dtype, moments)
-    assert {(CHUNK_COUNT, CHUNK_COUNT), (2 * CHUNK_COUNT, 77), (CHUNK_COUNT, 64)} <= set(pieces)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_bad_betas_are_refused(device, tmp_path, device_updates):
+def test_bad_betas_are_refused(device, tmp_path):
     model, optimizer = offload(Net(), device, tmp_path, "device-state")
     optimizer.param_groups[0]["betas"] = (0.9, 1.0)
     with pytest.raises(fastoffload.ConfigError, match=r"betas=\(0.9, 1\)"):

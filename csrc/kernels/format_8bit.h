@@ -2,13 +2,17 @@
  *
  * Levels are the same in every block and only the window moves, so decoding and encoding are
  * integer additions, and a block whose window moves loses nothing that is still inside it. */
-#ifndef FO_ADAM_MOMENTS_8BIT_H
-#define FO_ADAM_MOMENTS_8BIT_H
+#ifndef FO_KERNELS_FORMAT_8BIT_H
+#define FO_KERNELS_FORMAT_8BIT_H
 
-#include "adam/unzipped.h"
+#include "kernels/unzipped.h"
 
-#define BLOCK_VECTORS (FO_SCALE_COUNT / LANES)
 #define LEVEL_SHIFT 20
+
+typedef struct packed_moments {
+    uint8_t *first, *second;
+    void *scales;
+} packed_moments;
 
 /* Unzipped: see unzipped.h. */
 typedef struct moments {
@@ -17,16 +21,16 @@ typedef struct moments {
 } moments;
 
 /* A sign and a level are the top bits of a bf16. */
-INLINE void load_moments(moments *out, const fo_adam_span *s, size_t start)
+INLINE void load_moments(moments *out, packed_moments s, size_t start)
 {
     uint32_t scale = 0;
-    memcpy(&scale, element(s->scales, start / FO_SCALE_COUNT, sizeof scale), sizeof scale);
+    __builtin_memcpy(&scale, element(s.scales, start / FO_SCALE_COUNT, sizeof scale), sizeof scale);
     for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
-        vh code = vec_load_u8(s->exp_avg_8bit + start + k * LANES);
+        vh code = vec_load_u8(s.first + start + k * LANES);
         vh size = code & 0x7F;
         vh level = (size + (uint16_t)scale) & (vh)(size != 0);
         from_halves(level << (LEVEL_SHIFT - 16) | (code << 8 & 0x8000), (vh){0}, &out->m[k]);
-        level = vec_load_u8(s->exp_avg_sq_8bit + start + k * LANES) + (uint16_t)(scale >> 16);
+        level = vec_load_u8(s.second + start + k * LANES) + (uint16_t)(scale >> 16);
         from_halves(level << (LEVEL_SHIFT - 16), (vh){0}, &out->v[k]);
     }
 }
@@ -63,7 +67,7 @@ INLINE vu codes_of(const moments *in, size_t k, vu offsets)
     return vec_pair_excess(in->levels[k], offsets) | (is_negative & 0x80U);
 }
 
-INLINE void store_moments(const moments *in, const fo_adam_span *s, size_t start)
+INLINE void store_moments(const moments *in, packed_moments s, size_t start)
 {
     const vu top_codes = (vu){0} + (127U | 255U << 16);
     vu largest = in->levels[0];
@@ -72,11 +76,11 @@ INLINE void store_moments(const moments *in, const fo_adam_span *s, size_t start
     vu offsets = vec_pair_excess(vec_pair_largest(largest), top_codes);
     for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
         vu codes = codes_of(in, k, offsets) | codes_of(in, k + 1, offsets) << 8;
-        vec_store_16(s->exp_avg_8bit + start + k * LANES, codes);
-        vec_store_16(s->exp_avg_sq_8bit + start + k * LANES, codes >> 16);
+        vec_store_16(s.first + start + k * LANES, codes);
+        vec_store_16(s.second + start + k * LANES, codes >> 16);
     }
     uint32_t scale = offsets[0];
-    memcpy(element(s->scales, start / FO_SCALE_COUNT, sizeof scale), &scale, sizeof scale);
+    __builtin_memcpy(element(s.scales, start / FO_SCALE_COUNT, sizeof scale), &scale, sizeof scale);
 }
 
 #endif

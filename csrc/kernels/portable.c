@@ -5,7 +5,7 @@
 #define LANES 4
 #define TARGET
 #define KERNELS fo_kernels_portable
-#include "adam/vector.h"
+#include "kernels/vector.h"
 
 typedef uint8_t vu8 __attribute__((vector_size(LANES * 2)));
 typedef uint16_t vu16 __attribute__((vector_size(LANES * 2)));
@@ -66,14 +66,14 @@ INLINE vh vec_load_u8(const void *at)
 {
     vu8 narrow;
     memcpy(&narrow, at, sizeof narrow);
-    return __builtin_convertvector(narrow, vh);
+    return CONVERT(narrow, vh);
 }
 
 INLINE vu vec_load_u16(const void *at)
 {
     vu16 narrow;
     memcpy(&narrow, at, sizeof narrow);
-    return __builtin_convertvector(narrow, vu);
+    return CONVERT(narrow, vu);
 }
 
 INLINE vi vec_load_i16(const void *at)
@@ -83,7 +83,7 @@ INLINE vi vec_load_i16(const void *at)
 
 INLINE void vec_store_16(void *at, vu x)
 {
-    vu16 narrow = __builtin_convertvector(x, vu16);
+    vu16 narrow = CONVERT(x, vu16);
     memcpy(at, &narrow, sizeof narrow);
 }
 
@@ -91,7 +91,7 @@ INLINE vf half_to_float(vu half)
 {
     vi magnitude = (vi)(half & 0x7FFFU);
     vu shifted = (vu)magnitude << 13;
-    vu subnormal = (vu)(__builtin_convertvector(magnitude, vf) * 0x1p-24F);
+    vu subnormal = (vu)(CONVERT(magnitude, vf) * 0x1p-24F);
     vu bits = choose(magnitude < 0x0400, subnormal, shifted + (112U << 23));
     bits = choose(magnitude >= 0x7C00, shifted | 0x7F800000U, bits);
     return (vf)(bits | ((half & 0x8000U) << 16));
@@ -117,4 +117,4 @@ INLINE vf vec_store_half(void *at, vf x)
     return half_to_float(half);
 }
 
-#include "adam/body.h"
+#include "kernels/body.h"

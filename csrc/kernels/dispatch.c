@@ -4,8 +4,8 @@
 #include <cpuid.h>
 #endif
 
-#include "adam/kernels.h"
 #include "base/report.h"
+#include "kernels/kernels.h"
 
 #ifdef __x86_64__
 static bool has_f16c;
@@ -20,16 +20,16 @@ __attribute__((constructor)) static void detect_f16c(void)
 #endif
 
 /* __builtin_cpu_supports also checks that the kernel saves the wide registers. */
-static const fo_kernels *kernels_of(fo_isa isa)
+static const fo_kernel *kernels_of(fo_isa isa)
 {
 #ifdef __x86_64__
     if (isa == FO_ISA_AVX512 && __builtin_cpu_supports("avx512f") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
-        return &fo_kernels_avx512;
+        return fo_kernels_avx512;
     if (isa == FO_ISA_AVX2 && __builtin_cpu_supports("avx2") && has_f16c)
-        return &fo_kernels_avx2;
+        return fo_kernels_avx2;
 #endif
-    return isa == FO_ISA_PORTABLE ? &fo_kernels_portable : NULL;
+    return isa == FO_ISA_PORTABLE ? fo_kernels_portable : NULL;
 }
 
 bool fo_isa_supported(fo_isa isa)
@@ -50,9 +50,9 @@ const char *fo_isa_name(fo_isa isa)
     return (unsigned)isa <= FO_ISA_AVX512 ? names[isa] : "unknown";
 }
 
-int fo_kernels_select(const fo_kernels **out, fo_isa isa, fo_report *report)
+int fo_kernels_select(const fo_kernel **out, fo_isa isa, fo_report *report)
 {
-    const fo_kernels *kernels = kernels_of(isa == FO_ISA_AUTO ? fo_isa_best() : isa);
+    const fo_kernel *kernels = kernels_of(isa == FO_ISA_AUTO ? fo_isa_best() : isa);
     if (!kernels)
         return fo_fail(report, -ENOTSUP, "isa='%s' cannot run on this CPU; use 'auto' or '%s'",
                        fo_isa_name(isa), fo_isa_name(fo_isa_best()));
@@ -60,13 +60,22 @@ int fo_kernels_select(const fo_kernels **out, fo_isa isa, fo_report *report)
     return 0;
 }
 
+static void convert(unsigned kernel, fo_dtype dtype, void *master, void *weight, void *low,
+                    size_t count)
+{
+    fo_task task = {.arrays = {[FO_WEIGHT] = weight, [FO_LOW] = low, [FO_MASTER] = master},
+                    .count = count,
+                    .dtype = dtype};
+    FO_IN_DEFAULT_FENV(kernels_of(fo_isa_best())[kernel](task));
+}
+
 void fo_master_split(fo_dtype dtype, const float *master, void *weight, int16_t *low, size_t count)
 {
-    FO_IN_DEFAULT_FENV(kernels_of(fo_isa_best())->split(dtype, master, weight, low, count));
+    convert(FO_KERNEL_SPLIT, dtype, (void *)master, weight, low, count);
 }
 
 void fo_master_join(fo_dtype dtype, const void *weight, const int16_t *low, float *master,
                     size_t count)
 {
-    FO_IN_DEFAULT_FENV(kernels_of(fo_isa_best())->join(dtype, weight, low, master, count));
+    convert(FO_KERNEL_JOIN, dtype, master, (void *)weight, (void *)low, count);
 }

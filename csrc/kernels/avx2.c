@@ -1,4 +1,4 @@
-#include "adam/kernels.h"
+#include "kernels/kernels.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -6,7 +6,7 @@
 #define LANES 8
 #define TARGET __attribute__((target("avx2,f16c")))
 #define KERNELS fo_kernels_avx2
-#include "adam/vector.h"
+#include "kernels/vector.h"
 
 INLINE vf vec_sqrt(vf x)
 {
@@ -91,5 +91,5 @@ INLINE vf vec_store_half(void *at, vf x)
     return _mm256_cvtph_ps(half);
 }
 
-#include "adam/body.h"
+#include "kernels/body.h"
 #endif

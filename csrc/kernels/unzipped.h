@@ -2,10 +2,10 @@
  *
  * In that order 16-bit values are the two halves of a lane. They widen and narrow without shuffles,
  * and one integer operation serves twice as many. */
-#ifndef FO_ADAM_UNZIPPED_H
-#define FO_ADAM_UNZIPPED_H
+#ifndef FO_KERNELS_UNZIPPED_H
+#define FO_KERNELS_UNZIPPED_H
 
-#include "adam/formats.h"
+#include "kernels/format_master.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an even element is a lane's low half");
 
@@ -14,7 +14,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an even element is a 
 INLINE vh load_halves(const void *array, size_t i)
 {
     vh halves;
-    memcpy(&halves, element(array, i, 2), sizeof halves);
+    __builtin_memcpy(&halves, element(array, i, 2), sizeof halves);
     return halves;
 }
 
@@ -58,8 +58,8 @@ INLINE void store_master_unzipped(fo_dtype dtype, void *weight, int16_t *low, si
         vu odd = bits_with_quiet_nan(master[1]);
         vh rest = (vh)((even & ~HIGH_HALF) | odd << 16);
         vh high = (vh)(even >> 16 | (odd & HIGH_HALF)) + (rest >> 15);
-        memcpy(element(weight, i, 2), &high, sizeof high);
-        memcpy(low + i, &rest, sizeof rest);
+        __builtin_memcpy(element(weight, i, 2), &high, sizeof high);
+        __builtin_memcpy(low + i, &rest, sizeof rest);
         return;
     }
     vec_zip(master);
