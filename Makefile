@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast campaigns lint format bench wheel wheel-check develop clean FORCE
+.PHONY: help demo test test-fast campaigns lint check-gcc8 format bench wheel wheel-check develop clean FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 
@@ -19,6 +19,7 @@ help:
 	@echo 'make test-fast    Run the unit and behaviour tests that start no process'
 	@echo 'make campaigns    Run the long fault, kill and soak campaigns'
 	@echo 'make lint         Run ruff, mypy, clang-format and clang-tidy'
+	@echo 'make check-gcc8   Compile the core with GCC 8, which micromamba installs'
 	@echo 'make format       Apply ruff and clang-format'
 	@echo 'make bench        Build build/fastoffload-bench, which needs no Python'
 	@echo 'make wheel        Build an sdist and a wheel that carries liburing and libnuma, in dist/'
@@ -160,6 +161,10 @@ lint: $(VENV)/lint.installed $(FEATURES) | $(if $(wildcard $(CUDA_H)),,$(CUDA_H)
 	@echo clang-tidy
 	@printf '%s\n' $(C_SOURCES) | xargs -P "$$(nproc)" -I{} $(BIN)/clang-tidy --quiet {} -- \
 	    $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -isystem $(PYTHON_INCLUDE) -DPy_LIMITED_API=0x030A0000
+
+check-gcc8: $(FEATURES) | $(BIN)/pip $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
+	scripts/compile_with_gcc8.sh $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -isystem $(PYTHON_INCLUDE) \
+	    -DPy_LIMITED_API=0x030A0000
 
 format: $(VENV)/lint.installed
 	$(BIN)/ruff check --fix-only

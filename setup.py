@@ -1,7 +1,9 @@
 """Build the C core and its binding as one abi3 extension. The rest is in pyproject.toml."""
 
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -46,38 +48,78 @@ def find_cuda_include() -> Path:
     )
 
 
+def unpacked(flag: str, pattern: str) -> list[str]:
+    """For the packages that scripts/install_system_packages.sh unpacks when it is not root."""
+    return [f"{flag}{path.resolve()}" for path in Path("build/libraries/usr").glob(pattern)]
+
+
 class BuildExt(build_ext):  # type: ignore[misc]
     """Add what depends on the machine only when compiling, so that an sdist needs none of it."""
 
+    def run(self) -> None:
+        self.in_checkout = self.inplace  # setuptools clears that flag while it builds.
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
         ext.extra_compile_args += ["-isystem", str(find_cuda_include())]
+        libraries = []
         for library, macro, fallback in OPTIONAL_LIBRARIES:
-            if self.can_link(library):
+            files = self.files_linked_for(library)
+            if files is None:
+                self.warn(f"lib{library} or its header is missing: {fallback}")
+            else:
                 ext.define_macros.append((macro, "1"))
                 ext.libraries.append(library)
-            else:
-                self.warn(f"lib{library} or its header is missing: {fallback}")
+                libraries += files
+        ext.extra_compile_args += unpacked("-idirafter", "include")
+        ext.extra_link_args += unpacked("-L", "lib/*-linux-*")
+        ext.extra_link_args += [f"-Wl,-rpath,{path}" for path in self.provide(ext, libraries)]
         # File times do not show that a library was installed or removed since the last build.
         self.force = True
         super().build_extension(ext)
 
-    def can_link(self, library: str) -> bool:
+    def provide(self, ext: Extension, libraries: list[Path]) -> list[str]:
+        """Returns where the extension is to look for `libraries`.
+
+        An installed package has its own copies, so that what a cluster's login node builds runs on
+        nodes that lack them. The wheel for others leaves that to auditwheel.
+        """
+        if self.in_checkout or os.environ.get("BUNDLED_BY_AUDITWHEEL"):
+            return unpacked("", "lib/*-linux-*")
+        folder = Path(self.get_ext_fullpath(ext.name)).with_name("_libraries")
+        shutil.rmtree(folder, ignore_errors=True)
+        for library in libraries:
+            folder.mkdir(parents=True, exist_ok=True)
+            soname = ".".join(library.name.split(".")[:3])  # liburing.so.2 of liburing.so.2.3
+            shutil.copy(library, folder / soname)
+        return [f"$ORIGIN/{folder.name}"]
+
+    def files_linked_for(self, library: str) -> list[Path] | None:
+        """Its shared object, unless it is static. None if a program cannot use it."""
         with tempfile.TemporaryDirectory() as directory:
             command = [
                 *self.compiler.compiler,
+                *(word for word in self.compiler.linker_so if word.startswith("-L")),
                 *shlex.split(os.environ.get("LDFLAGS", "")),
                 *COMPILE_FLAGS,
+                *unpacked("-idirafter", "include"),
+                *unpacked("-L", "lib/*-linux-*"),
                 f"scripts/probes/{library}.c",
                 f"-l{library}",
+                "-Wl,--trace",
                 f"-o{directory}/probe",
             ]
             try:
-                return subprocess.run(command, capture_output=True, check=False).returncode == 0
+                done = subprocess.run(command, capture_output=True, text=True, check=False)
             except FileNotFoundError:
                 raise PlatformError(
                     f"the C compiler {command[0]!r} is not on PATH. Install gcc or clang, name "
                     "one in CC, or install a wheel of fastoffload, which needs no compiler."
                 ) from None
+        if done.returncode:
+            return None
+        paths = re.findall(rf"(/[^\n(]*/lib{library}\.so)\)?$", done.stdout, re.MULTILINE)
+        return [Path(path).resolve() for path in paths[:1]]
 
 
 def find_files(*patterns: str) -> list[str]:

@@ -77,6 +77,7 @@ auto)
     ;;
 esac
 
+export BUNDLED_BY_AUDITWHEEL=1 # Or setup.py would copy the libraries itself.
 python -m build --sdist --outdir "$work/built"
 "$python" -m pip wheel --no-deps --no-cache-dir --wheel-dir "$work/built" "$work"/built/*.tar.gz
 auditwheel repair --plat "$platform" --only-plat --wheel-dir "$work/repaired" "$work"/built/*.whl

@@ -1,10 +1,12 @@
 #!/bin/sh
 # Install what the build lacks with apt or dnf, as root or through a sudo that asks no password.
-# Elsewhere, or with INSTALL_SYSTEM_PACKAGES=no, name the packages and go on if the build can.
+# Without root, unpack apt's liburing and libnuma into build/libraries, where setup.py finds them.
+# Failing that, or with INSTALL_SYSTEM_PACKAGES=no, name the packages and go on if the build can.
 set -eu
 
 CC=${CC:-cc}
 PYTHON=${PYTHON:-python3}
+unpacked=$(cd "$(dirname "$0")/.." && pwd)/build/libraries
 
 has() {
     command -v "$1" >/dev/null
@@ -24,7 +26,8 @@ find_missing() {
     [ -e "$include/Python.h" ] || need python3-dev python3-devel
     essential=$missing
 
-    features=$(CC=$CC "$(dirname "$0")/probe_features.sh")
+    flags="-idirafter $unpacked/usr/include -L$unpacked/usr/lib/$(uname -m)-linux-gnu"
+    features=$(CC=$CC CFLAGS="${CFLAGS:-} $flags" "$(dirname "$0")/probe_features.sh")
     case $features in *-luring*) ;; *) need liburing-dev liburing-devel ;; esac
     case $features in *-lnuma*) ;; *) need libnuma-dev numactl-devel ;; esac
 }
@@ -49,9 +52,25 @@ install_missing() {
     fi
 }
 
+unpack_libraries() (
+    mkdir -p "$unpacked" && cd "$unpacked"
+    for package in $missing; do
+        case $package in lib*) ;; *) continue ;; esac
+        echo "Unpacking $package into $unpacked"
+        # The shared object is in a package whose name varies, such as liburing2.
+        runtime=$(apt-cache depends "$package" | grep -o "${package%-dev}[0-9][0-9a-z]*" | head -n 1)
+        apt-get download -qq "$package" "$runtime" || true
+    done
+    for archive in *.deb; do dpkg-deb --extract "$archive" . || true; done
+)
+
 find_missing
-if [ -n "$missing" ] && [ "${INSTALL_SYSTEM_PACKAGES:-yes}" != no ] && as_root true 2>/dev/null; then
-    install_missing
+if [ -n "$missing" ] && [ "${INSTALL_SYSTEM_PACKAGES:-yes}" != no ]; then
+    if as_root true 2>/dev/null; then
+        install_missing
+    elif has apt-get; then
+        unpack_libraries
+    fi
     find_missing
 fi
 
@@ -61,4 +80,5 @@ if [ -n "$essential" ]; then
     exit 1
 elif [ -n "$missing" ]; then
     echo "Building with slower fallbacks. To avoid them, install these system packages:$missing" >&2
+    echo "Without root, in a conda environment: conda install -c conda-forge liburing libnuma" >&2
 fi

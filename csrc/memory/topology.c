@@ -64,7 +64,11 @@ static const char *split_into_nodes(fo_topology *topology)
 static const char *split_into_nodes(fo_topology *topology)
 {
     (void)topology;
-    return "fastoffload was built without libnuma (install its headers and reinstall)";
+    if (access("/sys/devices/system/node/node1", F_OK) < 0)
+        return NULL; /* With one node, nothing is lost. */
+    return "fastoffload was built without libnuma (install libnuma-dev with apt, numactl-devel "
+           "with dnf or libnuma with conda, then `pip install --force-reinstall --no-deps "
+           "--no-cache-dir` fastoffload again)";
 }
 #endif
 

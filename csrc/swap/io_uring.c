@@ -140,8 +140,9 @@ static int uring_open(fo_io **out, unsigned depth, fo_pool *buffers, fo_report *
 {
     (void)out, (void)depth, (void)buffers;
     return fo_fail(report, -ENOSYS,
-                   "io_uring is not available: fastoffload was built without liburing (install its "
-                   "headers and reinstall)");
+                   "io_uring is not available: fastoffload was built without liburing (install "
+                   "liburing-dev with apt, liburing-devel with dnf or liburing with conda, then "
+                   "`pip install --force-reinstall --no-deps --no-cache-dir` fastoffload again)");
 }
 
 const fo_io_ops fo_io_uring_ops = {.name = "io_uring", .open = uring_open}; /* It never opens. */

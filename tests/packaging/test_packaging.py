@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import setuptools
@@ -100,11 +101,27 @@ def test_without_the_libraries_it_runs_with_no_compiler_and_names_its_fallbacks(
     result = succeed(*command, "--json", cwd=installed, PATH="")
     assert json.loads(result.stdout)["results"]
     assert "built without liburing" in result.stdout + result.stderr
-    assert "built without libnuma" in result.stdout + result.stderr
+    has_nodes = Path("/sys/devices/system/node/node1").exists()
+    assert ("built without libnuma" in result.stdout + result.stderr) == has_nodes
 
     insisted = run(*command, "--backend", "io_uring", cwd=installed, PATH="")
     assert insisted.returncode != 0
     assert "built without liburing" in insisted.stderr
+
+
+@pytest.mark.skipif(
+    len(run("scripts/probe_features.sh").stdout.splitlines()) < 2,
+    reason="it needs the headers of liburing and libnuma",
+)
+def test_an_install_from_source_carries_both_libraries(source, cuda_home, tmp_path):
+    command = [sys.executable, "setup.py", "build", f"--build-lib={tmp_path}"]
+    quick = """sh -c 'exec cc "$@" -Og' cc"""  # The last -O counts.
+    succeed(*command, f"--build-temp={tmp_path}/temp", cwd=source, CUDA_HOME=cuda_home, CC=quick)
+    script = "import fastoffload._native; print(open('/proc/self/maps').read())"
+    mapped = succeed(sys.executable, "-B", "-S", "-c", script, cwd=tmp_path).stdout.split()
+    files = {Path(word) for word in mapped if "liburing" in word or "libnuma" in word}
+    assert len(files) == 2
+    assert {file.parent for file in files} == {tmp_path / "fastoffload" / "_libraries"}
 
 
 def test_a_build_without_a_compiler_says_so(source, cuda_home, tmp_path):
