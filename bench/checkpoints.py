@@ -22,28 +22,18 @@ import transformers
 from safetensors.torch import save_file
 
 import fastoffload
+from bench.training.inputs import config_of
+from bench.training.jobs import GIB
+from bench.training.memory import kernel_nbytes
 
-GIB = 1 << 30
-SHAPES = {"opt-125m": (768, 12, 12), "opt-1.3b": (2048, 24, 32)}  # Width, layers and heads.
 SHARD_COUNT = 3
 SAMPLE_SECONDS = 0.05
 
 
-def kernel_nbytes(path: str, field: str) -> int:
-    lines = Path(path).read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
-
-
-def write_model(folder: Path, shape: tuple[int, int, int], kind: str) -> None:
+def write_model(folder: Path, shape: str, kind: str) -> None:
     """In fp16 shards, as OPT is published."""
-    width, layers, heads = shape
-    config = transformers.OPTConfig(
-        hidden_size=width,
-        ffn_dim=4 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        use_cache=False,
-    )
+    config = config_of(shape)
+    config.dtype, config.use_cache = None, False
     config.save_pretrained(folder)
     with torch.device("meta"):
         forms = list(transformers.OPTForCausalLM(config).named_parameters())
@@ -173,7 +163,7 @@ def make_trainer(
 
 def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     writer = multiprocessing.get_context("fork").Process(
-        target=write_model, args=(folder / "base", SHAPES[args.shape], args.files)
+        target=write_model, args=(folder / "base", args.shape, args.files)
     )
     writer.start()
     writer.join()
@@ -237,7 +227,7 @@ def report(result: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="on the disk to use; it is left as found")
-    parser.add_argument("--shape", choices=SHAPES, default="opt-1.3b")
+    parser.add_argument("--shape", choices=("opt-125m", "opt-1.3b"), default="opt-1.3b")
     parser.add_argument("--files", choices=("safetensors", "bin"), default="bin")
     parser.add_argument("--dtype", default="bfloat16", help="as given to from_pretrained")
     parser.add_argument("--host-memory", default="6GiB")

@@ -19,7 +19,7 @@ import transformers
 from torch import nn
 
 import fastoffload
-from bench.checkpoints import kernel_nbytes
+from bench.training.memory import kernel_nbytes
 
 KIB = 1 << 10
 WINDOWS = 10

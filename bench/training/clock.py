@@ -1,114 +1,93 @@
 """Step timing that is fair to an optimizer whose update overlaps the next forward pass."""
 
 import time
-from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
-from .job import Job
+from .jobs import Job
+from .model import GPUS, RANK
+from .record import Record
 
-MAX_SKIPPED_STEPS = 16
-
-Emit = Callable[[str, Mapping[str, Any]], None]
+MOST_SKIPPED_STEPS = 16
+_TRAFFIC = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes", "reduced_bytes")
 
 
 class StepClock:
-    """Times a step as the period from the end of one backward pass to the end of the next.
+    """Times a step from the end of one backward pass to the end of the next.
 
     That period holds one whole update and one whole forward and backward pass, however they
-    overlap. N steps therefore take N + 1 passes, and no update is run that is not timed.
-
-    The job's later steps, of another number of micro-batches, follow on from the measured ones.
+    overlap. N steps therefore take N + 1 passes. A step whose update was skipped does not count.
     """
 
-    def __init__(self, job: Job, emit: Emit) -> None:
-        self.warmup = job.warmup
-        self.counters: Callable[[], dict[str, float]] = dict  # Totals, to report per step.
-        self.state: Callable[[], dict[str, Any]] = dict  # Facts to renew after every pass.
-        self.after_steps: Callable[[], None] = lambda: None  # Not timed.
-        self.micro_batches = job.accumulate  # In the next step.
-        self._job = job
-        self._later_count = job.then_steps if job.then_accumulate else 0
-        self._emit = emit
-        self._gpu_peaks: dict[str, int] = {}
-        self._applied_count = 0
-        self._skipped_count = 0
-        self._was_applied = True
-        self._previous: tuple[float, dict[str, float]] | None = None
-
-    def start(self) -> None:
-        """End the start-up. Some systems pass the whole model through the GPU during it."""
-        peak_nbytes = None
-        if torch.cuda.is_available():
-            peak_nbytes = torch.cuda.max_memory_allocated()
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        self._emit("ready", {"startup_gpu_allocated_bytes": peak_nbytes, **self.state()})
-        self.phase("step")
+    def __init__(self, job: Job, system: str, path: Path) -> None:
+        self.record = Record()
+        self._job, self._system, self._path = job, system, path
+        self._born = psutil.Process().create_time()
+        self._engine: Any = None
+        self._totals: dict[str, float] = {}
+        self._applied_count = self._skipped_count = 0
 
     def phase(self, name: str) -> None:
         """Say what the job does from now on, so that a peak in RAM can be put down to it."""
-        self._emit("phase", {"phase": name})
+        self.record.phase = name
+        self.record.write(self._path)
+        self._say(name)
 
-    def end_backward(self, loss: torch.Tensor) -> bool:
-        """Close the step that is open, and return whether another is wanted."""
-        value = loss.item()  # Waits for the compute stream only, as a loop that logs does.
-        now, totals = time.perf_counter(), self.counters()
-        if self._previous is None:
-            self._emit("first_pass", {"first_loss": value})
-        else:
-            then, earlier = self._previous
-            moved = {name: total - earlier.get(name, 0) for name, total in totals.items()}
-            self._emit("step", {"seconds": now - then, "loss": value, **self._count(), **moved})
-        self._previous = now, totals
-        beyond = self._applied_count - self.warmup - self._job.steps
-        # After every pass, since fastoffload resets torch's peaks to measure activations.
-        peaks = _gpu_peaks().items()
-        self._gpu_peaks = {name: max(n, self._gpu_peaks.get(name, 0)) for name, n in peaks}
-        self.note(**self._gpu_peaks, **(self.state() if beyond <= 0 else {}))
-        if beyond == 0 and self._was_applied:
-            self.after_steps()
-            self.micro_batches = self._job.then_accumulate
-            self._previous = time.perf_counter(), totals
-        if beyond < self._later_count:
-            return True
-        self.finish()
-        return False
+    def start(self, model: torch.nn.Module, optimizer: object = None) -> None:
+        """End the start-up, during which some systems pass the whole model through the GPU."""
+        # ZeRO-3 leaves its parameters empty.
+        self.record.parameters = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())
+        self._engine = optimizer if hasattr(optimizer, "stalls") else None
+        if GPUS:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        self.phase("train")
 
-    def finish(self) -> None:
-        self._emit("done", {})
+    def end_backward(self, loss: torch.Tensor, *, skipped: bool = False) -> bool:
+        """Close the open step, whose update may have been `skipped`. Returns if more are wanted."""
+        self.record.losses.append(loss.item())  # Waits for the compute stream only.
+        before, self._totals = self._totals, self._read_totals()
+        step = {name: total - before.get(name, 0) for name, total in self._totals.items()}
+        text = f"{self._count(step, skipped)} {step['seconds']:.3f} s" if before else "first pass"
+        self._say(f"{text}, loss {self.record.losses[-1]:.4f}")
+        self.note_gpu_peaks()
+        return len(self.record.steps) < self._job.steps
 
-    def end_update(self, *, applied: bool) -> None:
-        self._was_applied = applied
+    def note_gpu_peaks(self) -> None:
+        """After every pass, since fastoffload resets torch's peaks to measure activations."""
+        record = self.record
+        if GPUS:
+            allocated, reserved = (
+                torch.cuda.max_memory_allocated(),
+                torch.cuda.max_memory_reserved(),
+            )
+            record.peak_allocated_nbytes = max(record.peak_allocated_nbytes, allocated)
+            record.peak_reserved_nbytes = max(record.peak_reserved_nbytes, reserved)
+        record.write(self._path)
 
-    def end_first_step(self) -> None:
-        """The first update is complete."""
-        self._emit("first_step", {"monotonic": time.monotonic()})
+    def _read_totals(self) -> dict[str, float]:
+        totals = {"seconds": time.perf_counter()}
+        if self._engine:
+            self.record.stats = self._engine.stats()
+            totals |= {name: self.record.stats[name] for name in _TRAFFIC}
+            totals |= {f"wait_{cause}": waited for cause, waited in self._engine.stalls().items()}
+        return totals
 
-    def note(self, **facts: object) -> None:
-        """Add `facts` to this system's result."""
-        self._emit("note", facts)
+    def _count(self, step: dict[str, float], skipped: bool) -> str:
+        if skipped:
+            self._skipped_count += 1
+            if self._skipped_count > MOST_SKIPPED_STEPS:
+                raise RuntimeError(f"{self._skipped_count} steps overflowed. Use --dtype bf16.")
+            return "skipped step"
+        self._applied_count += 1
+        if self._applied_count <= self._job.warmup:
+            return "warm-up step"
+        self.record.steps.append(step)
+        return "step"
 
-    def _count(self) -> dict[str, str]:
-        if self._was_applied:
-            self._applied_count += 1
-            if self._applied_count > self.warmup + self._job.steps:
-                return {"kind": "later"}
-            return {"kind": "measured" if self._applied_count > self.warmup else "warm-up"}
-        self._skipped_count += 1
-        if self._skipped_count > MAX_SKIPPED_STEPS:
-            raise RuntimeError(f"{self._skipped_count} steps overflowed; lower --loss-scale")
-        return {"kind": "skipped"}
-
-
-def _gpu_peaks() -> dict[str, int]:
-    if not torch.cuda.is_available():
-        return {}
-    stats = torch.cuda.memory_stats()
-    return {
-        "gpu_allocated_bytes": stats.get("allocated_bytes.all.peak", 0),
-        "gpu_reserved_bytes": stats.get("reserved_bytes.all.peak", 0),
-        # Each one stalls the GPU, so a count above zero means that the budget is too tight.
-        "gpu_allocator_retries": stats.get("num_alloc_retries", 0),
-    }
+    def _say(self, text: str) -> None:
+        if RANK == 0:
+            print(f"[{self._system} {time.time() - self._born:5.1f} s] {text}", flush=True)

@@ -1,167 +1,89 @@
-"""Runs one system in a child process for each rank, and holds them to the job's limits."""
+"""Runs one system, in a process for each rank, and holds it to the job's RAM cap."""
 
 import contextlib
 import dataclasses
 import json
 import os
-import signal
-import subprocess
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from .activity import Activity
-from .job import Budget, Job
-from .memory import MemoryMonitor, settled_used_bytes
-from .preloader import Forked, Preloader
-from .progress import Progress, Result
-from .sizes import gib
+import psutil
 
-Child = subprocess.Popen[bytes] | Forked
+from .jobs import GIB, Job
+from .memory import RamGauge
+from .record import Record
 
 _SAMPLE_SECONDS = 0.1
-_HEARTBEAT_SECONDS = 10
+_RANK_COMMAND = [sys.executable, "-u", "-m", f"{__package__}.rank"]
 
 
-def run_system(system: str, job: Job, budget: Budget, **options: Any) -> Result:
-    """`options` are those of `supervise`."""
-    request = {
-        "system": system,
-        "job": dataclasses.asdict(job),
-        "budget": dataclasses.asdict(budget),
-    }
-    command = [sys.executable, "-m", f"{__package__}.child", json.dumps(request)]
-    return supervise(system, command, ranks=job.ranks, **options)
+@dataclasses.dataclass(kw_only=True, slots=True)
+class Result:
+    """What one system did. A failed one keeps what was measured before it failed."""
+
+    job: Job
+    error: str | None = None
+    ranks: list[Record] = dataclasses.field(default_factory=list)
+    ram_by_phase: dict[str, int] = dataclasses.field(default_factory=dict)
+    start_seconds: float = 0.0  # Until the first step begins.
+    lower_bound: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def peak_ram_nbytes(self) -> int:
+        return max(self.ram_by_phase.values(), default=0)
+
+    @property
+    def losses(self) -> list[float]:
+        return list(map(statistics.fmean, zip(*(r.losses for r in self.ranks), strict=False)))
+
+    def each_step(self, key: str = "seconds") -> list[float]:
+        """The largest of any rank."""
+        steps = zip(*(rank.steps for rank in self.ranks), strict=False)
+        return [max(own.get(key, 0) for own in step) for step in steps]
+
+    def median(self, key: str = "seconds") -> float:
+        return statistics.median(self.each_step(key))
 
 
-def supervise(
-    label: str,
-    command: list[str],
-    *,
-    ram_cap: int | None,
-    timeout: float,
-    idle_timeout: float | None = None,
-    ranks: int = 1,
-    preloader: Preloader | None = None,
-    on_news: Callable[[Result], None] = lambda result: None,
-) -> Result:
-    """Run `command` on each rank, with one more argument: the descriptor for its events.
-
-    `on_news` is given the unfinished result whenever that has grown. A `preloader` takes the place
-    of the interpreter in a `command` that runs the child module, on one rank.
-    """
-    baseline_bytes = settled_used_bytes()
+def supervise(label: str, job: Job, scratch: str) -> Result:
+    """The ranks print for themselves, and have `scratch` as their TMPDIR."""
+    # With no cap, it is ended before the kernel picks a process of its own.
+    cap = int(job.ram_cap * GIB or 0.99 * psutil.virtual_memory().available)
+    result, gauge, start = Result(job=job), RamGauge(cap), time.monotonic()
+    threads = max(len(os.sched_getaffinity(0)) // job.ranks, 1)
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "TMPDIR": scratch}
     with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        children: list[Child] = []
-        events, outputs, start = [], [], time.monotonic()
-        for rank in range(ranks):
-            # Files rather than pipes, so that a child never waits for this process.
-            event_path, output_path = Path(scratch, f"events{rank}"), Path(scratch, f"output{rank}")
-            with event_path.open("ab") as event_sink, output_path.open("ab") as output_sink:
-                child: Child
-                if preloader:
-                    child = preloader.fork(command[-1], event_path, output_path, scratch)
-                else:
-                    child = subprocess.Popen(
-                        [*command, str(event_sink.fileno())],
-                        stdin=subprocess.DEVNULL,
-                        stdout=output_sink,
-                        stderr=output_sink,
-                        pass_fds=[event_sink.fileno()],
-                        env=environment(ranks, rank) | {"TMPDIR": scratch},
-                        start_new_session=True,
-                    )
-            stack.callback(child.wait)
-            children.append(child)
-            events.append(stack.enter_context(event_path.open("rb")))
-            outputs.append(stack.enter_context(output_path.open("rb")))
-        for child in children:
-            stack.callback(_kill_group, child)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
+        paths = [Path(folder, f"{rank}.json") for rank in range(job.ranks)]
+        processes = []
+        for rank, path in enumerate(paths):
+            command = [*_RANK_COMMAND, label, json.dumps(dataclasses.asdict(job)), str(path)]
+            own = {"RANK": str(rank)} if job.ranks > 1 else {}
+            processes.append(stack.enter_context(psutil.Popen(command, env=environment | own)))
+            stack.callback(_end, processes[-1])
 
-        progress = Progress(label, events, outputs, start)
-        progress.result.preloaded = preloader is not None
-        monitor = MemoryMonitor({child.pid for child in children}, baseline_bytes, ram_cap)
-        error = _watch(children, progress, monitor, timeout, idle_timeout, on_news)
-        if error and not monitor.over_cap:
-            _dump_stacks(children)
-        return progress.finish(error)
+        while not result.error and (running := [p for p in processes if p.poll() is None]):
+            phase, nbytes = Record.read(paths[0]).phase, gauge.read(running)
+            result.ram_by_phase[phase] = max(result.ram_by_phase.get(phase, 0), nbytes)
+            if "train" not in result.ram_by_phase:
+                result.start_seconds = time.monotonic() - start
+            if nbytes > cap:
+                result.error = f"passed {cap / GIB:.1f} GiB of RAM in the phase {phase!r}"
+            time.sleep(_SAMPLE_SECONDS)
+            result.error = result.error or _failure(processes)
+        result.error = result.error or _failure(processes)
+        result.ranks = list(map(Record.read, paths))
+    return result
 
 
-def environment(ranks: int = 1, rank: int = 0) -> dict[str, str]:
-    settings: dict[str, object] = {
-        "OMP_NUM_THREADS": max(len(os.sched_getaffinity(0)) // ranks, 1),
-        "PYTHONUNBUFFERED": 1,
-    }
-    if ranks > 1:  # As torchrun sets them. The port is never opened.
-        settings |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks}
-        settings |= {"LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
-    return os.environ | {name: str(value) for name, value in settings.items()}
+def _failure(processes: list[psutil.Popen]) -> str | None:
+    statuses = enumerate(process.poll() for process in processes)
+    return next((f"rank {rank} ended with status {code}" for rank, code in statuses if code), None)
 
 
-def _watch(
-    children: Sequence[Child],
-    progress: Progress,
-    monitor: MemoryMonitor,
-    timeout: float,
-    idle_timeout: float | None,
-    on_news: Callable[[Result], None],
-) -> str | None:
-    """Return why the job failed or has to be ended, or None once it has succeeded."""
-    activity = Activity()
-    next_heartbeat = _HEARTBEAT_SECONDS
-    while (statuses := [child.poll() for child in children]).count(0) < len(children):
-        for rank, status in enumerate(statuses):
-            if status:
-                return (f"rank {rank} " if len(children) > 1 else "") + _describe_exit(status)
-        has_news = progress.read()
-        monitor.sample(timed=progress.result.startup_seconds is not None)
-        _record_memory(progress.result, progress.phase, monitor)
-        activity.sample(monitor.pss_bytes, has_news=has_news)
-        if monitor.over_cap:
-            return (
-                f"passed the RAM cap in phase {progress.phase} (PSS {gib(monitor.peak_pss_bytes)}, "
-                f"fall in MemAvailable {gib(monitor.peak_fall_bytes)})"
-            )
-        if progress.seconds > timeout:
-            return f"timed out after {timeout:g} s"
-        if idle_timeout and activity.idle_seconds > idle_timeout:
-            return f"showed no sign of work for {idle_timeout:g} s in phase {progress.phase}"
-        if progress.seconds > next_heartbeat:
-            next_heartbeat, has_news = next_heartbeat + _HEARTBEAT_SECONDS, True
-            memory = f"PSS {gib(monitor.pss_bytes)}, fall {gib(monitor.fall_bytes)}"
-            progress.say(f"{progress.phase}: {memory}; so far {activity.describe()}")
-        if has_news:
-            on_news(progress.result)
-        time.sleep(_SAMPLE_SECONDS)
-    return None
-
-
-def _record_memory(result: Result, phase: str, monitor: MemoryMonitor) -> None:
-    result.peak_pss_bytes = monitor.peak_pss_bytes
-    result.peak_available_fall_bytes = monitor.peak_fall_bytes
-    peaks = result.ram_by_phase.setdefault(phase, {"pss_bytes": 0, "fall_bytes": 0})
-    peaks["pss_bytes"] = max(peaks["pss_bytes"], monitor.pss_bytes)
-    peaks["fall_bytes"] = max(peaks["fall_bytes"], monitor.fall_bytes)
-
-
-def _describe_exit(status: int) -> str:
-    if status < 0:
-        return f"ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
-
-
-def _dump_stacks(children: Sequence[Child]) -> None:
-    """Those that still run print every thread's stack."""
-    if running := [child for child in children if child.poll() is None]:
-        for child in running:
-            child.send_signal(signal.SIGUSR1)
-        time.sleep(0.5)
-
-
-def _kill_group(child: Child) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
+def _end(process: psutil.Popen) -> None:
+    if process.poll() is None:
+        process.kill()

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from bench.examples import inputs
+from bench.training import inputs
 
 import fastoffload
 from fastoffload._engine.prepare import engines_of

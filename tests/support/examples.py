@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from bench.examples import inputs
+from bench.training import inputs
 
 PAIRS = [
     ("The house is small.", "Casa este mică."),

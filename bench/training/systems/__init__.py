@@ -1,27 +1,16 @@
-"""The systems that can be measured. Their modules are imported by child processes only."""
+"""The systems that can be measured. Only a rank imports their modules."""
 
-from typing import NamedTuple
-
-
-class System(NamedTuple):
-    title: str
-    module: str
-    function: str
-    moments: str | None = None  # In place of the job's.
-
-
-# In running order: fastoffload's budget comes from those before it.
+# By name, the module and its function, which takes a Job and a StepClock.
 SYSTEMS = {
-    "compute": System("Forward and backward alone", "compute", "run"),
-    "zero2": System("DeepSpeed ZeRO-2 offload", "zero", "run_stage2"),
-    "zero3-disk": System("DeepSpeed ZeRO-3, pipelined disk", "zero", "run_stage3_on_disk"),
-    "fastoffload": System("fastoffload", "offload", "run"),
-    "fastoffload-8bit": System("fastoffload, 8-bit moments", "offload", "run", "8bit"),
-    "zero3": System("DeepSpeed ZeRO-3 offload", "zero", "run_stage3"),
-    "fsdp2": System("PyTorch FSDP2 offload", "fsdp2", "run"),
-    "stock": System("Stock Trainer", "stock", "run"),
+    "compute": "compute.run",  # Forward and backward alone.
+    "fastoffload": "offload.run",
+    "stock": "stock.run",
+    "zero2": "zero_offload.run_stage2",
+    "zero3": "zero_offload.run_stage3",
+    "zero3-nvme": "zero_offload.run_stage3_nvme",
+    "reflow": "zero_offload.run_reflow",
+    "fsdp2": "fsdp2.run",
 }
-OURS = ("fastoffload", "fastoffload-8bit")
-OFFLOADING_PEERS = ("zero2", "zero3-disk")  # The first that ran sets fastoffload's budget.
-PEERS = (*OFFLOADING_PEERS, "stock")  # The first that ran is what fastoffload is compared with.
-CHECKPOINT_WRITER = System("The checkpoint", "checkpoint", "run")
+DEEPSPEED = ("zero2", "zero3", "zero3-nvme", "reflow")
+ONE_RANK_ONLY = (*DEEPSPEED, "fsdp2")
+WRITER = {"checkpoint": "offload.write_checkpoint"}  # Runs first in a job that loads its weights.

@@ -5,71 +5,52 @@ import time
 import torch
 
 from ..clock import StepClock
-from ..job import Budget, Job
-from ..model import DTYPES, build_device_batch, build_model
-from ..ranks import DEVICE
-from . import reduction
+from ..jobs import Job
+from ..model import DEVICE, DTYPES, GPUS, build, for_training, micro_batches
 
 
-def run(job: Job, budget: Budget, clock: StepClock) -> None:
-    clock.phase("load")
+def run(job: Job, clock: StepClock) -> None:
     with DEVICE:
-        model = build_model(job)
-    if job.loop == "trainer":  # Its autocast keeps more activations.
-        model.forward = torch.autocast(DEVICE.type, DTYPES[job.dtype])(model.forward)
-    batches = [build_device_batch(job, index) for index in range(job.accumulate)]
-    batch = batches[0]
-    scale = job.loss_scale if job.dtype == "fp16" else 1.0
-    if job.ranks > 1:
-        _drop_gradients(model)  # Ranks that share a card have no room for them.
-        clock.note(reduction_gb_per_s=reduction.measure(job))
+        model = for_training(build(job), job)
+    model.forward = torch.autocast(DEVICE.type, DTYPES[job.dtype])(model.forward)  # As Trainer's.
+    batches = micro_batches(job)
+    if job.ranks > 1:  # Ranks that share a card have no room for gradients.
+        _drop_gradients(model)
 
-    clock.warmup = max(job.warmup, 1)
-    clock.start()
-    while True:
+    clock.start(model)
+    wants_more = True
+    while wants_more:
         if job.evaluate:
             with torch.no_grad():
-                model(**batch)
+                model(**batches[0])
         losses = []
-        for each in batches:
-            loss = model(**each).loss
-            (loss * scale).backward()
+        for batch in batches:
+            loss = model(**batch).loss
+            loss.backward()
             losses.append(loss.detach())
         model.zero_grad()
-        if not clock.end_backward(torch.stack(losses).mean()):
-            break
-
-    backward_seconds = min(_time_backward(model, batch, scale) for _ in range(2))
-    clock.note(backward_seconds=job.accumulate * backward_seconds)
-    clock.note(activation_bytes=_activation_peak(model, batch) if DEVICE.type == "cuda" else 0)
+        wants_more = clock.end_backward(torch.stack(losses).mean())
+    _measure_one_pass(model, batches, clock)
 
 
 def _drop_gradients(model: torch.nn.Module) -> None:
-    def drop(parameter: torch.Tensor) -> None:
-        parameter.grad = None
-
     for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(drop)
+        parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
 
 
-def _time_backward(model: torch.nn.Module, batch: dict[str, torch.Tensor], scale: float) -> float:
-    loss = model(**batch).loss * scale
+def _measure_one_pass(
+    model: torch.nn.Module, batches: list[dict[str, torch.Tensor]], clock: StepClock
+) -> None:
+    """Backward's time, and the peak beyond the weights when no finished gradient is kept."""
+    _drop_gradients(model)
+    if GPUS:
+        torch.cuda.reset_peak_memory_stats()
+    loss = model(**batches[0]).loss
     loss.item()
     start = time.perf_counter()
     loss.backward()
     loss.item()
-    seconds = time.perf_counter() - start
-    model.zero_grad()
-    return seconds
-
-
-def _activation_peak(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> int:
-    """The most GPU memory in use beyond the weights, when no finished gradient is kept.
-
-    Activations peak when backward starts and gradients when it ends, so subtracting the gradients
-    from an ordinary pass's peak would give almost nothing.
-    """
-    _drop_gradients(model)
-    torch.cuda.reset_peak_memory_stats()
-    model(**batch).loss.backward()
-    return torch.cuda.max_memory_allocated() - sum(p.nbytes for p in model.parameters())
+    clock.record.backward_seconds = len(batches) * (time.perf_counter() - start)
+    if GPUS:
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        clock.record.activation_nbytes = torch.cuda.max_memory_allocated() - weights

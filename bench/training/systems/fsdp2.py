@@ -1,48 +1,39 @@
 """PyTorch FSDP2: fp32 weights and fused AdamW in pinned RAM, bf16 compute, one group per layer."""
 
-from typing import cast
-
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
-from transformers.models.opt.modeling_opt import OPTDecoderLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..clock import StepClock
-from ..job import BETAS, EPSILON, WEIGHT_DECAY, Budget, Job
-from ..model import DTYPES, build_device_batch, build_model
-from ..ranks import DEVICE
-from .single_rank import init_process_group
+from ..jobs import Job
+from ..model import DEVICE, DTYPES, GPUS, build, for_training, micro_batches
 
 
-def run(job: Job, budget: Budget, clock: StepClock) -> None:
-    init_process_group("cpu:gloo,cuda:nccl")
+def run(job: Job, clock: StepClock) -> None:
     with DEVICE:
-        model = build_model(job, torch.float32)
+        model = for_training(build(job, torch.float32), job)
     mesh = init_device_mesh(DEVICE.type, (1,))
     precision = MixedPrecisionPolicy(param_dtype=DTYPES[job.dtype])
-    offload = CPUOffloadPolicy(pin_memory=DEVICE.type == "cuda")
-    layers = [module for module in model.modules() if isinstance(module, OPTDecoderLayer)]
+    offload = CPUOffloadPolicy(pin_memory=bool(GPUS))
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     for module in [*layers, model]:
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
     parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(
-        parameters, job.learning_rate, BETAS, EPSILON, WEIGHT_DECAY, fused=True
-    )
-    batch = build_device_batch(job)
+    optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0, fused=True)
+    batches = micro_batches(job)
 
-    clock.start()
+    clock.start(model)
     while True:
-        loss = model(**batch).loss
-        loss.backward()
-        if not clock.end_backward(loss):
+        losses = []
+        for batch in batches:
+            loss = model(**batch).loss / len(batches)
+            loss.backward()
+            losses.append(loss.detach())
+        if not clock.end_backward(torch.stack(losses).sum()):
             return
-        _clip(parameters, job.clip)
+        if job.clip:  # The two halves of clip_grad_norm_, less a collective that one rank can skip.
+            norm = torch.nn.utils.get_total_norm([each.grad.to_local() for each in parameters])
+            torch.nn.utils.clip_grads_with_norm_(parameters, job.clip, norm)
         optimizer.step()
         optimizer.zero_grad()
-
-
-def _clip(parameters: list[torch.nn.Parameter], max_norm: float) -> None:
-    # The two halves of clip_grad_norm_, less a collective that one rank has no use for.
-    norm = torch.nn.utils.get_total_norm([cast(DTensor, p.grad).to_local() for p in parameters])
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)

@@ -1,16 +1,14 @@
-"""Trainer as it comes, with DDP on several ranks: the reference for a model that fits."""
+"""Trainer as it comes, with DDP on several ranks: the baseline for a model that fits."""
 
 import torch
 
 from ..clock import StepClock
-from ..job import Budget, Job
-from ..model import build_model
-from ..ranks import DEVICE
-from .trainer import train
+from ..jobs import Job
+from ..model import DEVICE, build
+from ..trainer import train
 
 
-def run(job: Job, budget: Budget, clock: StepClock) -> None:
-    clock.phase("load")
+def run(job: Job, clock: StepClock) -> None:
     with DEVICE:
-        model = build_model(job, torch.float32)
-    train(model, job, clock, on_ready=lambda optimizer: clock.start())
+        model = build(job, torch.float32)
+    train(model, job, clock)

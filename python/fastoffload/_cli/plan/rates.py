@@ -21,7 +21,7 @@ RATES = {
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Any lists of rows in a JSON object, so the training benchmark's ceilings will do as well."""
+    """The rows of every list in the file's JSON object."""
     remedy = "Give a file with the output of `fastoffload bench all DIR --json`."
     try:
         content = json.loads(path.read_text())

@@ -10,6 +10,8 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from .shapes import SHAPES
+
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _FIRST_WORD = 8
@@ -17,30 +19,9 @@ _WORD_COUNT = 200
 _SAMPLE_RATE = 16000
 
 
-def _whisper(width: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
-    stack = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
-    both = {f"{side}_{key}": stack[key] for side in ("encoder", "decoder") for key in stack}
-    return both | {"d_model": width, "vocab_size": vocabulary, "decoder_start_token_id": 1}
-
-
-def _flan_t5(width: int, layers: int, heads: int, inner: int, vocabulary: int) -> dict[str, Any]:
-    shape = {"d_model": width, "num_layers": layers, "num_heads": heads, "d_ff": inner}
-    kind = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
-    return shape | kind | {"vocab_size": vocabulary, "decoder_start_token_id": 0}
-
-
-_TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 256}
-# By name: the model type, the dtype of the published checkpoint, and the configuration.
-SHAPES: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "whisper": ("whisper", "float32", _whisper(1280, 32, 20, 51865)),
-    "whisper-tiny": ("whisper", "float32", _whisper(16, 1, 1, 256)),
-    "glm": ("glm", "bfloat16", {}),  # transformers' defaults are GLM-4-9B.
-    "glm-tiny": ("glm", "float32", _TINY | {"intermediate_size": 128, "head_dim": 16}),
-    "flan_t5": ("t5", "float32", _flan_t5(4096, 24, 64, 10240, 32128)),
-    # A GPU draws other dropout for each dtype, and this one's runs are compared across dtypes.
-    "flan_t5-tiny": ("t5", "float32", _flan_t5(64, 2, 1, 128, 256) | {"dropout_rate": 0.0}),
-    "opt-tiny": ("opt", "float32", _TINY | {"ffn_dim": 128, "word_embed_proj_dim": 64}),
-}
+def config_of(shape: str) -> Any:
+    arguments: dict[str, Any] = {"dtype": "float32", **SHAPES[shape], **_IDS}
+    return transformers.AutoConfig.for_model(**arguments)
 
 
 def write_tokenizer(directory: Path, size: int) -> None:
@@ -58,12 +39,11 @@ def write_tokenizer(directory: Path, size: int) -> None:
 
 
 def write_model(directory: Path, shape: str) -> None:
-    kind, dtype, settings = SHAPES[shape]
-    config = transformers.AutoConfig.for_model(kind, dtype=dtype, **settings, **_IDS)
+    config = config_of(shape)
     generation: Any = transformers.GenerationConfig(
-        decoder_start_token_id=settings.get("decoder_start_token_id"), **_IDS
+        decoder_start_token_id=SHAPES[shape].get("decoder_start_token_id"), **_IDS
     )
-    if kind == "whisper":
+    if config.model_type == "whisper":
         config.begin_suppress_tokens = None
         generation.is_multilingual = True
         generation.lang_to_id = {"<|en|>": 4}

@@ -1,1 +1,0 @@
-"""Runs the scripts of examples/ at full shape, with random weights and synthetic data."""
