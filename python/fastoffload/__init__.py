@@ -18,6 +18,7 @@ from fastoffload.errors import (
 
 if TYPE_CHECKING:
     from fastoffload._engine.prepare import prepare, release
+    from fastoffload._frontends.lightning import LightningStrategy as LightningStrategy
     from fastoffload._frontends.patches import disable, enable
     from fastoffload._frontends.saving import export_fp32, load_checkpoint, save_checkpoint
     from fastoffload._frontends.trainer.mixin import Seq2SeqTrainer, Trainer, TrainerMixin
@@ -52,9 +53,10 @@ __all__ = [
 
 _LAZY = {
     "CPUAdam": "_optim.cpu_adam",
+    "LightningStrategy": "_frontends.lightning",  # Not in __all__, since Lightning may be absent.
     "OffloadOptimizer": "_optim.optimizer",
     "loading": "_load.loading",
-    "prepare": "_engine.prepare",
+    "prepare": "_frontends.loop",
     "release": "_engine.prepare",
     "disable": "_frontends.patches",
     "enable": "_frontends.patches",

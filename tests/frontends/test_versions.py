@@ -49,9 +49,10 @@ def test_a_patch_finds_its_target_and_is_undone(target):
         pytest.skip("it came with transformers 5")
     stock = pkgutil.resolve_name(target)
     fastoffload.enable()
-    assert (pkgutil.resolve_name(target) is stock) == target.startswith("safetensors")
+    is_for_later = target.startswith(("safetensors", "torch", "accelerate:Accelerator.prepare"))
+    assert (pkgutil.resolve_name(target) == stock) == is_for_later
     fastoffload.disable()
-    assert pkgutil.resolve_name(target) is stock
+    assert pkgutil.resolve_name(target) == stock
 
 
 def test_a_streamed_file_has_metadata_only_if_it_was_given_some(tmp_path):

@@ -5,7 +5,7 @@ They are prepared first, and would otherwise take all of each tier.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -43,6 +43,9 @@ class Companions:
                 prepare(model, None, left, dtype=dtype, device=device)
         self._models.add(model)
 
+    def remove(self, models: Iterable[nn.Module]) -> None:
+        self._models.difference_update(models)
+
     @contextlib.contextmanager
     def what_is_left(self, config: Config) -> Iterator[Config]:
         """`config` less their RAM. Their part of the GPU, and of 'auto', shows as being in use."""
@@ -58,6 +61,6 @@ class Companions:
             yield replace(config, host_memory=max(asked - held, KIB))
         except BudgetError as error:
             raise BudgetError(
-                f"{error} Add {format_size(held, round_up=True)} to that, which the Trainer's "
+                f"{error} Add {format_size(held, round_up=True)} to that, which the job's "
                 f"other models hold of host_memory={format_size(asked)}."
             ) from None

@@ -11,9 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 from unittest import mock
 
-import accelerate
 import torch
-import transformers
 
 from fastoffload.errors import UnsupportedError
 
@@ -21,11 +19,16 @@ from fastoffload.errors import UnsupportedError
 TRIED = {"transformers": ("4.57", "5.27"), "accelerate": ("1.4", "1.16"), "torch": ("2.7", "2.14")}
 
 # All that the front ends replace in other libraries, until disable() or the end of a save.
+# Beside these, `deepspeed/modules.py` answers `import deepspeed`.
 PATCHES = {
     "transformers:Trainer.__init__": "adds the mixin",
-    "transformers:TrainingArguments.__post_init__": "reads deepspeed=",
+    "transformers:TrainingArguments.__post_init__": "reads deepspeed= and fsdp=",
+    "transformers:PreTrainedModel.from_pretrained": "puts off a device_map",
     "transformers.integrations.deepspeed:HfDeepSpeedConfig.__init__": "leaves loading to us",
-    "accelerate.utils.other:is_deepspeed_available": "spares the import of DeepSpeed",
+    "accelerate:Accelerator.__init__": "puts it on the engine",
+    "accelerate:Accelerator.prepare": "the same for a prepared model; prepare() sets it, for good",
+    "accelerate.state:AcceleratorState.deepspeed_plugin": "shows Trainer's settings",
+    "torch.distributed.launcher.api:launch_agent": "only in a rank: starts no further ranks",
     "transformers.modeling_utils:safe_save_file": "streams weights to the file",
     "transformers.modeling_utils:revert_weight_conversion": "splits fused weights as they stream",
     "accelerate.utils.other:safe_save_file": "streams weights to the file",
@@ -50,7 +53,15 @@ TRAINER = (
     "get_batch_samples",
 )
 _ACCELERATOR = ("prepare_model", "prepare_optimizer", "unscale_gradients", "clip_grad_norm_")
-_ACCELERATOR_STATE = ("_models", "_optimizers", "native_amp", "scaler")
+_ACCELERATOR_STATE = (
+    "_models",
+    "_optimizers",
+    "_save_model_state_pre_hook",
+    "_load_model_state_pre_hook",
+    "native_amp",
+    "scaler",
+    "scaler_handler",
+)
 _MODULE = ("_compiled_call_impl", "_call_impl")
 _TORCH_C = ("_current_graph_task_id", "_disabled_torch_function_impl")
 
@@ -81,13 +92,24 @@ def patch(target: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any
     return mock.patch.object(owner, name, wrap(getattr(owner, name)))
 
 
+def add(owner: object, names: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Within the block, `owner` has what it would have if DeepSpeed were installed."""
+    return mock.patch.multiple(owner, create=True, **names)
+
+
 def check_classes() -> None:
+    import accelerate
+    import transformers
+
     _require("transformers", transformers.Trainer, "Trainer", TRAINER)
     _require("accelerate", accelerate.Accelerator, "Accelerator", _ACCELERATOR)
     _require("torch", torch.nn.Module, "nn.Module", _MODULE)
     _require("torch", torch._C, "torch._C", _TORCH_C)
 
 
-def check_instances(args: object, accelerator: object) -> None:
+def check_arguments(args: object) -> None:
     _require("transformers", args, "TrainingArguments", ["_n_gpu"])
+
+
+def check_accelerator(accelerator: object) -> None:
     _require("accelerate", accelerator, "Accelerator", _ACCELERATOR_STATE)

@@ -1,11 +1,13 @@
-"""enable() and disable(): `loading` and `TrainerMixin`, for the whole process."""
+"""enable() and disable(): `loading` and every front end, for the whole process."""
 
 import functools
 from contextlib import ExitStack
 from typing import Any
 
-from fastoffload._frontends import hooks, model_files
+from fastoffload._frontends import device_map, hooks, model_files, optimizers
+from fastoffload._frontends.accelerate import patches as accelerate
 from fastoffload._frontends.deepspeed import arguments as deepspeed
+from fastoffload._frontends.deepspeed import modules
 from fastoffload._frontends.deepspeed.meaning import configure
 from fastoffload._frontends.deepspeed.reading import Reading
 from fastoffload._frontends.trainer.mixin import TrainerMixin, check_taken_over, enabled, on_engine
@@ -38,7 +40,7 @@ def _load_into_nvme_path(reading: Reading) -> None:
 
 
 def enable(config: Config | None = None, /, **settings: Any) -> None:
-    """From here on, model loading and every Trainer use the engine.
+    """From here on, model loading, Trainer, Accelerate and `import deepspeed` use the engine.
 
     Takes `Config`'s fields, a `Config`, or both. Calling it again replaces the settings.
     """
@@ -50,6 +52,10 @@ def enable(config: Config | None = None, /, **settings: Any) -> None:
     _undo.enter_context(_loading).enter_context(loading(config))
     _undo.enter_context(deepspeed.reading_arguments(_load_into_nvme_path))
     _undo.enter_context(model_files.streaming_saves())
+    _undo.enter_context(device_map.left_to_the_engine())
+    _undo.enter_context(accelerate.taking_over(config))
+    _undo.enter_context(modules.provided(config))
+    _undo.enter_context(optimizers.watching_steps())
     _undo.enter_context(hooks.patch("transformers:Trainer.__init__", _adding_mixin))
 
 

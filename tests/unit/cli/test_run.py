@@ -55,8 +55,8 @@ with open(f"rank-{given.local_rank}.json", "w") as file:
 # Stands in for _rank.py where only the ending matters, without the seconds that enable() takes.
 WAIT = """
 import os, signal, sys, time
-from fastoffload._cli.run import rank as _rank
-_rank._end_with_launcher()
+from fastoffload._cli.run import workers
+workers.end_with_parent(signal.SIGKILL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 os.write(1, f"{os.environ['RANK']} {os.getpid()} {os.environ['MASTER_PORT']}\\n".encode())
@@ -237,6 +237,38 @@ def test_cards_without_peer_access_are_told_so(dry_run, monkeypatch):
     }
 
 
+def test_the_flags_and_the_file_of_other_launchers_are_taken(dry_run):
+    Path("zero.yaml").write_text(
+        "distributed_type: DEEPSPEED\nmixed_precision: bf16\nnum_processes: 2\n"
+        "deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: auto}"
+    )
+    job = dry_run(
+        "--hostfile= --standalone --config_file zero.yaml --mixed_precision fp16 train.py"
+    )
+    assert job.nproc == 2
+    assert {name: value for name, value in job.variables.items() if "ACCELERATE" in name} == {
+        "ACCELERATE_USE_DEEPSPEED": "true",
+        "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3",
+        "ACCELERATE_MIXED_PRECISION": "fp16",
+    }
+    assert dry_run("--nproc_per_node gpu --multi_gpu train.py").nproc == 4
+
+
+def test_a_command_that_starts_its_own_torchrun_trains_on_the_engine(tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import deepspeed, os; print(deepspeed.__version__, os.environ['WORLD_SIZE'])"
+    )
+    command = [sys.executable, "-m", "fastoffload", "run", "--nproc=1", "torchrun"]
+    done = subprocess.run(
+        [*command, "--nproc-per-node=3", "work.py"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.stdout.endswith("+fastoffload 1\n") and "not the 3" in done.stderr, done.stderr
+
+
 def test_all_that_follows_the_script_is_its_own(dry_run):
     job = dry_run("--master_port 29501 --no_local_rank -m pkg.train --nproc 9 -h -- --moments x")
     assert (job.nproc, job.where) == (4, 29501)
@@ -283,15 +315,6 @@ def test_a_port_in_use_is_refused():
     refused = pytest.raises(cli.FastOffloadError, match=r"already in use.*Leave it out")
     with socket.create_server(("127.0.0.1", 0)) as taken, refused:
         torchrun.run_here(1, taken.getsockname()[1], ["train.py"])
-
-
-def test_a_script_that_imports_an_absent_deepspeed_is_told_what_to_do(monkeypatch):
-    monkeypatch.setitem(sys.modules, "deepspeed", None)
-    monkeypatch.setattr(sys, "argv", ["", "script", "no-local-rank", "train.py"])
-    monkeypatch.setattr(_rank, "_end_with_launcher", lambda: None)
-    monkeypatch.setattr(_rank, "_run_script", lambda _: __import__("deepspeed"))
-    with pytest.raises(ModuleNotFoundError, match=r"deepspeed.*remove that import"):
-        _rank.main()
 
 
 def test_only_a_parser_that_has_local_rank_is_given_it(monkeypatch):

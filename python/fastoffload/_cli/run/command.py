@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastoffload._cli.run import network, script, torchrun
+from fastoffload._cli.run import network, other_flags, script, torchrun
 from fastoffload.config import Config, _add_flags, _from_flags, _swap_dirs
 from fastoffload.errors import ConfigError, UnsupportedError
 
@@ -25,6 +25,7 @@ _ON_EACH_MACHINE = (
 def main(argv: Sequence[str]) -> int:
     args = _make_parser().parse_args(argv)
     command = _rank_command(args)
+    other_flags.apply(args)
     flags = _machine_flags(args)
     os.environ.update(_settings_as_variables(args))
     nproc = _choose_gpus(args, None if args.module else script.chosen_gpus(command[3]))
@@ -41,14 +42,17 @@ def _rank_command(args: argparse.Namespace) -> list[str]:
     words = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not words:
         raise ConfigError("there is nothing to run. Name a script, or a module after -m.")
-    if not args.module and not os.path.isfile(words[0]):
-        raise ConfigError(
-            f"{words[0]!r} is not a file. Name a Python script, with no `python` before it, or a "
-            "module after -m."
-        )
+    kind = "module" if args.module else "script" if os.path.isfile(words[0]) else "command"
+    if kind == "command":
+        if not (found := script.find_command(words[0])):
+            raise ConfigError(
+                f"{words[0]!r} is not a file, or a command written in Python. Name a script, with "
+                "no `python` before it, or a module after -m."
+            )
+        words[0] = found
     return [
         str(Path(__file__).with_name("rank.py")),
-        "module" if args.module else "script",
+        kind,
         "no-local-rank" if args.no_local_rank else "local-rank",
         *words,
     ]
@@ -65,7 +69,7 @@ def _settings_as_variables(args: argparse.Namespace) -> dict[str, str]:
 
 def _machine_flags(args: argparse.Namespace) -> list[str] | None:
     """What tells torchrun how to find the other machines. None if there are none."""
-    if args.hostfile is not None:
+    if args.hostfile not in (None, "", "None", os.devnull):
         raise UnsupportedError(f"--hostfile needs ssh, which is not used. {_ON_EACH_MACHINE}")
     if not args.rdzv_endpoint and args.node_rank >= args.nnodes:
         raise ConfigError(
@@ -151,6 +155,10 @@ def _whole(least: int, most: int) -> Any:
     return parse
 
 
+def _rank_count(text: str) -> int | None:
+    return None if text in ("auto", "gpu", "-1") else int(_whole(1, 65535)(text))
+
+
 def _add(group: argparse._ActionsContainer, *names: str, **options: Any) -> None:
     """Takes each flag with underscores too, as deepspeed and torchrun do, and shows it once."""
     action = group.add_argument(*names, **options)
@@ -163,9 +171,10 @@ def _add(group: argparse._ActionsContainer, *names: str, **options: Any) -> None
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastoffload run",
-        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]",
         description="Run a script under fastoffload.enable(), through torchrun. It takes the place "
-        "of python, torchrun or deepspeed, and their flags may keep their underscores.",
+        "of python, torchrun, deepspeed or accelerate launch, and their flags may keep their "
+        "underscores.",
         allow_abbrev=False,
     )
     count = {"type": _whole(1, 65535), "metavar": "N"}
@@ -175,18 +184,45 @@ def _make_parser() -> argparse.ArgumentParser:
 
     here = parser.add_argument_group("this machine")
     names = ("--nproc", "--nproc-per-node", "--num-gpus")
-    _add(here, *names, **count, help="ranks (default: one per visible GPU)")
+    _add(here, *names, type=_rank_count, metavar="N", help="ranks (default: one per visible GPU)")
     either = here.add_mutually_exclusive_group()
     _add(either, "--include", metavar="localhost:0,1", help="use only these GPUs")
     _add(either, "--exclude", metavar="localhost:0,1", help="use all GPUs but these")
-    _add(here, "--master-port", **count, help="(default: a free one; 29500 on several machines)")
+    _add(
+        here,
+        "--master-port",
+        "--main-process-port",
+        **count,
+        help="(default: a free one; 29500 on several machines)",
+    )
 
     several = parser.add_argument_group("several machines, as for torchrun")
-    _add(several, "--nnodes", "--num-nodes", **count, default=1, help="machines (default: 1)")
-    _add(several, "--node-rank", type=_whole(0, 65535), default=0, metavar="R", help="from 0")
-    _add(several, "--master-addr", metavar="HOST", help="the address of machine 0")
+    _add(
+        several, "--nnodes", "--num-nodes", "--num-machines", **count, help="machines (default: 1)"
+    )
+    _add(
+        several, "--node-rank", "--machine-rank", type=_whole(0, 65535), metavar="R", help="from 0"
+    )
+    _add(
+        several,
+        "--master-addr",
+        "--main-process-ip",
+        metavar="HOST",
+        help="the address of machine 0",
+    )
     for name in _RENDEZVOUS_FLAGS:
         _add(several, f"--{name}", metavar="VALUE")
-    _add(several, "--hostfile", help=argparse.SUPPRESS)
+    _add(several, "--hostfile", "-H", help=argparse.SUPPRESS)
+    _add(parser, "--config-file", metavar="YAML", help="a file from `accelerate config`")
+    _add(parser, "--num-processes", **count, help=argparse.SUPPRESS)
+    for name in (*other_flags.SWITCHES, *other_flags.WITH_VALUES):
+        action = "store_true" if name in other_flags.SWITCHES else "store"
+        _add(
+            parser,
+            f"--{name.replace('_', '-')}",
+            action=action,
+            default=None,
+            help=argparse.SUPPRESS,
+        )
     _add_flags(parser)
     return parser

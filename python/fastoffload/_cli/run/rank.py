@@ -1,11 +1,10 @@
 """What torchrun starts for each rank: the user's script, under enable().
 
-Arguments: "script" or "module", "local-rank" or "no-local-rank", the name, and its own arguments.
+Arguments: "script", "command" or "module"; "local-rank" or "no-local-rank"; the name and the rest.
 """
 
 import argparse
 import ast
-import ctypes
 import os
 import runpy
 import signal
@@ -14,18 +13,8 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-import fastoffload
+from fastoffload._cli.run import workers
 from fastoffload._cli.run.script import leading_variables
-
-_PR_SET_PDEATHSIG = 1
-
-
-def _end_with_launcher() -> None:
-    """A rank has its own session, and would keep its GPU after a kill -9 of the launcher."""
-    launcher = os.getppid()
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != launcher:
-        sys.exit(1)
 
 
 def _offer_local_rank(local_rank: str) -> None:
@@ -53,7 +42,7 @@ def _run_script(path: str) -> None:
     with open(path, "rb") as file:
         tree = ast.parse(file.read(), path)
     os.environ.update(leading_variables(tree))
-    fastoffload.enable()
+    workers.enable()
     # runpy would take the module away again before threads and exit handlers have finished.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = path
@@ -63,27 +52,20 @@ def _run_script(path: str) -> None:
 
 def _run_module(name: str) -> None:
     _look_first_in(os.getcwd())
-    fastoffload.enable()
+    workers.enable()
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def main() -> None:
-    _end_with_launcher()
+    workers.end_with_parent(signal.SIGKILL)
     kind, local_rank, *sys.argv = sys.argv[1:]
     if local_rank == "local-rank":
         _offer_local_rank(os.environ["LOCAL_RANK"])
-    try:
-        if kind == "module":
-            _run_module(sys.argv[0])
-        else:
-            _run_script(os.path.abspath(sys.argv[0]))
-    except ModuleNotFoundError as error:
-        if error.name == "deepspeed":
-            error.msg += (
-                ". Under `fastoffload run` Trainer does not need it: remove that import and its "
-                "uses. A loop of your own needs fastoffload.prepare() for deepspeed.initialize()."
-            )
-        raise
+    workers.pass_on(is_command=kind == "command")
+    if kind == "module":
+        _run_module(sys.argv[0])
+    else:
+        _run_script(os.path.abspath(sys.argv[0]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """What a script says about its environment, read without running it."""
 
 import ast
+import os
+import shutil
 import sys
 from collections.abc import Iterator
 
@@ -36,12 +38,22 @@ def leading_variables(script: ast.Module) -> dict[str, str]:
     return found
 
 
-def chosen_gpus(path: str) -> str | None:
-    """Its CUDA_VISIBLE_DEVICES. CUDA starts late, so that line may follow the imports."""
+def parse(path: str) -> ast.Module:
+    """Empty if it is no script. Whoever runs it reports that, as Python would."""
     try:
         with open(path, "rb") as file:
-            body = ast.parse(file.read(), path).body
-    except (SyntaxError, ValueError):  # The rank reports it, as Python would.
-        return None
-    values = (_assigned(statement).get("CUDA_VISIBLE_DEVICES") for statement in body)
+            return ast.parse(file.read(), path)
+    except (OSError, SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def find_command(name: str) -> str | None:
+    """A console script, beside this Python or on PATH."""
+    found = shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
+    return found if found and parse(found).body else None
+
+
+def chosen_gpus(path: str) -> str | None:
+    """Its CUDA_VISIBLE_DEVICES. CUDA starts late, so that line may follow the imports."""
+    values = (_assigned(statement).get("CUDA_VISIBLE_DEVICES") for statement in parse(path).body)
     return next((value for value in values if value is not None), None)

@@ -1,27 +1,34 @@
-"""`deepspeed=` under enable(): transformers never sees it, and the engine does what it asks."""
+"""`deepspeed=` and `fsdp=` under enable(): Trainer never sees them, and scripts can read them."""
 
+import copy
 import functools
+import json
 import os
 import sys
-import textwrap
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import accelerate.utils.deepspeed
-import torch
-from torch.optim.lr_scheduler import LambdaLR
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DeepSpeedPlugin, DistributedType
+from accelerate.utils.deepspeed import HfDeepSpeedConfig as ConfigBase
+from torch import nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, HfTrainerDeepSpeedConfig
 
 from fastoffload._frontends import hooks
 from fastoffload._frontends.deepspeed import meaning, syntax
+from fastoffload._frontends.deepspeed.engine import DeepSpeedEngine
+from fastoffload._frontends.deepspeed.job import Job, Scheduler
 from fastoffload._frontends.deepspeed.reading import Reading, read, read_accelerate
 from fastoffload._frontends.deepspeed.schedules import Schedule
-from fastoffload._optim.loss_scale import Hysteresis
 from fastoffload._optim.optimizer import OffloadOptimizer
-from fastoffload.config import Config, _from_keywords, _given
-from fastoffload.errors import ConfigError, _warn_fallbacks
+from fastoffload.config import Config
+from fastoffload.errors import ConfigError
 
 # On the arguments. Plain data, since Trainer pickles them into every checkpoint.
 _READING = "_fastoffload_deepspeed"
@@ -36,72 +43,100 @@ def reading_of(args: Any) -> Reading | None:
     """None unless the arguments were made under enable(), and ask for DeepSpeed."""
     if not hasattr(args, _READING):
         return None
-    source, fields = getattr(args, _READING)
+    source, fields, shown = getattr(args, _READING)
     if source != args.deepspeed:  # The script has set it since.
         return _read(args.deepspeed)
+    if shown and shown != args.hf_deepspeed_config.config:
+        return read(args.hf_deepspeed_config.config)
     return Reading(**fields) if fields else None
+
+
+def _undo_distributed_type() -> None:
+    """A script may set it to DEEPSPEED by hand, and an earlier PartialState by the variable."""
+    for state in (PartialState._shared_state, AcceleratorState._shared_state):
+        if state.get("distributed_type") == DistributedType.DEEPSPEED:
+            kind = "MULTI_CPU" if state["device"].type == "cpu" else "MULTI_GPU"
+            is_distributed = state["backend"] and dist.is_initialized()
+            state["distributed_type"] = DistributedType(kind if is_distributed else "NO")
+        if state.get("deepspeed_plugins"):
+            state["deepspeed_plugins"] = None
 
 
 @contextmanager
 def hidden(args: Any, reading: Reading | None) -> Iterator[None]:
-    """From transformers and accelerate, which would import DeepSpeed."""
+    """From transformers and accelerate, which would take their own paths for DeepSpeed."""
+    if hasattr(args, _READING):
+        _undo_distributed_type()
     if reading is None:
         yield
         return
-    source, args.deepspeed = args.deepspeed, None
     variables = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
     try:
-        yield
+        with mock.patch.multiple(args, deepspeed=None, deepspeed_plugin=None, create=True):
+            yield
     finally:
-        args.deepspeed = source
         os.environ.update(variables)
 
 
-def _not_imported() -> AbstractContextManager[object]:
-    """To unwrap any model, accelerate imports an installed DeepSpeed, which is slow or broken.
-
-    It wants only the engine's class, and no model is of a class that was never imported.
-    """
-    return hooks.patch(
-        "accelerate.utils.other:is_deepspeed_available",
-        lambda original: lambda: "deepspeed" in sys.modules and original(),
-    )
+def _only_answer_questions(self: Any, config_file_or_dict: object) -> None:
+    """An HfDeepSpeedConfig would have DeepSpeed load models in parts. The engine needs none."""
+    root = json.loads(json.dumps(syntax.load(config_file_or_dict)[0], default=str))
+    if not isinstance(zero := root.get("zero_optimization"), dict):
+        root["zero_optimization"] = {"stage": int(bool(zero))}
+    ConfigBase.__init__(self, root)
 
 
-def _no_partitioned_loading() -> AbstractContextManager[object]:
-    """A script makes an HfDeepSpeedConfig so that DeepSpeed loads its model in parts. The engine
-    loads it within the budgets unasked, so the object only answers questions about the file."""
+def _show(args: Any) -> dict[str, Any]:
+    """Give the arguments what transformers would, and return a copy of what that holds."""
+    shown: Any = HfTrainerDeepSpeedConfig(args.deepspeed or DeepSpeedPlugin().deepspeed_config)
+    shown.trainer_config_process(args)
+    plugin = DeepSpeedPlugin(hf_ds_config=shown.config, zero3_init_flag=False)
+    plugin.hf_ds_config, plugin.deepspeed_config = shown, shown.config
+    args.hf_deepspeed_config, args.deepspeed_plugin = shown, plugin
+    return copy.deepcopy(shown.config)  # type: ignore[no-any-return]
 
-    def __init__(self: Any, config_file_or_dict: object) -> None:
-        root, _ = syntax.load(config_file_or_dict)
-        # transformers derives its class from that one only where DeepSpeed is installed.
-        self.__class__ = accelerate.utils.deepspeed.HfDeepSpeedConfig
-        self.__init__(dict(root))
 
-    return hooks.patch(
-        "transformers.integrations.deepspeed:HfDeepSpeedConfig.__init__", lambda _: __init__
-    )
+def _replace_fsdp(args: Any) -> None:
+    """The engine takes its place. Of its settings, only activation checkpointing still applies."""
+    os.environ.pop("ACCELERATE_USE_FSDP", None)
+    settings = args.fsdp and args.fsdp_config
+    settings = json.loads(Path(settings).read_text()) if isinstance(settings, str) else settings
+    asked = [(settings or {}).get(f"{prefix}activation_checkpointing") for prefix in ("", "fsdp_")]
+    if "true" in (
+        str(each).lower() for each in (*asked, os.getenv("FSDP_ACTIVATION_CHECKPOINTING"))
+    ):
+        name = "activation" if hasattr(args, "activation_checkpointing") else "gradient"
+        setattr(args, f"{name}_checkpointing", True)
+    if args.fsdp:
+        print(f"fastoffload: the engine takes the place of fsdp={args.fsdp!r}.", file=sys.stderr)
+        args.fsdp, args.fsdp_config = "", None
 
 
 @contextmanager
 def reading_arguments(on_read: Callable[[Reading], None]) -> Iterator[None]:
     """A file is read with the arguments, so that a mistake shows before the model is loaded."""
 
-    def post_init(self: Any, original: Any) -> None:
-        reading = _read(self.deepspeed)
-        with hidden(self, reading):
-            original(self)
-        setattr(self, _READING, (self.deepspeed, reading and asdict(reading)))
-        if reading:
-            on_read(reading)
+    def wrap(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def __post_init__(self: Any) -> None:
+            _replace_fsdp(self)
+            reading = _read(self.deepspeed)
+            with hidden(self, reading):
+                stock(self)
+            shown = reading and _show(self)
+            setattr(self, _READING, (self.deepspeed, reading and asdict(reading), shown))
+            if reading:
+                on_read(reading)
 
+        return __post_init__
+
+    # transformers derives its class from accelerate's only where DeepSpeed is installed.
+    methods = {name: each for name, each in vars(ConfigBase).items() if not name.startswith("_")}
+    target = "transformers.integrations.deepspeed:HfDeepSpeedConfig.__init__"
     with (
-        hooks.patch(
-            "transformers:TrainingArguments.__post_init__",
-            lambda original: functools.partialmethod(post_init, original),
-        ),
-        _not_imported(),
-        _no_partitioned_loading(),
+        hooks.patch("transformers:TrainingArguments.__post_init__", wrap),
+        hooks.patch(target, lambda _: _only_answer_questions),
+        hooks.add(HfDeepSpeedConfig, methods),
     ):
         yield
 
@@ -129,78 +164,27 @@ def _precision(args: Any) -> str:
     return asked if asked in ("fp16", "bf16") else "fp32"
 
 
-class _Scheduler(LambdaLR):
-    """Its functions give the rate itself. It is saved as Trainer's own schedulers are."""
-
-    def get_lr(self) -> list[Any]:
-        return [rate(self.last_epoch) for rate in self.lr_lambdas]
-
-
-class Job:
-    """One Trainer's configuration, with its "auto" values filled."""
-
+class TrainerJob(Job):
     def __init__(self, reading: Reading, args: Any, config: Config) -> None:
-        self._precision = precision = _precision(args)
+        precision = _precision(args)
         flags = {f"{name}.enabled": (name, precision == name) for name in ("fp16", "bf16")}
-        self._reading = reading = meaning.fill(reading, {**_arguments(args), **flags})
-        meaning.check_dtype(reading, precision)
-        self.config, self._notes, failures = meaning.configure(reading, config)
-        self.scale_rule = self._scale_rule() if precision == "fp16" else None
-        self._adam = meaning.adam(reading)
+        super().__init__(meaning.fill(reading, {**_arguments(args), **flags}), precision, config)
         self._has_made_optimizer = False
-        _warn_fallbacks("\n".join(failures))
-        if reading.unknown:
-            warnings.warn(
-                f"fastoffload: {reading.label} has keys that are not known and have no effect: "
-                f"{', '.join(reading.unknown)}. Check their spelling and the braces around them.",
-                stacklevel=2,
-            )
         if config.verbose and args.process_index == 0:
-            print(self._note(args), file=sys.stderr, flush=True)
+            self.announce("Trainer's", args.max_grad_norm)
 
-    def _scale_rule(self) -> Hysteresis:
-        block = meaning.scaler(self._reading)
-        if "initial_loss_scale" in _given(self.config):
-            self._notes.append("initial_loss_scale is set, and wins over the fp16 block")
-        else:
-            start = {"initial_loss_scale": meaning.initial_scale(self._reading)}
-            self.config = _from_keywords(self.config, start)
-        return Hysteresis(
-            is_fixed=bool(block["loss_scale"]),
-            window=block["loss_scale_window"],
-            patience=block["hysteresis"],
-            is_consecutive=block["consecutive_hysteresis"],
-            least=block["min_loss_scale"],
-        )
-
-    def _note(self, args: Any) -> str:
-        reading, used = self._reading, [self._precision]
-        if self.scale_rule:
-            kind = "fixed at" if self.scale_rule.is_fixed else "from"
-            used[0] += f" with a loss scale {kind} {self.config.initial_loss_scale:g}"
-        if self._adam:
-            decoupled, params = self._adam
-            listed = ", ".join(f"{name}={value}" for name, value in params.items())
-            used.append(f"{'AdamW' if decoupled else 'Adam'}({listed}) on all parameters")
-        else:
-            used.append("Trainer's optimizer")
-        used.append(reading.values.get("scheduler.type", "Trainer's schedule"))
-        used.append(f"clipping at {args.max_grad_norm:g}" if args.max_grad_norm else "no clipping")
-        idle = ["the ZeRO stage and its tuning (the planner places the state)"]
-        idle += (key for key in reading.not_needed if not key.startswith("zero_optimization."))
-        parts = f"Used: {'; '.join(used + self._notes)}.", f"Not needed: {', '.join(idle)}."
-        lines = (textwrap.indent(textwrap.fill(part, 98), "  ") for part in parts)
-        return "\n".join([f"fastoffload: following {reading.label}, without DeepSpeed.", *lines])
+    def engine(self, args: Any) -> DeepSpeedEngine:
+        """With no model yet."""
+        shown = getattr(args, "hf_deepspeed_config", None)
+        return DeepSpeedEngine(nn.Module(), shown.config if shown else args.deepspeed, args.device)
 
     def make_optimizer(self, trainer: Any) -> bool:
         """False if the file leaves it to Trainer. As under DeepSpeed, there is a single group."""
         if self._adam is None:
             return False
         if trainer.optimizer is None and not trainer.optimizer_cls_and_kwargs:
-            decoupled, params = self._adam
             trained = [param for param in trainer.model.parameters() if param.requires_grad]
-            kind = torch.optim.AdamW if decoupled else torch.optim.Adam
-            trainer.optimizer, self._has_made_optimizer = kind(trained, **params), True
+            trainer.optimizer, self._has_made_optimizer = self.adam(trained), True
         elif not (self._has_made_optimizer or isinstance(trainer.optimizer, OffloadOptimizer)):
             raise ConfigError(
                 f"{self._reading.label} has an optimizer block, and the Trainer was given an "
@@ -216,12 +200,10 @@ class Job:
             return False
         if trainer.lr_scheduler is None:
             schedule = meaning.schedule(self._reading, steps, trainer.args.get_warmup_steps(steps))
-            peaks = (group.get("initial_lr", group["lr"]) for group in optimizer.param_groups)
-            rates: list[Any] = [functools.partial(schedule.rate, float(peak)) for peak in peaks]
-            trainer.lr_scheduler = _Scheduler(optimizer, rates)
+            trainer.lr_scheduler = Scheduler(optimizer, schedule)
             trainer._created_lr_scheduler = True
             self._warn_of_default_rate(schedule, trainer.args.learning_rate)
-        elif not isinstance(trainer.lr_scheduler, _Scheduler):
+        elif not isinstance(trainer.lr_scheduler, Scheduler):
             self._warn_of_own("scheduler")
         return True
 

@@ -7,6 +7,10 @@ from fastoffload._checkpoint import weights
 from fastoffload.errors import ConfigError
 
 
+def are_shards(folder: Path) -> bool:
+    return any(folder.glob("*_model_states.pt"))
+
+
 def has_shards(directory: Path) -> bool:
     return any(directory.glob("*/*_model_states.pt"))
 

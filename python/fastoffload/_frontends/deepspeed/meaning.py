@@ -76,6 +76,27 @@ def schedule(reading: Reading, total_steps: int, warmup_steps: int) -> Schedule:
     return Schedule(reading.values["scheduler.type"], **params)
 
 
+def schedule_as_written(reading: Reading) -> Schedule:
+    kind, params = reading.values["scheduler.type"], reading.block("scheduler.params.")
+    if kind != "WarmupLR" and "total_num_steps" not in params:
+        raise ConfigError(f"{reading.label}: {kind} needs total_num_steps. Add it.")
+    return Schedule(kind, **{"total_num_steps": 0} | params)
+
+
+def batch_sizes(reading: Reading, rank_count: int) -> tuple[int, int]:
+    """The micro-batch and the accumulation steps, of which `train_batch_size` may imply one."""
+    names = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    total, micro, steps = map(reading.given, names)
+    steps = steps or (total // (micro * rank_count) if total and micro else 1)
+    micro = micro or (total // (steps * rank_count) if total else 1)
+    if total and total != micro * steps * rank_count:
+        raise ConfigError(
+            f"{reading.label}: train_batch_size={total} is not {rank_count} ranks x a micro-batch "
+            f"of {micro} x {steps} accumulation steps. Correct it, or leave it out."
+        )
+    return micro, steps
+
+
 def scaler(reading: Reading) -> dict[str, Any]:
     """The `fp16` block over DeepSpeed's defaults."""
     return _SCALER | reading.block("fp16.")

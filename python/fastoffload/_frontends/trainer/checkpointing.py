@@ -18,9 +18,8 @@ from fastoffload._checkpoint import checks, state, state_files, stored
 from fastoffload._engine.prepare import engines_of
 from fastoffload._files import manifest, paths, staging
 from fastoffload._files.files import reading, writing
-from fastoffload._frontends import model_files
+from fastoffload._frontends import model_files, schedule
 from fastoffload._frontends.deepspeed import checkpoints as deepspeed
-from fastoffload._frontends.trainer import schedule
 from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import format_size

@@ -4,6 +4,7 @@ import functools
 import gc
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -17,9 +18,10 @@ from transformers.training_args import OptimizerNames
 
 from fastoffload._compute import scope
 from fastoffload._frontends import hooks
-from fastoffload._frontends.accelerator import OffloadAccelerator
 from fastoffload._frontends.deepspeed import arguments as deepspeed
+from fastoffload._frontends.deepspeed.engine import DeepSpeedEngine
 from fastoffload._frontends.trainer import grouping, trl
+from fastoffload._frontends.trainer.accelerator import TrainerAccelerator
 from fastoffload._frontends.trainer.checkpointing import Checkpointing
 from fastoffload._frontends.trainer.figures import Figures
 from fastoffload._frontends.trainer.group_size import GroupSize
@@ -35,6 +37,7 @@ else:
     _Base = object
 
 _ADAMS = ("adamw_torch", "adamw_torch_fused")
+_ADAMS_32BIT = ("paged_adamw_32bit", "adamw_apex_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 _DTYPE_MISMATCH = re.compile("same dtype|expected scalar type|and (weight|bias) type")
 
@@ -49,14 +52,12 @@ def _refuse_any(refused: dict[str, tuple[object, str]]) -> None:
 
 
 def _check_arguments(args: Any) -> None:
+    before = "Call fastoffload.enable() before the TrainingArguments are made, or remove it"
     replaced = "Remove it: the engine takes its place"
     _refuse_any(
         {
-            "deepspeed": (
-                args.deepspeed or args.deepspeed_plugin,
-                "Call fastoffload.enable() before the TrainingArguments are made, or remove it",
-            ),
-            "fsdp": (args.fsdp, replaced),
+            "deepspeed": (args.deepspeed or args.deepspeed_plugin, before),
+            "fsdp": (args.fsdp, before),
             "parallelism_config": (getattr(args, "parallelism_config", None), replaced),
             "torch_compile": (
                 args.torch_compile,
@@ -72,29 +73,14 @@ def _check_model(model: object) -> None:
             "quantization": (getattr(model, "quantization_method", None), "Load plain weights"),
             "device_map": (
                 getattr(model, "hf_device_map", None),
-                "Load the model without it; give TRL model_init_kwargs={'device_map': None}",
+                "Load the model without it, or after fastoffload.enable()",
             ),
         }
     )
 
 
-def _check_accelerator(accelerator: Any) -> None:
-    """What `accelerate launch` and its variables ask for, past the arguments."""
-    kind, compiler = (
-        accelerator.distributed_type.value,
-        accelerator.state.dynamo_plugin.backend.value,
-    )
-    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM") or compiler != "NO":
-        raise UnsupportedError(
-            f"accelerate's distributed_type={kind} with dynamo_backend={compiler} is not supported "
-            "by fastoffload. Set both to NO."
-        )
-    if accelerator.mixed_precision == "fp8":
-        raise UnsupportedError("mixed_precision='fp8' is not supported by fastoffload. Use bf16.")
-
-
 def check_taken_over(trainer: object) -> None:
-    if not isinstance(getattr(trainer, "accelerator", None), OffloadAccelerator):
+    if not isinstance(getattr(trainer, "accelerator", None), TrainerAccelerator):
         hooks.refuse("transformers", "did not call Trainer.create_accelerator_and_postprocess")
 
 
@@ -125,6 +111,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     It adds one keyword argument, `offload`: a `Config`.
     """
 
+    model_wrapped: Any
+    deepspeed: Any
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return object.__new__(on_engine(cls))  # type: ignore[arg-type]
 
@@ -142,10 +131,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         reading = deepspeed.reading_of(self.args)
         with deepspeed.hidden(self.args, reading):
             self._create_accelerator()
-        self._deepspeed = job = reading and deepspeed.Job(reading, self.args, self._offload)
+        self._deepspeed = job = reading and deepspeed.TrainerJob(reading, self.args, self._offload)
         if job:
             self.accelerator.offload_config = job.config
             self.accelerator._scale_rule = job.scale_rule
+            self.accelerator.state.deepspeed_plugins = self.args.deepspeed_plugin
 
     def _create_accelerator(self) -> None:
         args = self.args
@@ -160,11 +150,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             )
             args._n_gpu = 1  # Or Trainer would wrap the model in DataParallel.
         super().create_accelerator_and_postprocess()
-        _check_accelerator(self.accelerator)
-        hooks.check_instances(args, self.accelerator)
-        launched = self.accelerator.mixed_precision  # As `accelerate launch` may set it.
-        dtype = _dtype(args.fp16, args.bf16) or _dtype(launched == "fp16", launched == "bf16")
-        OffloadAccelerator.take_over(self, self._offload, dtype)
+        hooks.check_arguments(args)
+        hooks.check_accelerator(accelerator := self.accelerator)
+        TrainerAccelerator.take_over(accelerator, self._offload)
+        accelerator._trainer = weakref.ref(self)
+        accelerator.offload_dtype = _dtype(args.fp16, args.bf16) or accelerator.offload_dtype
         self._figures = Figures()
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +169,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Trainer would hold the last trial's model, and its state, while it builds the next."""
         for holder in (self, self.callback_handler):
             holder.model = holder.optimizer = holder.lr_scheduler = None
-        self.model_wrapped: Any = None
+        self.model_wrapped = self.deepspeed = None
         self.accelerator.free_memory()
         gc.collect()
 
@@ -191,8 +181,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return False
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.model_wrapped, DeepSpeedEngine):
+            self.model_wrapped, self.deepspeed = self.model, None
+        engine = self._deepspeed and self._deepspeed.engine(self.args)
         with explaining_lost_ranks():
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
+        if engine:  # For scripts that save through it. In training, they take their plain path.
+            engine.module, engine.global_steps = self.model, self.state.global_step
+            engine.optimizer, engine.lr_scheduler = self.optimizer, self.lr_scheduler
+            self.model_wrapped = self.deepspeed = engine
+        return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The engine makes the cast for a full 16-bit evaluation, where Trainer would move all."""
@@ -252,7 +250,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """Names that need bitsandbytes or torchao get torch's AdamW, to be run in 8 bits."""
+        """Names that need bitsandbytes or torchao get torch's AdamW, in as many bits."""
         if self._deepspeed and self._deepspeed.make_optimizer(self):
             return self.optimizer
         asked = self.args.optim
@@ -263,6 +261,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.accelerator.offload_config = replace(
                 self.accelerator.offload_config, moments="8bit"
             )
+        if name in (*_ADAMS_32BIT, *_ADAMS_8BIT):
             self.args.optim = OptimizerNames.ADAMW_TORCH
         elif super().create_optimizer.__func__ is transformers.Trainer.create_optimizer:
             # Asked here, or a missing third-party package would hide the real obstacle.

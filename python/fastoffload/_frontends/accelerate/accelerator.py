@@ -1,0 +1,222 @@
+"""An Accelerator with the engine in place of device moves, DDP and GradScaler."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+
+from fastoffload._engine.prepare import engines_of
+from fastoffload._frontends.companions import Companions
+from fastoffload._frontends.deepspeed import checkpoints as deepspeed
+from fastoffload._frontends.optimizers import offload, parameters_of
+from fastoffload._frontends.saving import load_checkpoint, save_checkpoint
+from fastoffload._optim.loss_scale import Hysteresis
+from fastoffload._optim.optimizer import OffloadOptimizer
+from fastoffload._ranks.world import Ranks
+from fastoffload.config import Config, _from_keywords
+from fastoffload.errors import ConfigError, UnsupportedError
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_FOLDER = "pytorch_model"  # In a saved state, as under DeepSpeed.
+
+
+class WrappedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """Accelerate's wrapper, which waits out accumulation, with `OffloadOptimizer`'s methods."""
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return getattr(self.optimizer, "step_was_skipped", False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("optimizer"), name)
+
+
+def check(accelerator: Any) -> None:
+    """What `accelerate launch` and its variables may ask for."""
+    state = accelerator.state
+    kind, compiler = state.distributed_type.value, state.dynamo_plugin.backend.value
+    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM") or compiler != "NO":
+        raise UnsupportedError(
+            f"accelerate's distributed_type={kind} with dynamo_backend={compiler} is not supported "
+            "by fastoffload. Set both to NO."
+        )
+    if getattr(state, "parallelism_config", None):
+        raise UnsupportedError("parallelism_config is not supported by fastoffload. Remove it.")
+    if accelerator.mixed_precision == "fp8":
+        raise UnsupportedError("mixed_precision='fp8' is not supported by fastoffload. Use bf16.")
+
+
+class OffloadAccelerator(Accelerator):  # type: ignore[misc]
+    """A script builds its own Accelerator, which `take_over` then turns into one of these."""
+
+    offload_config: Config
+    offload_dtype: torch.dtype | None
+    _scale_rule: Hysteresis | None = None
+    _companions: Companions
+    _optimizers: list[Any]
+
+    @classmethod
+    def take_over(cls, accelerator: Any, config: Config) -> None:
+        check(accelerator)
+        own = type(accelerator)
+        is_subclass = own is not Accelerator and not issubclass(own, OffloadAccelerator)
+        accelerator.__class__ = type(own.__name__, (own, cls), {}) if is_subclass else cls
+        scaling = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
+        if "init_scale" in scaling:
+            config = _from_keywords(config, {"initial_loss_scale": scaling.pop("init_scale")})
+        if scaling:
+            warnings.warn(f"fastoffload: the loss scale does not follow {scaling}.", stacklevel=2)
+        accelerator.offload_config = config
+        accelerator.offload_dtype = _DTYPES.get(accelerator.mixed_precision)
+        accelerator._companions = Companions()
+        accelerator.scaler = None  # The optimizer scales the loss.
+        if accelerator.mixed_precision == "fp16":
+            accelerator.native_amp = True  # On a CPU too, since the weights are fp16 there as well.
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """The plan needs a model and its optimizer together, so the optimizer goes first."""
+        models = [arg for arg in args if isinstance(arg, nn.Module)]
+        args = tuple(
+            self.prepare_optimizer(arg, models=models)
+            if isinstance(arg, torch.optim.Optimizer)
+            else arg
+            for arg in args
+        )
+        return super().prepare(*args, device_placement=device_placement)
+
+    def prepare_optimizer(
+        self, optimizer: Any, device_placement: Any = None, models: Sequence[nn.Module] = ()
+    ) -> Any:
+        if optimizer not in self._optimizers:
+            params = set(parameters_of(optimizer))
+            if any(params.isdisjoint(parameters_of(other)) for other in self._optimizers):
+                raise UnsupportedError(
+                    "2 optimizers cannot be offloaded together. Give one optimizer a group of "
+                    "parameters for each model, or each model an Accelerator of its own."
+                )
+            if not isinstance(optimizer, WrappedOptimizer):
+                optimizer = WrappedOptimizer(optimizer, device_placement=False)
+            self._optimizers = [optimizer]
+        self._join(models)
+        return optimizer
+
+    def _trained(self, more: Sequence[nn.Module] = ()) -> list[nn.Module]:
+        params = {param for each in self._optimizers for param in parameters_of(each)}
+        models = dict.fromkeys([*self._models, *more])
+        return [model for model in models if not params.isdisjoint(model.parameters())]
+
+    def _join(self, more: Sequence[nn.Module]) -> None:
+        """Start the engine, if the optimizer and all of its models have now come."""
+        for wrapper in self._optimizers:
+            models = self._trained(more)
+            held = {param for model in models for param in model.parameters()}
+            is_waiting = not isinstance(wrapper.optimizer, OffloadOptimizer)
+            if is_waiting and held.issuperset(parameters_of(wrapper)):
+                self._companions.remove(models)
+                steps = self.gradient_accumulation_steps
+                wrapper.optimizer = self._offload(_as_one(models), wrapper.optimizer, steps)
+
+    def _offload(self, model: nn.Module, optimizer: Any, steps: int | None) -> OffloadOptimizer:
+        options = {"dtype": self.offload_dtype, "device": self.device, "accumulation_steps": steps}
+        with self._companions.what_is_left(self.offload_config) as config:
+            return offload(model, optimizer, config, self._scale_rule, **options)
+
+    def _place(self, model: nn.Module, evaluation_mode: bool) -> None:
+        self._join([model])
+        if None in engines_of(model):  # It keeps its dtype, since an optimizer may follow.
+            self._companions.add(model, self.offload_config, None, self.device)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        self._place(model, evaluation_mode)
+        # What remains of it is autocast: evaluation mode leaves out the DDP wrapper.
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Accelerate would look for the scheduler's optimizer, which the engine's has replaced."""
+        with mock.patch.object(self, "_optimizers", []):
+            prepared = super().prepare_scheduler(scheduler)
+        prepared.optimizers = self._optimizers
+        return prepared
+
+    @property
+    def _offloaded(self) -> OffloadOptimizer:
+        optimizer = getattr(self._optimizers[0], "optimizer", self._optimizers[0])
+        if not isinstance(optimizer, OffloadOptimizer):
+            raise ConfigError(
+                "The optimizer has parameters that no prepared model has. Pass every module that "
+                "it trains to accelerator.prepare()."
+            )
+        return optimizer
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        if not self._optimizers and self._models:
+            raise ConfigError("No optimizer has been prepared. Pass it to accelerator.prepare().")
+        super().backward(self._offloaded.scale(loss) if self._optimizers else loss, **kwargs)
+
+    def unscale_gradients(self, optimizer: object = None) -> None:
+        """The update does it."""
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
+    ) -> torch.Tensor:
+        if norm_type != 2:
+            raise UnsupportedError(
+                f"norm_type={norm_type} is not implemented. Clip by the L2 norm."
+            )
+        params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+        return self._offloaded.clip_grad_norm_(max_norm, parameters=params)
+
+    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
+        nn.utils.clip_grad_value_(parameters, clip_value * self._optimizers[0].loss_scale)
+
+    def _parts(self) -> list[tuple[Path, nn.Module, Any]]:
+        """The checkpoints of a saved state: what is trained, and then each other model."""
+        trained = self._trained()
+        parts: list[Any] = [(_as_one(trained), self._offloaded)] if trained else []
+        parts += [(model, None) for model in self._models if model not in trained]
+        names = (f"{_FOLDER}_{index}" if index else _FOLDER for index in range(len(parts)))
+        return [(Path(name), *part) for name, part in zip(names, parts, strict=True)]
+
+    def _without_models(self, hooks: str, hook: Any) -> Any:
+        """Accelerate still chooses the directory, and moves schedulers, samplers and seeds."""
+        return mock.patch.multiple(self, _models=[], _optimizers=[], **{hooks: {0: hook}})
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        models, hooks, parts = self._models, self._save_model_state_pre_hook, self._parts()
+
+        def save(_models: object, _weights: object, directory: str) -> None:
+            weights = [model.state_dict() for model in models] if hooks else []
+            for hook in hooks.values():
+                hook(models, weights, directory)
+            root = Ranks.current().gather(directory)[0]  # As under DDP, rank 0's has it all.
+            for name, model, optimizer in parts:
+                save_checkpoint(root / name, model, optimizer)
+
+        with self._without_models("_save_model_state_pre_hook", save):
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        models, hooks, parts = list(self._models), self._load_model_state_pre_hook, self._parts()
+
+        def load(_models: object, directory: str) -> None:
+            for hook in hooks.values():
+                hook(models, directory)
+            root = Path(directory)
+            is_ours = (root / _FOLDER).is_dir() and not deepspeed.has_shards(root)
+            for name, model, optimizer in parts:  # Stock Accelerate saves into the root.
+                load_checkpoint(root / name if is_ours or parts[1:] else root, model, optimizer)
+
+        with self._without_models("_load_model_state_pre_hook", load):
+            return super().load_state(*args, **kwargs)
+
+
+def _as_one(models: Sequence[nn.Module]) -> nn.Module:
+    return nn.ModuleList(models) if models[1:] else models[0]

@@ -1,0 +1,64 @@
+"""The Accelerator that Trainer talks to. Trainer counts micro-batches, so nothing is wrapped."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastoffload._engine.prepare import engines_of, prepare
+from fastoffload._frontends.accelerate.accelerator import OffloadAccelerator
+from fastoffload._frontends.trainer.group_size import GroupSize
+from fastoffload._optim import in_backward
+from fastoffload._optim.optimizer import OffloadOptimizer
+from fastoffload.errors import UnsupportedError
+
+
+class TrainerAccelerator(OffloadAccelerator):
+    _trainer: "weakref.ref[Any]"
+
+    def prepare_optimizer(
+        self, optimizer: Any, device_placement: Any = None, models: Sequence[nn.Module] = ()
+    ) -> Any:
+        if not isinstance(optimizer, OffloadOptimizer):  # It is in a second train().
+            if not (models := models or self._models):
+                raise UnsupportedError("The optimizer has no model. Prepare the two together.")
+            optimizer = self._offload(models[0], optimizer, self._backward_count())
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        return optimizer
+
+    def _backward_count(self) -> int | None:
+        if not (trainer := self._trainer()):
+            return None
+        steps: int = trainer.args.gradient_accumulation_steps
+        if not self.offload_config.update_in_backward:
+            group = GroupSize.of(self.offload_config).most or 1  # Its gradients leave as one.
+            return -(-steps // group)
+        if (limit := trainer.args.max_grad_norm) and limit != math.inf:
+            raise in_backward.refusal(f"max_grad_norm={limit:g} needs the whole gradient")
+        return steps
+
+    def offload_for_inference(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        """By default the dtype stays, so that later training finds the checkpoint's precision."""
+        engines = engines_of(model)
+        differs = dtype is not None and all(param.dtype != dtype for param in model.parameters())
+        if not any(engine and engine.is_training for engine in engines):
+            if None in engines or differs:
+                with self._companions.what_is_left(self.offload_config) as config:
+                    prepare(model, None, config, dtype=dtype, device=self.device)
+        elif differs:
+            warnings.warn(
+                f"fastoffload: evaluating in the dtype of training, since a cast to {dtype} would "
+                "discard the optimizer's state. Call fastoffload.release(model) first to cast.",
+                stacklevel=2,
+            )
+
+    def _place(self, model: nn.Module, evaluation_mode: bool) -> None:
+        is_companion = evaluation_mode and model is not getattr(self._trainer(), "model", model)
+        if is_companion and engines_of(model) == {None}:
+            self._companions.add(model, self.offload_config, self.offload_dtype, self.device)
+        self.offload_for_inference(model)
