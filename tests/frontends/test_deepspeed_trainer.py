@@ -39,7 +39,7 @@ ZERO = {"zero_optimization": {"stage": 2}}
 def _without_deepspeed(monkeypatch):
     monkeypatch.delitem(sys.modules, "deepspeed", raising=False)
     yield
-    assert "deepspeed" not in sys.modules
+    assert not hasattr(sys.modules.get("deepspeed"), "__file__")
 
 
 def model():

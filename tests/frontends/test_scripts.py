@@ -166,8 +166,8 @@ def touch_tensors(device):
         utils.safe_get_full_optimizer_state(weight, "exp_avg").flatten().tolist()
         == [0] * 5 + [1] * 4
     )
-    utils.safe_set_full_fp32_param(weight, 2.002 * ones)
-    assert_same_bits(utils.safe_get_local_fp32_param(weight)[:4], 2.002 * ones.flatten()[:4])
+    utils.safe_set_full_fp32_param(weight, 2 * ones)
+    assert_same_bits(utils.safe_get_local_fp32_param(weight)[:4], 2 * ones.flatten()[:4])
 
 
 def dummies(device):

@@ -94,7 +94,7 @@ def patch(target: str, wrap: Callable[[Any], Any]) -> AbstractContextManager[Any
 
 def add(owner: object, names: dict[str, Any]) -> AbstractContextManager[Any]:
     """Within the block, `owner` has what it would have if DeepSpeed were installed."""
-    return mock.patch.multiple(owner, create=True, **names)
+    return mock.patch.multiple(owner, create=True, **names)  # type: ignore[no-any-return]
 
 
 def check_classes() -> None:

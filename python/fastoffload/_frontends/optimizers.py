@@ -27,7 +27,7 @@ _ADAMS = {
     "torchao": {"_AdamW": False, "AdamW8bit": True, "AdamW4bit": True, "AdamWFp8": True},
     "deepspeed": {"DeepSpeedCPUAdam": False, "FusedAdam": False},
 }
-_by_parameter = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_by_parameter = WeakIdKeyDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

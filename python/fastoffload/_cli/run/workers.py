@@ -31,7 +31,7 @@ def pass_on(*, is_command: bool) -> None:
         os.environ[_IS_COMMAND] = "1"
 
 
-def _become_worker(config: Any, entrypoint: Any, args: list[Any]) -> NoReturn:
+def _become_worker(config: Any, entrypoint: Any, args: list[Any], **_: object) -> NoReturn:
     """In place of a torchrun inside a rank. The ranks exist, so each runs the worker once."""
     if not isinstance(entrypoint, str):
         raise fastoffload.UnsupportedError(

@@ -177,7 +177,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
         nn.utils.clip_grad_value_(parameters, clip_value * self._optimizers[0].loss_scale)
 
-    def _parts(self) -> list[tuple[Path, nn.Module, Any]]:
+    def _parts(self) -> list[tuple[Any, ...]]:
         """The checkpoints of a saved state: what is trained, and then each other model."""
         trained = self._trained()
         parts: list[Any] = [(_as_one(trained), self._offloaded)] if trained else []
@@ -187,7 +187,8 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
 
     def _without_models(self, hooks: str, hook: Any) -> Any:
         """Accelerate still chooses the directory, and moves schedulers, samplers and seeds."""
-        return mock.patch.multiple(self, _models=[], _optimizers=[], **{hooks: {0: hook}})
+        replaced: dict[str, Any] = {"_models": [], "_optimizers": [], hooks: {0: hook}}
+        return mock.patch.multiple(self, **replaced)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         models, hooks, parts = self._models, self._save_model_state_pre_hook, self._parts()

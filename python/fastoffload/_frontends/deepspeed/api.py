@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import HashStore  # type: ignore[attr-defined, unused-ignore]
 
 from fastoffload._frontends.optimizers import optimizer_of
 from fastoffload._ranks.world import Ranks
@@ -31,7 +32,7 @@ def init_distributed(*_: object, timeout: Any = None, **__: object) -> None:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
-        alone: Any = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if is_alone else {}
+        alone: Any = {"store": HashStore(), "rank": 0, "world_size": 1} if is_alone else {}
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=timeout, **alone
         )

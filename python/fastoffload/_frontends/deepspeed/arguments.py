@@ -88,7 +88,9 @@ def _only_answer_questions(self: Any, config_file_or_dict: object) -> None:
 
 def _show(args: Any) -> dict[str, Any]:
     """Give the arguments what transformers would, and return a copy of what that holds."""
-    shown: Any = HfTrainerDeepSpeedConfig(args.deepspeed or DeepSpeedPlugin().deepspeed_config)
+    path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    source = args.deepspeed or (path if path.lower() not in ("", "none") else None)
+    shown: Any = HfTrainerDeepSpeedConfig(source or DeepSpeedPlugin().deepspeed_config)
     shown.trainer_config_process(args)
     plugin = DeepSpeedPlugin(hf_ds_config=shown.config, zero3_init_flag=False)
     plugin.hf_ds_config, plugin.deepspeed_config = shown, shown.config

@@ -80,7 +80,7 @@ def schedule_as_written(reading: Reading) -> Schedule:
     kind, params = reading.values["scheduler.type"], reading.block("scheduler.params.")
     if kind != "WarmupLR" and "total_num_steps" not in params:
         raise ConfigError(f"{reading.label}: {kind} needs total_num_steps. Add it.")
-    return Schedule(kind, **{"total_num_steps": 0} | params)
+    return Schedule(kind, params.pop("total_num_steps", 0), **params)
 
 
 def batch_sizes(reading: Reading, rank_count: int) -> tuple[int, int]:
