@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast campaigns lint check-gcc8 format bench wheel wheel-check develop clean FORCE
+.PHONY: help demo test test-fast campaigns frameworks lint check-gcc8 format bench wheel wheel-check develop clean FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 
@@ -18,6 +18,7 @@ help:
 	@echo 'make test         Run the Python and C tests'
 	@echo 'make test-fast    Run the unit and behaviour tests that start no process'
 	@echo 'make campaigns    Run the long fault, kill and soak campaigns'
+	@echo 'make frameworks   Install LLaMA-Factory, ms-swift, axolotl and DeepSpeed, and train with each'
 	@echo 'make lint         Run ruff, mypy, clang-format and clang-tidy'
 	@echo 'make check-gcc8   Compile the core with GCC 8, which micromamba installs'
 	@echo 'make format       Apply ruff and clang-format'
@@ -147,6 +148,16 @@ test-fast: $(EXTENSION) $(VENV)/test.installed
 CAMPAIGNS := tests/faults tests/unit/binding tests/behaviour/test_huge.py
 campaigns: $(EXTENSION) $(VENV)/test.installed
 	$(BIN)/python -m pytest -m slow $(CAMPAIGNS) $(ARGS)
+
+# Each pins its own torch and transformers, and so has its own environment.
+FRAMEWORKS := llamafactory ms-swift axolotl deepspeed
+build/frameworks/%/installed: | $(VENV)/dependencies.installed
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $* $(call requirements,dependencies)
+	@touch $@
+
+frameworks: $(EXTENSION) $(VENV)/test.installed $(FRAMEWORKS:%=build/frameworks/%/installed)
+	$(BIN)/python -m pytest -m slow tests/frontends/test_frameworks.py $(ARGS)
 
 bench: $(OUT)/fastoffload-bench
 

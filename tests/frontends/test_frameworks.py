@@ -1,4 +1,4 @@
-"""The real fine-tuning frameworks, and DeepSpeed itself. `make frameworks` installs and runs them."""
+"""The real fine-tuning frameworks, and DeepSpeed itself. `make frameworks` installs them."""
 
 import json
 import os
@@ -79,14 +79,14 @@ def write_inputs(folder):
     """Returns the model, which has random weights and a token for each byte."""
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     words = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    special = {"eos_token": "</s>", "pad_token": "<pad>"}
+    words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
     tokenizer.chat_template = "{% for each in messages %}{{ each.content }}</s>{% endfor %}"
     tokenizer.save_pretrained(folder / "model")
     torch.manual_seed(0)
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=258, num_hidden_layers=6, **shape)
+    config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=6, **shape)
     (model := transformers.LlamaForCausalLM(config)).save_pretrained(folder / "model")
     rows = [
         {"instruction": f"{n} + 1?", "output": f"{n + 1}", "text": f"{n} + 1 = {n + 1}"}
@@ -130,7 +130,7 @@ torch.manual_seed(0)
 dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
 config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=4, vocab_size=64, **dropouts)
 model = transformers.GPT2LMHeadModel(config)
-engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config="ds.json")
+engine, *_ = deepspeed.initialize(model=model, config="ds.json")
 rows = []
 for tokens in torch.randint(8, (100, 4, 16)).to(engine.device):
     loss = engine(tokens, labels=tokens).loss
@@ -138,6 +138,12 @@ for tokens in torch.randint(8, (100, 4, 16)).to(engine.device):
     engine.backward(loss)
     engine.step()
 json.dump(rows, open(sys.argv[1], "w"))
+"""
+# DeepSpeed would open a port, and on a CPU compile its own collectives.
+ALONE = """
+import sys, deepspeed.comm.torch, torch.distributed as dist
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
 """
 
 
@@ -156,8 +162,7 @@ def test_a_loop_on_deepspeeds_api_trains_as_under_deepspeed(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(file))
     (tmp_path / "loop.py").write_text(LOOP)
     run([python, "-m", "fastoffload", "run", "--nproc=1", "loop.py", "ours.json"], tmp_path)
-    group = "import torch.distributed as d; d.init_process_group(store=d.HashStore(), rank=0, world_size=1)"
-    (tmp_path / "loop.py").write_text(group + LOOP)
+    (tmp_path / "loop.py").write_text(ALONE + LOOP)
     run(
         [python, "loop.py", "theirs.json"],
         tmp_path,
