@@ -167,6 +167,8 @@ def test_fastoffload_trains_from_the_weights_of_compute_and_is_set_against_it(ru
 def test_a_baseline_has_fastoffloads_losses(baseline, run_tiny):
     if baseline not in ("stock", "fsdp2") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
+    if baseline == "reflow" and not model.GPUS:
+        pytest.skip("Reflow needs CUDA events")
     ours, theirs = run_tiny(
         "accumulate", f"--accumulate 2 --systems fastoffload {baseline}"
     ).values()
