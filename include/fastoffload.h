@@ -455,6 +455,62 @@ size_t fo_pipeline_take_spans(fo_pipeline *pipeline, fo_span *out, size_t capaci
                               uint64_t *lost_count);
 void fo_pipeline_stop_recording(fo_pipeline *pipeline); /* For good. What it has can be taken. */
 
+/* ---- Blocks --------------------------------------------------------------------------------- */
+
+/* A block is a run of a pipeline's tensors, such as a layer's, that share one device buffer. */
+typedef struct fo_blocks fo_blocks;
+
+#define FO_BUFFER_ALIGN 512 /* Of each weight in it, as torch aligns its own. */
+
+/* Tensor i is in block block_of[i], and its weight has sizes[i] bytes. Both lists are copied.
+ * Errors: -EINVAL unless the blocks count up from 0. */
+FO_MUST_CHECK int fo_blocks_create(fo_blocks **out, fo_pipeline *pipeline, const size_t *block_of,
+                                   const uint64_t *sizes, size_t tensor_count, fo_report *report);
+void fo_blocks_destroy(fo_blocks *blocks);
+size_t fo_blocks_count(const fo_blocks *blocks);
+
+typedef struct fo_block_layout {
+    const size_t *tensors;   /* To wait for. These two lists last as long as the blocks do. */
+    const uint64_t *offsets; /* Of their weights in the buffer. */
+    size_t count;
+    uint64_t nbytes;
+} fo_block_layout;
+
+fo_block_layout fo_blocks_layout(const fo_blocks *blocks, size_t block); /* Empty if unknown. */
+
+/* As fo_pipeline_fetch, into the buffer at `address`. */
+FO_MUST_CHECK int fo_blocks_fetch(fo_blocks *blocks, size_t block, uint64_t address, void *stream,
+                                  fo_report *report);
+
+#define FO_RESIDENT (-1)       /* As a block's cost: it is stored on the device. */
+#define FO_PREFETCH_HORIZON 16 /* The most blocks that are fetched ahead, with the one in use. */
+
+typedef enum fo_pass {
+    FO_PASS_INFERENCE,
+    FO_PASS_FORWARD,
+    FO_PASS_BACKWARD,
+    FO_PASS_COUNT
+} fo_pass;
+
+/* Block i's buffer counts costs[i] bytes against `capacity`. One that has room apart costs 0. */
+void fo_blocks_plan(fo_blocks *blocks, const int64_t *costs, uint64_t capacity);
+
+/* Note that a pass has come to `block`, which is not resident, or with SIZE_MAX that a step begins.
+ * Fills `window` with the blocks to have on the device, that one first, and returns their count. */
+size_t fo_blocks_visit(fo_blocks *blocks, size_t block, fo_pass pass,
+                       size_t window[FO_PREFETCH_HORIZON]);
+
+/* As fo_pipeline_put_grads. The gradients join a queue, which bounds the memory that they hold. */
+FO_MUST_CHECK int fo_blocks_queue_grads(fo_blocks *blocks, const size_t *tensors,
+                                        const uint64_t *addresses, const uint64_t *counts,
+                                        size_t count, void *stream, fo_report *report);
+
+/* Fill `tensors`, which has room for all, with the oldest in the queue: those that are done, and
+ * enough that the rest fit in `room` bytes or are one. A negative `room` takes all. Returns their
+ * count. Wait for them, free their gradients, and retire them. */
+size_t fo_blocks_due_grads(fo_blocks *blocks, int64_t room, size_t *tensors);
+void fo_blocks_retire_grads(fo_blocks *blocks, const size_t *tensors, size_t count);
+
 #ifdef __cplusplus
 }
 #endif

@@ -11,6 +11,7 @@
 static void destroy_pipeline(void *object)
 {
     fo_py_pipeline *self = object;
+    fo_blocks_destroy(self->blocks);
     fo_pipeline_destroy(self->core);
     free((void *)self->names);
     free(self->tensors);

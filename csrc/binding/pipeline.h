@@ -6,6 +6,7 @@
 
 typedef struct fo_py_pipeline {
     fo_pipeline *core;
+    fo_blocks *blocks; /* NULL until it is divided into them. */
     bool device_is_ram;
     size_t count;
     fo_tensor *tensors; /* As the core has them. They tell how much memory a call must name. */
@@ -25,5 +26,7 @@ void fo_py_lend(fo_py_pipeline *pipeline, size_t tensor, PyObject *object);
 /* Wait for `tensors` (NULL: all), heeding signals, and end their loans. Returns the core's result,
  * which is in `report`, or -ETIMEDOUT after raising. */
 int fo_py_wait(fo_py_pipeline *pipeline, const size_t *tensors, size_t count, fo_report *report);
+/* The same, raising any failure. False after raising. */
+bool fo_py_wait_for(fo_py_pipeline *self, const size_t *tensors, size_t count);
 
 #endif

@@ -60,7 +60,7 @@ int fo_py_wait(fo_py_pipeline *pipeline, const size_t *tensors, size_t count, fo
     return rc;
 }
 
-static bool wait_for(fo_py_pipeline *self, const size_t *tensors, size_t count)
+bool fo_py_wait_for(fo_py_pipeline *self, const size_t *tensors, size_t count)
 {
     fo_report report = {0};
     int rc = fo_py_wait(self, tensors, count, &report);
@@ -172,7 +172,7 @@ static void enqueue(const call *c, enqueuer how, PyObject *lent)
 {
     fo_report report = {0};
     int rc = how(c, &report);
-    while (rc == -EAGAIN && wait_for(c->self, c->tensors, c->count))
+    while (rc == -EAGAIN && fo_py_wait_for(c->self, c->tensors, c->count))
         rc = how(c, &report);
     for (size_t i = 0; rc == 0 && lent && i < c->count; i++)
         fo_py_lend(c->self, c->tensors[i], PyTuple_GetItem(lent, (Py_ssize_t)i));
@@ -239,7 +239,10 @@ static int enqueue_check_in(const call *c, fo_report *report)
 
 static int enqueue_put_grads(const call *c, fo_report *report)
 {
-    return fo_pipeline_put_grads(c->self->core, c->tensors, c->values[0], c->values[1], c->count,
+    if (!c->self->blocks)
+        return fo_pipeline_put_grads(c->self->core, c->tensors, c->values[0], c->values[1],
+                                     c->count, c->stream, report);
+    return fo_blocks_queue_grads(c->self->blocks, c->tensors, c->values[0], c->values[1], c->count,
                                  c->stream, report);
 }
 
@@ -294,7 +297,7 @@ static PyObject *wait_tensors(PyObject *Py_UNUSED(module), PyObject *args)
     size_t count = 0;
     size_t *tensors =
         list == Py_None ? NULL : fo_py_to_array(list, sizeof count, fo_py_to_index, &count);
-    bool done = !PyErr_Occurred() && wait_for(self, tensors, count);
+    bool done = !PyErr_Occurred() && fo_py_wait_for(self, tensors, count);
     PyMem_Free(tensors);
     return done ? Py_NewRef(Py_None) : NULL;
 }
@@ -317,7 +320,7 @@ static PyObject *grad_sum_squares(PyObject *Py_UNUSED(module), PyObject *args)
     size_t count = 0;
     size_t *tensors = fo_py_to_array(list, sizeof count, fo_py_to_index, &count);
     PyObject *sums =
-        tensors && wait_for(self, tensors, count) ? PyList_New((Py_ssize_t)count) : NULL;
+        tensors && fo_py_wait_for(self, tensors, count) ? PyList_New((Py_ssize_t)count) : NULL;
     for (size_t i = 0; sums && i < count; i++) {
         PyObject *sum = PyFloat_FromDouble(fo_pipeline_grad_sum_squares(self->core, tensors[i]));
         if (!sum || PyList_SetItem(sums, (Py_ssize_t)i, sum) < 0)

@@ -17,6 +17,7 @@ from fastoffload.errors import (
 )
 
 if TYPE_CHECKING:
+    from fastoffload._engine.optimizer import OffloadOptimizer
     from fastoffload._engine.prepare import prepare, release
     from fastoffload._frontends.lightning import LightningStrategy as LightningStrategy
     from fastoffload._frontends.patches import disable, enable
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from fastoffload._frontends.trainer.mixin import Seq2SeqTrainer, Trainer, TrainerMixin
     from fastoffload._load.loading import loading
     from fastoffload._optim.cpu_adam import CPUAdam
-    from fastoffload._optim.optimizer import OffloadOptimizer
 
 __version__ = "0.1.0"
 
@@ -54,7 +54,7 @@ __all__ = [
 _LAZY = {
     "CPUAdam": "_optim.cpu_adam",
     "LightningStrategy": "_frontends.lightning",  # Not in __all__, since Lightning may be absent.
-    "OffloadOptimizer": "_optim.optimizer",
+    "OffloadOptimizer": "_engine.optimizer",
     "loading": "_load.loading",
     "prepare": "_frontends.loop",
     "release": "_engine.prepare",

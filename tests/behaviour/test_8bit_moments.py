@@ -41,8 +41,9 @@ def step(param, optimizer, grad):
 
 
 def decoded(state):
-    plain = {key: torch.empty(state["exp_avg_8bit"].shape) for key in moments.FP32_KEYS}
-    moments.unpack(state, plain)
+    plain = {key: torch.empty(state["exp_avg_8bit"].shape) for key in moments.keys_of("adam")}
+    packed = [state[key].reshape(-1) for key in moments.keys_of("adam_8bit")]
+    moments.unpack(packed, [each.view(-1) for each in plain.values()])
     return plain
 
 
@@ -121,7 +122,9 @@ def test_state_loads_under_either_setting(order, device, tmp_path):
     pairs[1][1].load_state_dict(copy.deepcopy(pairs[0][1].state_dict()))
     states = [optimizer.state[model.embed.weight] for model, optimizer in pairs]
     saved, loaded = (
-        decoded(state) if "scales_8bit" in state else {k: state[k].cpu() for k in moments.FP32_KEYS}
+        decoded(state)
+        if "scales_8bit" in state
+        else {k: state[k].cpu() for k in moments.keys_of("adam")}
         for state in states
     )
     if order[0] == "8bit":

@@ -151,12 +151,3 @@ def test_models_that_cannot_be_offloaded_are_refused_by_name():
         fastoffload.prepare(model, adamw(model), device=CPU)
     with pytest.raises(ConfigError, match="that the model has not"):
         fastoffload.prepare(Net(), adamw(Net()), device=CPU)
-
-
-def test_a_parameter_unfrozen_after_the_plan_is_refused_by_name(tmp_path):
-    start = Net()
-    start.layers[0].requires_grad_(False)
-    model, optimizer = offload(start, CPU, tmp_path)
-    model.requires_grad_(True)
-    with pytest.raises(UnsupportedError, match=r"layers\.0\..* was not being trained"):
-        train(model, optimizer, batches(1, CPU))

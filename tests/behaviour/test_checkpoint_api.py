@@ -155,7 +155,7 @@ def test_a_group_setting_that_needs_pickle_is_left_out_and_said_so(tmp_path):
 def test_the_weights_load_into_a_model_that_no_engine_has(tmp_path):
     model, _ = trained(tmp_path)
     fastoffload.save_checkpoint(tmp_path / "saved", model)
-    plain = Net(seed=1).bfloat16()
+    plain = Net(seed=1)
     fastoffload.load_checkpoint(tmp_path / "saved", plain)
     assert_same_bits(weights_of(plain), weights_of(model))
 

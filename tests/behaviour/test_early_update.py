@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastoffload
-from fastoffload._planning.layout import Array
+from fastoffload._planning.arrays import Array
 from support import (
     PLACEMENTS,
     Net,
@@ -43,7 +43,7 @@ def test_it_is_torchs_adam_and_no_gradient_has_a_home(device, tmp_path, placemen
     assert_close_weights(early[0], reference[0])
     assert_same_bits((logs[2][0], weights_of(early[0])), (logs[1][0], weights_of(usual[0])))
     assert logs[2][1] == pytest.approx(logs[0][1], rel=1e-4)
-    assert not any(Array.GRAD in record.places for record in early[1]._engine.records)
+    assert not any(Array.GRAD in record.places for record in early[1]._engine.store.records)
 
 
 def make_trainer(folder, device, early, **overrides):

@@ -1,40 +1,37 @@
-"""An edit of a 16-bit weight reaches its master, and one that is undone leaves no trace."""
+"""A model that was loaded in 16 bits shows 16 bits, and its edits still keep their fp32 master."""
 
 import math
-import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 import fastoffload
-from fastoffload._store import masters
-from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, offload, train
+from support import Net, adamw, assert_same_bits, batches, offload, train
 from support.launch import launch
-from support.mixed_precision import CLIP, SCALE, PlainMixedPrecision, masters_of
+from support.mixed_precision import SCALE, masters_of
 
 PRUNED = 1 / 64
+CPU = torch.device("cpu")
 
-pytestmark = pytest.mark.filterwarnings("error:.*put back")
 each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-
-
-@pytest.fixture(autouse=True)
-def _several_pieces(monkeypatch):
-    monkeypatch.setattr(masters, "_PIECE_COUNT", 1003)
+each_placement = pytest.mark.parametrize("placement", ["ram", "all-swap", "device-state"])
 
 
 def trained(device, swap_dir, placement="part-swap", dtype=torch.bfloat16):
     model, optimizer = offload(
-        Net(), device, swap_dir, placement, dtype=dtype, initial_loss_scale=SCALE
+        Net().to(dtype), device, swap_dir, placement, dtype=dtype, initial_loss_scale=SCALE
     )
     train(model, optimizer, batches(1, device))
+    assert {param.dtype for param in model.parameters()} == {dtype}
     return model, optimizer
 
 
-def prune(model):
-    for param in model.parameters():
-        param.data.view(-1)[::3] = PRUNED
+def prune(tensors):
+    for tensor in tensors:
+        tensor.data.view(-1)[::3] = PRUNED
+    return tensors
 
 
 def perturb_and_put_back(model, times=1, meanwhile=lambda: None):
@@ -47,67 +44,50 @@ def perturb_and_put_back(model, times=1, meanwhile=lambda: None):
         param.data = values
 
 
-def pruned(expected, model):
-    """The masters of `model`, changed in place as `prune` is about to change them."""
-    for master, param in zip(expected, model.parameters(), strict=True):
-        master.view(-1)[::3][param.detach().cpu().view(-1)[::3] != PRUNED] = PRUNED
-    return expected
-
-
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@each_placement
 @each_dtype
-def test_edits_between_steps_match_plain_torch(dtype, placement, device, tmp_path):
-    plain = PlainMixedPrecision(Net(), dtype, device)
-    model, optimizer = offload(
-        Net(), device, tmp_path, placement, dtype=dtype, initial_loss_scale=SCALE
-    )
-    for step, batch in enumerate(batches(3, device)):
-        plain.step([batch])
-        train(model, optimizer, [batch], clip=CLIP)
-        assert_same_bits(masters_of(model, optimizer), plain.masters)
-        if step == 1:
-            plain.masters = pruned(plain.masters, plain.model)
-            prune(plain.model)
-            prune(model)
-        perturb_and_put_back(model, meanwhile=lambda batch=batch: model(batch))
+def test_an_edit_is_computed_on_the_master(dtype, placement, device, tmp_path):
+    model, optimizer = trained(device, tmp_path, placement, dtype)
+    expected = masters_of(model, optimizer)
+    for tensors in (expected, [param.data for param in model.parameters()]):
+        for _ in range(5):
+            torch._foreach_mul_(tensors, 0.9999)
+        tensors[0][3].add_(torch.full([48], 2**-14, dtype=dtype, device=tensors[0].device))
+    torch.testing.assert_close(masters_of(model, optimizer), expected, rtol=1e-6, atol=2**-38)
 
 
+@each_placement
+@each_dtype
 @pytest.mark.parametrize("times", [1, 12])
-def test_a_weight_comes_back_from_any_number_of_edits(times, device, tmp_path):
-    model, optimizer = trained(device, tmp_path)
-    prune(model)
+def test_a_weight_that_is_put_back_has_its_master_again(times, dtype, placement, device, tmp_path):
+    model, optimizer = trained(device, tmp_path, placement, dtype)
     before = masters_of(model, optimizer)
-    assert not torch.equal(before[0], before[0].bfloat16().float())
-    perturb_and_put_back(model, times, meanwhile=lambda: masters_of(model, optimizer))
-    assert_same_bits(masters_of(model, optimizer), before)
+    assert not torch.equal(before[0], before[0].to(dtype).float())
+    for _ in range(3):  # With a copy of the perturbed weights within it, as in AWP.
+        perturb_and_put_back(model, times, meanwhile=lambda: perturb_and_put_back(model))
+        assert_same_bits(masters_of(model, optimizer), before)
 
 
-def test_many_edits_that_stay_all_reach_the_master(device, tmp_path):
+def test_an_element_that_is_given_its_own_value_keeps_its_master(device, tmp_path):
     model, optimizer = trained(device, tmp_path)
-    expected = optimizer.master_weight(model.embed.weight)
-    for row in range(12):
-        model.embed.weight.data[row] = expected[row] = 4 + row
-    assert_same_bits(optimizer.master_weight(model.embed.weight), expected)
-
-
-def test_the_edits_of_a_weight_without_a_gradient_end_with_the_step_too(tmp_path):
-    cpu = torch.device("cpu")
-    model, optimizer = trained(cpu, tmp_path)
-    prune(model)
-    train(model, optimizer, batches(1, cpu), loss_of=lambda m, batch: m(batch, skip=[0]))
-    engine = optimizer._engine
-    assert not any(map(engine.edits.are_open, engine.records))
-
-
-def through_the_state(model, optimizer, directory):
-    lows = [optimizer.state[param]["master_low_bf16"].cpu() for param in model.parameters()]
-    return [masters.join(p.cpu(), low) for p, low in zip(model.parameters(), lows, strict=True)]
+    weight = model.embed.weight
+    keep = weight.data > 0
+    expected = optimizer.master_weight(weight) * keep.cpu()
+    weight.data = weight.data * keep
+    assert_same_bits(optimizer.master_weight(weight), expected)
 
 
 def through_a_checkpoint(model, optimizer, directory):
     fastoffload.save_checkpoint(directory / "saved", model, optimizer)
-    other = trained(torch.device("cpu"), directory)
+    other = trained(CPU, directory)
     fastoffload.load_checkpoint(directory / "saved", *other)
+    return masters_of(*other)
+
+
+def through_state_dicts(model, optimizer, directory):
+    other = offload(Net(seed=1), CPU, directory, dtype=torch.bfloat16)  # Which shows fp32.
+    other[0].load_state_dict(model.state_dict())
+    other[1].load_state_dict(optimizer.state_dict())
     return masters_of(*other)
 
 
@@ -118,77 +98,57 @@ def through_an_export(model, optimizer, directory):
 
 
 def through_preparing_again(model, optimizer, directory):
-    device, config = optimizer._engine.device, fastoffload.Config(verbose=False)
-    return masters_of(*fastoffload.prepare(model, adamw(model), config, device=device))
+    config = fastoffload.Config(verbose=False)
+    return masters_of(*fastoffload.prepare(model, adamw(model), config, device=CPU))
 
 
 @pytest.mark.parametrize("placement", ["ram", "all-swap"])
 @pytest.mark.parametrize(
-    "look", [through_the_state, through_a_checkpoint, through_an_export, through_preparing_again]
+    "look", [through_a_checkpoint, through_state_dicts, through_an_export, through_preparing_again]
 )
 def test_an_edit_shows_wherever_the_master_does(look, placement, device, tmp_path):
     model, optimizer = trained(device, tmp_path, placement)
-    expected = pruned(masters_of(model, optimizer), model)
-    prune(model)
+    expected = prune(masters_of(model, optimizer))
+    prune(model.parameters())
     assert_same_bits(look(model, optimizer, tmp_path), expected)
 
 
-@pytest.mark.parametrize("placement", ["ram", "all-swap"])
-def test_an_edit_does_not_outlive_a_load(placement, device, tmp_path):
-    model, optimizer = trained(device, tmp_path, placement)
-    expected = masters_of(model, optimizer)
-    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
-    prune(model)
-    fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
-    assert_same_bits(masters_of(model, optimizer), expected)
+@pytest.mark.parametrize("look", [through_a_checkpoint, through_an_export])
+def test_saving_swapped_in_weights_keeps_the_masters(look, device, tmp_path):
+    model, optimizer = trained(device, tmp_path, "all-swap")
+    before = masters_of(model, optimizer)
+    perturb_and_put_back(model, 1, lambda: look(model, optimizer, tmp_path))
+    assert_same_bits(masters_of(model, optimizer), before)
 
 
 def test_an_update_in_backward_sees_an_edit(device, tmp_path):
     results = []
     for early in (False, True):
         pair = offload(Net(), device, tmp_path, dtype=torch.bfloat16, update_in_backward=early)
-        train(*pair, batches(3, device), clip=math.inf, after_step=lambda model, _: prune(model))
+        data = batches(3, device)
+        train(*pair, data, clip=math.inf, after_step=lambda model, _: prune(model.parameters()))
         results.append(masters_of(*pair))
     assert_same_bits(*results)
 
 
 @pytest.mark.parametrize("placement", ["ram", "all-swap"])
-@pytest.mark.parametrize("look", [through_a_checkpoint, through_an_export])
-def test_saving_swapped_in_weights_keeps_the_masters(look, placement, device, tmp_path):
-    model, optimizer = trained(device, tmp_path, placement)
-    before = masters_of(model, optimizer)
-    perturb_and_put_back(model, 1, lambda: look(model, optimizer, tmp_path))
-    assert_same_bits(masters_of(model, optimizer), before)
-
-
-def test_a_weight_that_comes_back_after_its_low_half_was_read_is_reported(device, tmp_path):
-    model, optimizer = trained(device, tmp_path)
-    with pytest.warns(UserWarning, match="embed.weight was changed and put back.*low_bf16"):
-        perturb_and_put_back(model, 1, lambda: through_the_state(model, optimizer, tmp_path))
-
-
-@pytest.mark.parametrize("placement", ["ram", "part-swap", "all-swap"])
-@each_dtype
-def test_the_low_half_may_be_put_back_too(dtype, placement, device, tmp_path):
-    model, optimizer = trained(device, tmp_path, placement, dtype)
-    param = model.embed.weight
-    master = optimizer.master_weight(param)
-    assert not torch.equal(master, master.to(dtype).float())
-    param.data.clamp_(-100, 100)  # An edit that changes nothing.
-    arrays = param.data, optimizer.state[param][masters.LOW_KEYS[dtype]]
-    kept = [each.clone() for each in arrays]
-    param.data.add_(1)
-    for each, values in zip(arrays, kept, strict=True):
-        each.copy_(values)
-    assert_same_bits(optimizer.master_weight(param), master)
+def test_a_large_table_is_edited_by_the_row_and_in_pieces(placement, device, tmp_path):
+    reference = nn.Embedding(9000, 256)
+    table, _ = offload(reference, device, tmp_path, placement, dtype=torch.bfloat16)
+    rows, results = torch.tensor([8999, 7, -2, 7]), []
+    for weight in (reference.weight.data, table.weight.data):
+        weight[rows[:3]] = weight[rows].mean(0) + 1
+        weight.index_add_(0, rows[:2].to(weight.device), weight[:2].clone())
+        weight.t().mul_(torch.linspace(0, 1, 9000, device=weight.device))
+        results.append(weight.cpu().clone())
+    torch.testing.assert_close(*results)
 
 
 def swaps_on_every_rank(swap_dir):
-    warnings.filterwarnings("error", ".*put back")
-    cpu, results = torch.device("cpu"), []
+    results = []
     for after_step in (None, lambda model, _: perturb_and_put_back(model)):
-        model, optimizer = trained(cpu, swap_dir)
-        train(model, optimizer, batches(2, cpu), after_step=after_step)
+        model, optimizer = trained(CPU, swap_dir)
+        train(model, optimizer, batches(2, CPU), after_step=after_step)
         results.append(masters_of(model, optimizer))
     assert_same_bits(*results)
 

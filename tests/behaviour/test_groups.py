@@ -50,7 +50,7 @@ def backward(model, batch, skip=()):
 
 
 def run_group(model, optimizer, steps):
-    return optimizer._engine.run_group(list(steps), model)
+    return optimizer._engine.run_microbatches(list(steps), model)
 
 
 def gradients_of(model):
@@ -96,7 +96,7 @@ def test_sixteen_bit_gradients_are_summed_in_fp32(device, tmp_path):
         singly.append(gradients_of(model))
         optimizer.zero_grad()
     run_group(model, optimizer, steps)
-    exact = {name: sum(each[name].float() for each in singly).bfloat16() for name in singly[0]}
+    exact = {name: sum(each[name] for each in singly).bfloat16().float() for name in singly[0]}
     assert_same_bits(gradients_of(model), exact)
 
 
@@ -302,7 +302,7 @@ def test_a_budget_that_splits_a_layer_of_experts_changes_no_bit(tmp_path):
         routes = enumerate(["0127", "27", "134567", "7"])
         run_group(model, optimizer, [partial(step, model, *route) for route in routes])
         results.append(gradients_of(model))
-        block_counts.append(len({record.block for record in optimizer._engine.records}))
+        block_counts.append(len({record.spec.block for record in optimizer._engine.store.records}))
     assert block_counts[0] > block_counts[1]
     assert_same_bits(*results)
 
@@ -323,7 +323,7 @@ def test_an_error_in_one_micro_batch_ends_all_and_harms_nothing(mishap, error, p
     )
     with pytest.raises(error):
         run_group(model, optimizer, steps)
-    runners = [thread for thread in threading.enumerate() if thread.name == "fo-turn"]
+    runners = [thread for thread in threading.enumerate() if thread.name == "fo-micro-batch"]
     assert set(runners) == {runner.thread for runner in microbatch_threads._idle_runners}
     hook.remove()
     optimizer.zero_grad()

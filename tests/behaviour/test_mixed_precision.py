@@ -28,7 +28,7 @@ def test_master_weights_match_plain_torch_element_by_element(dtype, placement, d
     model, optimizer = offload(
         start, device, tmp_path, placement, dtype=dtype, initial_loss_scale=SCALE
     )
-    assert_same_bits(masters_of(model, optimizer), plain.masters)
+    assert_same_bits(masters_of(model, optimizer), list(start.parameters()))
 
     data = batches(12, device)
     for step in range(6):
@@ -38,9 +38,7 @@ def test_master_weights_match_plain_torch_element_by_element(dtype, placement, d
         stock_adamw.step()
         train(model, optimizer, micro_batches, accumulate=2, clip=CLIP)
         assert_same_bits(masters_of(model, optimizer), plain.masters)
-    assert_same_bits(
-        [p.cpu() for p in model.parameters()], [p.cpu() for p in plain.model.parameters()]
-    )
+    assert_same_bits([p.detach().cpu().clone() for p in model.parameters()], plain.masters)
     torch.testing.assert_close(plain.masters, list(witness.parameters()), rtol=1e-6, atol=1e-7)
 
 

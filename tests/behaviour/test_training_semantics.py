@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._compute import blocks
+from fastoffload._compute import block
 from support import (
     Net,
     adamw,
@@ -212,12 +212,12 @@ def test_a_graph_from_before_the_step_is_refused(placement, device, tmp_path):
 def test_autograd_holds_no_streamed_weights(device, tmp_path, monkeypatch):
     live = weakref.WeakSet()
 
-    def allocate(nbytes, device, original=blocks.allocate_slot):
+    def allocate(nbytes, device, original=block.allocate_buffer):
         slot = original(nbytes, device)
         live.add(slot.untyped_storage())
         return slot
 
-    monkeypatch.setattr(blocks, "allocate_slot", allocate)
+    monkeypatch.setattr(block, "allocate_buffer", allocate)
     model, optimizer = offload(Net(depth=12), device, tmp_path, "ram")
     loss = model(batches(1, device)[0])
     assert 0 < sum(storage.nbytes() for storage in live) <= optimizer.stats()["gpu_bytes"]

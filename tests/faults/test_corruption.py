@@ -11,8 +11,8 @@ from torch import nn
 
 import fastoffload
 from fastoffload import EngineError
-from fastoffload._params.guard import link_of
-from fastoffload._planning.layout import Array
+from fastoffload._params.parameter import link_of
+from fastoffload._planning.arrays import Array
 from support import Net, assert_close_weights, batches, offload, stock, train
 from support import ranks as rank_support
 from support.launch import launch
@@ -63,7 +63,7 @@ def trained(tmp_path, device=CPU):
 
 
 @pytest.mark.parametrize("damage", ["flipped", "stale", "misplaced"])
-@pytest.mark.parametrize("array", [Array.WEIGHT, Array.LOW, Array.EXP_AVG, Array.EXP_AVG_SQ])
+@pytest.mark.parametrize("array", [Array.WEIGHT, Array.LOW, Array.STATE_0, Array.STATE_1])
 def test_training_stops_and_names_the_directory_and_the_parameter(array, damage, device, tmp_path):
     model, optimizer = trained(tmp_path, device)
     disk = OnDisk(model, array, tmp_path)
@@ -81,11 +81,11 @@ def test_training_stops_and_names_the_directory_and_the_parameter(array, damage,
 
 
 READS = {
-    "save": (Array.EXP_AVG, lambda m, o, to: fastoffload.save_checkpoint(to, m, o)),
+    "save": (Array.STATE_0, lambda m, o, to: fastoffload.save_checkpoint(to, m, o)),
     "save-weights": (Array.WEIGHT, lambda m, o, to: fastoffload.save_checkpoint(to, m)),
     "export": (Array.LOW, lambda m, o, to: fastoffload.export_fp32(to, m)),
     "parameter": (Array.WEIGHT, lambda m, o, to: m.get_parameter(NAME)[0].sum()),
-    "state": (Array.EXP_AVG, lambda m, o, to: o.state[m.get_parameter(NAME)]["exp_avg"].sum()),
+    "state": (Array.STATE_0, lambda m, o, to: o.state[m.get_parameter(NAME)]["exp_avg"].sum()),
     "release": (Array.WEIGHT, lambda m, o, to: fastoffload.release(m)),
 }
 

@@ -91,7 +91,7 @@ def releases_all(swap_dir):
         with model.head.register_forward_hook(run_out_of_memory), suppress(torch.OutOfMemoryError):
             model(*data)
         train(model, optimizer, data * 2, clip=math.inf)
-        spill = optimizer._engine.activation_budget.spill
+        spill = optimizer._engine.activation_budget.offload
         assert spill.most_nbytes
         fastoffload.release(model)
         return weakref.ref(spill), model, optimizer

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastoffload
-from fastoffload._compute import activations, grad_leaves
+from fastoffload._compute import activations, bundles
 from fastoffload._grads.gradients import Gradients
+from fastoffload._params import parameters
 from fastoffload._ranks import connection
 from fastoffload._ranks.transport import Transport
 from fastoffload._ranks.world import Ranks
@@ -66,7 +67,7 @@ def fails_then_trains(failure, stride, placement, reentrant, device, swap_dir, f
 @pytest.mark.parametrize(
     ("placement", "reentrant"), list(zip(PLACEMENTS, itertools.cycle([None, False, True])))
 )
-@pytest.mark.parametrize(("failure", "stride"), [(OutOfMemoryAt, 13), (InterruptAt, 331)])
+@pytest.mark.parametrize(("failure", "stride"), [(OutOfMemoryAt, 13), (InterruptAt, 131)])
 def test_a_failed_pass_changes_no_later_bit(
     failure, stride, placement, reentrant, device, tmp_path
 ):
@@ -85,15 +86,19 @@ def test_a_pass_that_is_interrupted_as_it_begins_does_not_hide_the_next(tmp_path
         with pytest.raises(KeyboardInterrupt), InterruptAt(nth):
             model(*data)
         model(*data)
-        assert optimizer._engine.activation_budget.spill.most_nbytes, nth
+        assert optimizer._engine.activation_budget.offload.most_nbytes, nth
 
 
 @pytest.mark.parametrize(
-    "hook", [grad_leaves._filled, grad_leaves._Bypass.__call__, Gradients.send_gathered]
+    "hook", [bundles.Bundles.receive, parameters._DirectGradient.__call__, Gradients.put]
 )
 def test_a_gradient_that_an_interrupt_kept_from_the_engine_is_cleared_too(hook, tmp_path):
-    def loss_of(model, batch):  # The penalty's gradient goes to the parameter itself.
-        return model(batch) + model.layers[0][1].weight.square().sum()
+    class Penalty(torch.autograd.Function):  # Its gradient goes to the parameter itself.
+        forward = staticmethod(lambda _, weight: weight.sum())
+        backward = staticmethod(lambda _, grad: grad.expand(32, 16))
+
+    def loss_of(model, batch):
+        return model(batch) + Penalty.apply(model.layers[0][1].weight)
 
     def interrupt(frame, event, _):
         if event == "call" and frame.f_code is hook.__code__:
@@ -143,7 +148,7 @@ def test_a_failed_pass_that_spills_changes_no_later_bit(
     spill_activations(monkeypatch)
     for nth in itertools.count(0, stride):
         model, optimizer = offload(net, CPU, tmp_path, "ram")  # Its first pass makes the pools.
-        chance, spilling = failure(nth), optimizer._engine.activation_budget.spill
+        chance, spilling = failure(nth), optimizer._engine.activation_budget.offload
         with suppress(failure.error), chance:
             model(data[0]).backward()
         optimizer.zero_grad()
@@ -288,7 +293,7 @@ def run_out_of_memory_in_an_exchange(swap_dir, failing, nth):
     data = rank_support.my_batches(2, CPU)
     net = Net(width=16, depth=2)
     reference, (model, optimizer) = (rank_support.offload(net, CPU, swap_dir) for _ in range(2))
-    transport, calls = optimizer._engine.transport, itertools.count()
+    transport, calls = optimizer._engine.store.transport, itertools.count()
 
     def start_packed(*args):
         if next(calls) == nth and dist.get_rank() in failing:

@@ -230,7 +230,7 @@ def test_a_state_dict_that_was_loaded_in_part_is_refused(tmp_path, monkeypatch):
     model, optimizer = offload(Net(), CPU, tmp_path, "ram")
     train(model, optimizer, batches(1, CPU))
     saved, before = copy.deepcopy(optimizer.state_dict()), whole_state(model, optimizer)
-    before_call(monkeypatch, optimizer._views, "adopt", 5, press_ctrl_c)
+    before_call(monkeypatch, optimizer._state, "_adopt", 5, press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         optimizer.load_state_dict(saved)
     with pytest.raises(EngineError, match="load_checkpoint"):

@@ -383,7 +383,7 @@ def index_of(shard):
         (tensor("0.bias/master_low", 0), "unknown or saved twice"),
         (header(STATE, renamed), "state for _0.bias"),
         (header(WEIGHTS, lambda h: h.update({"1.weight": h["0.weight"]})), "gap or an overlap"),
-        (header(WEIGHTS, lambda h: h["0.bias"].update(dtype="I16")), "0.bias as torch.int16"),
+        (header(WEIGHTS, lambda h: h["0.bias"].update(dtype="I32")), "0.bias as torch.int32"),
         (lambda victim: sealed(victim.files | {EXTRA: b'{"tuple": []}'}), "not a dict"),
         (index_of("../outside.safetensors"), "not a file within"),
         (index_of("optimizer/../../outside.safetensors"), "not a file within"),
@@ -508,14 +508,14 @@ def test_a_forged_limit_on_groups_is_refused_or_only_sizes_them(tmp_path, monkey
         resumed.train(str(path))
         return [size for size in groups if size > 1]
 
-    def recorded(engine, steps, model, real=Engine.run_group):
+    def recorded(engine, steps, model, real=Engine.run_microbatches):
         groups.append(len(steps))
         return real(engine, steps, model)
 
     trainer(max_steps=1).train()
     path, groups = tmp_path / "out" / "checkpoint-1", []
     files = {n: (path / n).read_bytes() for n in json.loads((path / MANIFEST).read_text())["files"]}
-    monkeypatch.setattr(Engine, "run_group", recorded)
+    monkeypatch.setattr(Engine, "run_microbatches", recorded)
     for value in (0, -1, 0.5, 256.0, float("inf"), float("nan"), "256", None, True, [256], {}):
         refusing = trainer(max_steps=2)
         before = weights_of(refusing.model)

@@ -51,7 +51,7 @@ def waits(swap_dir):
         model, optimizer = rank_support.offload(Net(depth=1), CPU, swap_dir)
         model(*batches(1, CPU)).backward()
         if dist.get_rank():
-            optimizer._engine.pipeline.publish = lambda _: None
+            optimizer._engine.store.pipeline.publish = lambda _: None
         optimizer.step()
         return lambda: model(*batches(1, CPU))
 

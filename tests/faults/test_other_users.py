@@ -35,7 +35,7 @@ def make_one_of_each(swap):
             shared_load.SharedLoad(2)._offer("fastoffload-loaded", 0, data, at)
             for at in (None, swap)
         ],
-        loading._file_memory(swap, 4096),
+        loading.file_memory(swap, 4096),
     ]
 
 

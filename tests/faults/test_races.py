@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastoffload import _native
-from fastoffload._compute import blocks
+from fastoffload._compute import block
 from fastoffload._grads.gradients import Gradients
 from fastoffload._store import pipeline
 from support import PLACEMENTS, Net, assert_same_bits, batches, offload, train
@@ -30,20 +30,20 @@ def hostile(monkeypatch, device):
         if device.type == "cuda" and dice.random() < 0.5:
             torch.cuda._sleep(dice.randrange(3_000_000))
 
-    def allocate_slot(nbytes, device):
+    def allocate_buffer(nbytes, device):
         # A copy that does not wait for the compute stream is overwritten by this late fill.
         stall_compute()
         return poisoned_when_freed(torch.full((nbytes,), POISON, dtype=torch.uint8, device=device))
 
-    def add_gradient(self, entry, grad, add=Gradients.add, **options):
+    def put_gradients(self, grads, put=Gradients.put):
         # And one that does not wait for the gradient reads the NaNs before it.
-        late = poisoned_when_freed(torch.full_like(grad.contiguous(), torch.nan))
+        late = {r: poisoned_when_freed(torch.full_like(g, torch.nan)) for r, g in grads.items()}
         stall_compute()
-        add(self, entry, late.copy_(grad), **options)
+        put(self, {record: late[record].copy_(grad) for record, grad in grads.items()})
 
     def switch_on():
-        monkeypatch.setattr(blocks, "allocate_slot", allocate_slot)
-        monkeypatch.setattr(Gradients, "add", add_gradient)
+        monkeypatch.setattr(block, "allocate_buffer", allocate_buffer)
+        monkeypatch.setattr(Gradients, "put", put_gradients)
         _native.set_jitter(600)
 
     yield switch_on
@@ -82,9 +82,9 @@ def test_the_hunt_finds_a_wait_that_is_taken_out(hostile, device, tmp_path, monk
     calm = run(device, tmp_path, "ram")
     hostile()
     kept = []
-    allocate = blocks.allocate_slot
-    monkeypatch.setattr(blocks, "allocate_slot", lambda *a: kept.append(allocate(*a)) or kept[-1])
-    monkeypatch.setattr(blocks.Weights, "_await", lambda *_: None)
+    allocate = block.allocate_buffer
+    monkeypatch.setattr(block, "allocate_buffer", lambda *a: kept.append(allocate(*a)) or kept[-1])
+    monkeypatch.setattr(block.Block, "wait", lambda *_: None)
     with pytest.raises(AssertionError):
         assert_same_bits(run(device, tmp_path, "ram"), calm)
 
@@ -95,6 +95,6 @@ def test_the_hunt_finds_a_fence_that_is_taken_out(hostile, device, tmp_path, mon
     calm = run(device, tmp_path, "ram")
     hostile()
     idle = torch.cuda.Stream()
-    monkeypatch.setattr(pipeline.Pipeline, "_stream", lambda _: idle)
+    monkeypatch.setattr(pipeline.Pipeline, "submitting", lambda _: idle)
     with pytest.raises(AssertionError):
         assert_same_bits(run(device, tmp_path, "ram"), calm)

@@ -204,7 +204,7 @@ def test_a_disk_that_fills_names_the_path_and_keeps_the_last_checkpoint(finished
     trainer = make_trainer(gpt2(), tmp_path, "ram", bf16=True, save_total_limit=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    resource.setrlimit(resource.RLIMIT_FSIZE, (256 << 10, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (512 << 10, limits[1]))
     try:
         with pytest.raises(fastoffload.BudgetError, match=r"state-00001.*Free some space"):
             trainer.train(resume_from_checkpoint=True)
@@ -349,8 +349,8 @@ def test_lora_saves_only_its_adapter_which_resumes_and_opens_in_plain_peft(devic
         saved = load_file(folder / "adapter_model.safetensors")
         assert all(tensor.numel() for tensor in saved.values())
         assert any("ln_f" in name for name in saved)
-        plain = PeftModel.from_pretrained(gpt2().bfloat16(), folder, autocast_adapter_dtype=False)
-        assert_same_bits(weights_of(plain.bfloat16()), weights_of(resumed.model))
+        plain = PeftModel.from_pretrained(gpt2(), folder)
+        assert_same_bits(weights_of(plain), weights_of(resumed.model))
 
 
 def test_a_stock_lora_checkpoint_resumes(tmp_path):

@@ -85,7 +85,7 @@ def saved_after_training(model, tmp_path, **settings):
 
 
 def test_an_adapter_that_peft_widens_exports_its_master_weights(tmp_path):
-    trainer, checkpoint = saved_after_training(adapted(), tmp_path, bf16=True)
+    trainer, checkpoint = saved_after_training(adapted().bfloat16(), tmp_path, bf16=True)
     loaded = peft.PeftModel.from_pretrained(llama(), checkpoint)
     fastoffload.export_fp32(tmp_path / "exported", loaded, checkpoint=checkpoint)
     masters = {

@@ -122,10 +122,14 @@ def test_sixteen_bit_training_follows_stock_and_keeps_t5s_wo(precision, device, 
     ours.accelerator.offload_config = budget(
         "part-swap", ours.model, device, tmp_path, initial_loss_scale=256
     )
+    dtypes, named = {}, list(ours.model.named_parameters())
+    ours.model.register_forward_pre_hook(
+        lambda *_: dtypes.update({".wo." in name: param.dtype for name, param in named})
+    )
     ours.train()
     for key in ("loss", "grad_norm"):
         assert logged(ours, key) == pytest.approx(logged(exact, key), rel=3e-2)
-    dtypes = {".wo." in name: param.dtype for name, param in ours.model.named_parameters()}
+    assert {param.dtype for param in ours.model.parameters()} == {torch.float32}
     low = {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]
     assert dtypes == {False: low, True: torch.float32 if precision == "fp16" else low}
 
@@ -280,7 +284,6 @@ def test_the_launchers_precision_counts_as_trainers_own(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     trainer = trainer_for(tiny_gpt2(), CPU, tmp_path, "ram", max_steps=1)
     trainer.train()
-    assert trainer.model.dtype == torch.float16
     assert trainer.optimizer.loss_scale > 1
 
 

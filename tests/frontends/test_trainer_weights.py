@@ -89,16 +89,17 @@ def test_freezing_in_a_callback(device, tmp_path):
     assert_close_weights(ours.model, stock.model)
 
 
-def test_unfreezing_what_has_no_state_is_refused_by_name(device, tmp_path):
-    trainer = trainer_for(tiny_gpt2(), device, tmp_path)
-    trainer.model.transformer.ln_f.weight.requires_grad_(False)
+def test_a_callback_thaws_the_body_as_in_stock(device, tmp_path):
+    def thaw(step, model, **_):
+        model.transformer.h.requires_grad_(step >= 2)
 
-    def unfreeze(step, model, **_):
-        model.requires_grad_()
-
-    trainer.add_callback(callback(on_step_end=unfreeze))
-    with pytest.raises(fastoffload.UnsupportedError, match=r"ln_f\.weight"):
-        trainer.train()
+    trainers = both(tiny_gpt2, device, tmp_path)
+    for trainer in trainers:
+        trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), 1e-3, eps=1e-5)
+        trainer.model.transformer.h.requires_grad_(False)
+        trainer.add_callback(callback(on_step_end=thaw))
+    train_alike(*trainers)
+    assert_close_weights(trainers[1].model, trainers[0].model)
 
 
 def whole(model):

@@ -93,7 +93,7 @@ def test_in_bf16_the_reference_model_starts_equal_to_the_policy(device, tmp_path
     config = budget("part-swap", llama(), device, tmp_path)
     trainer = trl_trainer(DPO, device, tmp_path, offload=config, bf16=True, learning_rate=1e-2)
     trainer.train()
-    assert trainer.ref_model.dtype == trainer.model.dtype == torch.bfloat16
+    assert (trainer.ref_model.dtype, trainer.model.dtype) == (torch.bfloat16, torch.float32)
     losses = logged(trainer, "loss")
     assert losses[0] == pytest.approx(0.6931, abs=2e-3)
     assert logged(trainer, "eval_loss")[-1] < 0.66
@@ -101,7 +101,7 @@ def test_in_bf16_the_reference_model_starts_equal_to_the_policy(device, tmp_path
 
 def test_the_reference_model_shares_the_ram_budget(device, tmp_path):
     def held(model):
-        return sum(engine.plan.total_nbytes(Tier.HOST) for engine in engines_of(model))
+        return sum(engine.store.plan.total_nbytes(Tier.HOST) for engine in engines_of(model))
 
     config = budget("part-swap", llama(), device, tmp_path)
     config = dataclasses.replace(config, host_memory=2 * config.host_memory)

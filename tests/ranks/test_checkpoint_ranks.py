@@ -60,7 +60,6 @@ def test_two_ranks_resume_their_own_checkpoint_and_trade_with_one(moments, machi
     saved_on_one = run(tmp_path / "one", "all-swap", moments, max_steps=2)[2]
     from_one = tmp_path / "one" / "out" / "checkpoint-2"
     results = launch(stop_and_resume, 2, tmp_path, moments, from_one, machines=machines)
-    assert results[0][0].keys() != results[1][0].keys()
     saved_on_two, unbroken, resumed, loaded_on_two = map(merged, zip(*results, strict=True))
     assert_same_bits(resumed, unbroken)
     assert_same_bits(loaded_on_two, saved_on_one)

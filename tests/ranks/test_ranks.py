@@ -4,8 +4,6 @@ import copy
 import gc
 import os
 import signal
-import time
-import warnings
 import weakref
 from pathlib import Path
 
@@ -20,7 +18,6 @@ from fastoffload import _native
 from fastoffload._engine.prepare import engines_of
 from fastoffload._grads import average
 from fastoffload._planning.layout import Tier
-from fastoffload._store import publish
 from fastoffload._system.pages import MappedFiles
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, train, weights_of
 from support.launch import Job, launch
@@ -103,7 +100,7 @@ def by_either_route(device, swap_dir):
     results, taken = [], []
     for collective in (False, True):
         model, optimizer = offload(Net(), device, swap_dir, "device", torch.float16)
-        transport = optimizer._engine.transport
+        transport = optimizer._engine.store.transport
         transport.has_reduce_scatter, start = collective, transport.start_reduce_scatter
         transport.start_reduce_scatter = lambda *args, start=start: taken.append(1) or start(*args)
         model(*my_batches(1, device)).backward()  # Unscaled, so that many are subnormal.
@@ -189,7 +186,7 @@ def swaps_through_the_cache(swap_dir):
     model = copy.deepcopy(source)
     config = fastoffload.Config(swap_dir=swap_dir, host_memory="16MiB", threads=1, verbose=False)
     model, optimizer = fastoffload.prepare(model, adamw(model), config, device="cpu")
-    assert optimizer._engine.plan.commons_nbytes > 512 << 10
+    assert optimizer._engine.store.plan.commons_nbytes > 512 << 10
     for layer, reference in zip(model, source, strict=True):
         with torch.no_grad():
             layer(torch.ones(256))
@@ -220,19 +217,6 @@ def goes_wrong_on_one_rank(swap_dir):
     model(batch).backward()
     assert_same_bits([optimizer.gradient(param) for param in model.parameters()], expected)
 
-    with pytest.raises(fastoffload.UnsupportedError, match=r"all_reduce\(\) .* embed.weight"):
-        dist.all_reduce(model.embed.weight.data)
-    with pytest.raises(ValueError, match="read-only"):
-        model.embed.weight.detach().numpy()[:] += 1
-
-    publish.PATIENCE_SECONDS = 0.01
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        if rank == 0:
-            time.sleep(0.5)
-        model.embed.weight.data.add_(1)
-    assert not rank or "call fastoffload.release(model)" in str(caught[0].message)
-
     other, _ = offload(Net(), cpu, swap_dir, "ram")
     with pytest.raises(fastoffload.UnsupportedError, match=r"model 1 while rank 1 .* model 2"):
         (other if rank else model)(batch).backward()
@@ -247,7 +231,7 @@ def releases(swap_dir):
     gc.disable()
     for placement in ("all-swap", "ram"):
         model, optimizer = offload(Net(), cpu, swap_dir, placement)
-        pipeline = weakref.ref(optimizer._engine.pipeline)
+        pipeline = weakref.ref(optimizer._engine.store.pipeline)
         if placement == "ram":
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(_native, "read_limits", lambda: (1 << 30, -1 << 30, 0))
@@ -303,28 +287,29 @@ def test_an_edit_that_every_rank_makes_takes_effect_once(device, tmp_path):
     assert first == second
 
 
-def touches_gradients(device, swap_dir):
-    (batch,) = my_batches(1, device)
-    (reference, _), (model, optimizer) = ddp(Net(), device), offload(Net(), device, swap_dir)
-    for each in (reference, model):
-        each(batch).backward()
-        nn.utils.clip_grad_value_(each.parameters(), 0.01)
-        for param in each.parameters():
-            param.grad *= 3
-    for param, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(optimizer.gradient(param), expected.grad.cpu())
-    with pytest.raises(fastoffload.UnsupportedError, match=r"embed.weight.*optimizer.gradient"):
-        model.embed.weight.grad.norm()
-    with pytest.raises(fastoffload.UnsupportedError, match=r"optimizer\.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+def averages_by_hand(device, swap_dir):
+    (batch,), results = my_batches(1, device), []
+    for model, optimizer in (ddp(Net(), device), offload(Net(), device, swap_dir)):
+        optimizer.zero_grad()
+        model(batch).backward()
+        param = next(model.parameters())
+        for tensor in (param.data, param.grad):
+            dist.all_reduce(tensor)
+            tensor.div_(4)
+        results.append([param.detach().cpu().clone(), param.grad.cpu().clone()])
+    torch.testing.assert_close(*results)
     model.zero_grad(set_to_none=False)
     assert optimizer.clip_grad_norm_(1.0) == 0
     model.zero_grad()
-    assert optimizer.gradient(model.embed.weight) is None
+    assert optimizer.gradient(param) is None
+
+    param.register_post_accumulate_grad_hook(lambda same: same.grad.sum())
+    with pytest.raises(fastoffload.UnsupportedError, match="before the ranks have averaged it"):
+        model(batch).backward()
 
 
-def test_gradients_take_simple_edits_and_are_read_through_the_optimizer(device, tmp_path):
-    launch(touches_gradients, 2, device, tmp_path, device=device)
+def test_collectives_take_weights_and_gradients(device, tmp_path):
+    launch(averages_by_hand, 2, device, tmp_path, device=device)
 
 
 def refusals(swap_dir):
@@ -358,8 +343,8 @@ def reads_swapped_weights(swap_dir):
     with torch.no_grad():
         model(torch.ones(1, 256))
     (engine,) = engines_of(model)
-    fetched, _, read, _ = engine.pipeline.traffic()
-    return fetched, read, engine.plan.total_nbytes(Tier.SWAP)
+    fetched, _, read, _ = engine.store.pipeline.traffic()
+    return fetched, read, engine.store.plan.total_nbytes(Tier.SWAP)
 
 
 def test_a_swapped_weight_is_read_once_per_machine(tmp_path):
@@ -373,7 +358,7 @@ def outlives_the_other(swap_dir, report):
     (batch,) = my_batches(1, "cpu")
     model(batch).backward()
     if dist.get_rank():
-        optimizer._engine.pipeline.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        optimizer._engine.store.pipeline.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(fastoffload.EngineError, match="another rank on this machine") as error:
         optimizer.step()  # It may know already.
         model(batch)

@@ -27,7 +27,7 @@ def make_trainer(
 
 
 def whole_state(model, optimizer):
-    """Through the public interface, as plain tensors by name. On several ranks, this rank's."""
+    """Through the public interface, as plain tensors by name."""
     found = {"loss_scale": torch.tensor(optimizer.loss_scale)}
     for name, param in model.named_parameters():
         found[name] = param.detach().cpu().clone()

@@ -23,7 +23,7 @@ def shared_budget(placement, model, device, swap_dir, dtype=torch.float32, **set
     if host != "auto":
         host += (local_size - 1) * 2 * _native.staging_nbytes(max(counts))
         host += _native.commons_nbytes(len(counts), local_size)
-        host += weights * (placement == "device-state")
+        host += weights * (4 // dtype.itemsize) * (placement == "device-state")  # With low halves.
     exchange = 4 * (max(counts) * 4 + 4096) if "device" not in placement else 2 * weights
     return dataclasses.replace(config, host_memory=host, gpu_memory=config.gpu_memory + exchange)
 

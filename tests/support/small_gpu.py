@@ -40,10 +40,10 @@ class SmallGpu:
 
     def allocated(self):
         (engine,) = engines_of(self._model)
-        allocator = (place for record in engine.records for place in record.places.values())
-        # Whatever still refers to an old home keeps it in here.
-        self._live.update(h.tensor.untyped_storage() for h in allocator if h.tier is Tier.DEVICE)
-        return engine.weights.prefetch_nbytes() + sum(storage.nbytes() for storage in self._live)
+        places = (place for record in engine.store.records for place in record.places.values())
+        # Whatever still refers to an old place keeps it in here.
+        self._live.update(h.tensor.untyped_storage() for h in places if h.tier is Tier.DEVICE)
+        return engine.blocks.held_nbytes() + sum(storage.nbytes() for storage in self._live)
 
     def peak(self):
         return max(self._peak, self.allocated())

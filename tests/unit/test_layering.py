@@ -2,6 +2,9 @@
 
 import ast
 import re
+from collections import Counter
+from graphlib import TopologicalSorter
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +13,28 @@ from support.paths import ROOT
 PACKAGE = ROOT / "python" / "fastoffload"
 
 # A folder may use itself and those of a lower level, but not its peers.
-LEVELS = {"base": 0, "memory": 1, "kernels": 2, "swap": 2, "device": 2, "pipeline": 3, "binding": 4}
+LEVELS = {"base": 0, "memory": 1, "kernels": 2, "swap": 2, "device": 2, "pipeline": 3}
+LEVELS |= {"blocks": 4, "binding": 5}
+# The same for the Python package, from the bottom up.
+PYTHON_LEVELS = [
+    {"errors", "_native"},
+    {"_sizes"},
+    {"config"},
+    {"_planning", "_system"},
+    {"_ranks", "_load"},
+    {"_store"},
+    {"_grads", "_files"},
+    {"_compute"},
+    {"_params"},
+    {"_optim", "_budget"},
+    {"_engine"},
+    {"_checkpoint", "_forecast"},
+    {"_frontends"},
+    {"__init__"},
+    {"_cli"},
+    {"__main__"},
+]
+MOST_FILES = 16  # In one folder.
 PER_ISA_FILES = {"csrc/kernels/avx2.c", "csrc/kernels/avx512.c", "csrc/swap/crc.c"}
 INTRINSIC = re.compile(r"\b_mm\d*_\w+|\b__m\d+[di]?\b|\b__builtin_ia32_|intrin\.h|arm_neon\.h")
 
@@ -98,8 +122,50 @@ def test_only_the_glue_and_the_demo_import_hugging_face(module):
     assert {name for name in importers if not name.startswith("_frontends/")} <= demo
 
 
-@pytest.mark.parametrize("folder", ["_planning"])
-@pytest.mark.parametrize("module", ["torch", "fastoffload._engine"])
-def test_plain_data_needs_neither_torch_nor_the_engine(module, folder):
-    assert importers_of(module)
-    assert importers_of(module, PACKAGE / folder) == set()
+def test_the_planner_needs_no_torch():
+    assert importers_of("torch")
+    assert importers_of("torch", PACKAGE / "_planning") == set()
+
+
+def import_graph():
+    """From each file of the package to those that it imports, under TYPE_CHECKING too."""
+
+    def file_of(name):
+        parts = name.split(".")[1:]
+        while parts:
+            path = PACKAGE.joinpath(*parts)
+            for found in (path.with_suffix(".py"), path.with_suffix(".pyi"), path / "__init__.py"):
+                if found.exists():
+                    return found
+            parts.pop()
+        return PACKAGE / "__init__.py"
+
+    return {
+        path: {file_of(name) for name in imports_of(path) if name.split(".")[0] == "fastoffload"}
+        for path in files(PACKAGE, "*.py")
+    }
+
+
+def test_python_imports_point_down():
+    def package_of(path):
+        return Path(path.relative_to(PACKAGE).parts[0]).stem
+
+    levels = {name: level for level, names in enumerate(PYTHON_LEVELS) for name in names}
+    upward = [
+        (name_of(path), name_of(used))
+        for path, imported in import_graph().items()
+        for used in imported
+        if package_of(used) != package_of(path)
+        and levels[package_of(used)] >= levels[package_of(path)]
+    ]
+    assert upward == []
+
+
+def test_no_import_is_circular():
+    TopologicalSorter(import_graph()).prepare()  # It raises with the cycle.
+    assert len(import_graph()) > 100
+
+
+def test_no_package_is_a_heap_of_files():
+    folders = Counter(name_of(path.parent) for path in files(PACKAGE, "*.py"))
+    assert {name: count for name, count in folders.items() if count > MOST_FILES} == {}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 from fastoffload._planning.layout import Plan, TensorSpec, Tier
@@ -36,13 +37,24 @@ class Fitting:
         self.staging_nbytes = self.plan(least).staging_nbytes
         self._budget = replace(budget, staging_nbytes=self.staging_nbytes)
 
+    def with_specs(self, specs: Sequence[TensorSpec], earlier: Plan, least: int) -> "Fitting":
+        """For more arrays. All ranks of a machine refuse unless `least` stays for activations."""
+        grown = copy(self)
+        grown._specs = specs
+        if earlier.seat.shares_weights:
+            grown._budget = replace(self._budget, earlier=earlier)
+        room = replace(self.device, activations=least) if self.device.is_measured else self.device
+        for rank in self._ranks.neighbours:
+            grown.plan(room, rank)
+        return grown
+
     def _make(self, device: DeviceBudget, rank: int | None = None) -> Plan:
         budget = replace(self._budget, device=device.nbytes)
         return make_plan(self._specs, budget, self._ranks.seat(rank))
 
-    def plan(self, device: DeviceBudget) -> Plan:
+    def plan(self, device: DeviceBudget, rank: int | None = None) -> Plan:
         try:
-            return self._make(device)
+            return self._make(device, rank)
         except DoesNotFit as short:
             if short.tier is Tier.DEVICE:
                 raise BudgetError(device.refusal(short.needed)) from None

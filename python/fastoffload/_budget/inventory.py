@@ -1,12 +1,14 @@
 """A model's parameters, as the engine and the planner list them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from fastoffload import _native
 from fastoffload._compute import partition
+from fastoffload._grads.gradients import PLAIN_SUM_LIMITS
 from fastoffload._planning.layout import TensorSpec, padded_nbytes
 from fastoffload._planning.owners import assign_owners
 from fastoffload._planning.planner import EXCHANGE_BLOCKS, PREFETCH_BLOCKS
@@ -14,15 +16,33 @@ from fastoffload._sizes import GIB
 from fastoffload._store.masters import DTYPE_CODES
 from fastoffload._store.record import Record
 
+Rules = Mapping[int, str]  # The core's rule for each of the optimizer's parameters, by its id.
+
+
+@dataclass(slots=True)
+class Training:
+    """What decides which arrays a parameter needs beside its weight."""
+
+    rules: Callable[[], Rules]
+    update_in_backward: bool = False
+    additions: int = 1  # The most gradients that a step is known to sum.
+
+    def spec_of(self, record: Record, rules: Rules) -> TensorSpec:
+        """If it gets gradients. One that has been trained keeps its state."""
+        rule = rules.get(id(record.param), record.spec.rule)
+        has_grad = record.spec.has_grad or not (self.update_in_backward and rule)
+        has_carry = self.additions > PLAIN_SUM_LIMITS[record.dtype]
+        return replace(record.spec, has_grad=has_grad, rule=rule, has_carry=has_carry)
+
 
 def list_records(
     model: nn.Module,
     dtypes: Mapping[nn.Parameter, torch.dtype],
-    optimized: Collection[torch.Tensor] | None,
+    training: Training | None,
     device_nbytes: int | None,
     rank_count: int,
 ) -> list[Record]:
-    """In blocks small enough that the slots, the outbox and the exchange fit on the device."""
+    """In blocks small enough that the buffers for weights and for gradients fit on the device."""
     shares = PREFETCH_BLOCKS + 1 + EXCHANGE_BLOCKS * (rank_count > 1)
     limit = GIB if device_nbytes is None else min(device_nbytes // shares, GIB)
     blocks = partition.find_blocks(
@@ -31,38 +51,35 @@ def list_records(
     unsplit = partition.find_blocks(model, lambda _: 0, 0)
     layers = {param: layer for layer, params in enumerate(unsplit) for param in params}
     names = {param: name for name, param in model.named_parameters()}
+    rules = training.rules() if training else {}
     records: list[Record] = []
     for block, params in enumerate(blocks):
         for param in params:
-            form = dtypes[param], param.shape
-            record = Record(len(records), names[param], param, *form, block, layers[param])
-            record.has_grad = optimized is not None and param.requires_grad
-            record.is_trained = record.has_grad and param in (optimized or ())
+            dtype = dtypes[param]
+            # For inference alone, the dtype is a cast that the user asked for.
+            keeps_master = training is not None and dtype.itemsize == 2 < param.dtype.itemsize
+            spec = TensorSpec(param.numel(), dtype.itemsize, block, keeps_master=keeps_master)
+            form = dtype, torch.float32 if keeps_master else dtype, param.shape
+            record = Record(len(records), names[param], param, *form, layers[param], spec)
+            if training and param.requires_grad:
+                record.spec = training.spec_of(record, rules)
             records.append(record)
+    specs = assign_owners([record.spec for record in records], rank_count)
+    for record, spec in zip(records, specs, strict=True):
+        record.spec = spec
     return records
-
-
-def list_specs(
-    records: Sequence[Record], moments: str, rank_count: int, *, update_in_backward: bool = False
-) -> list[TensorSpec]:
-    in_8_bits = moments == "8bit"
-    specs = []
-    for e in records:
-        keeps_grad = e.has_grad and not (update_in_backward and e.is_trained)
-        form = e.shape.numel(), e.dtype.itemsize, e.block
-        specs.append(TensorSpec(*form, keeps_grad, e.is_trained, in_8_bits))
-    return assign_owners(specs, rank_count)
 
 
 def staging_buffer_nbytes(records: Sequence[Record]) -> int:
     # The core counts a dtype that it does not know in bytes.
-    counts = (
-        e.shape.numel() * (1 if e.dtype in DTYPE_CODES else e.dtype.itemsize) for e in records
+    return _native.staging_nbytes(
+        max(r.spec.count if r.dtype in DTYPE_CODES else r.nbytes for r in records)
     )
-    return _native.staging_nbytes(max(counts))
 
 
-def describe(record: Record, moments: str) -> str:
-    role = f"trained with {moments} moments" if record.is_trained else "not trained"
-    tracked = " with a gradient" if record.has_grad and not record.is_trained else ""
-    return f"{record.name} ({record.dtype} {list(record.shape)}, {role}{tracked})"
+def describe(record: Record) -> str:
+    """All that the ranks must agree on."""
+    role = f"trained by {record.spec.rule}" if record.spec.rule else "not trained"
+    tracked = " with a gradient" if record.spec.has_grad and not record.spec.rule else ""
+    loaded = ", loaded in fp32" if record.spec.keeps_master else ""
+    return f"{record.name} ({record.dtype} {list(record.shape)}{loaded}, {role}{tracked})"

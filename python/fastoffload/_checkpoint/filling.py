@@ -10,11 +10,11 @@ from fastoffload._checkpoint.stored import Param
 from fastoffload._files import sources
 from fastoffload._files.jobs import PIECE_NBYTES, Job, typed_scratch
 from fastoffload._files.sources import Source, Write
-from fastoffload._planning.layout import ALIGNMENT, SCALE_COUNT, Array, scale_count
+from fastoffload._planning.arrays import Array, state_arrays
 from fastoffload._store import masters, moments
 
 # Few, since converting takes many temporaries, but enough that their scales fill aligned blocks.
-_CONVERTED_COUNT = 2 * SCALE_COUNT * ALIGNMENT // 4
+_CONVERTED_COUNT = 1 << 17
 
 
 def _in_pieces(
@@ -75,32 +75,26 @@ def halves(param: Param, master: Source) -> Iterator[Job]:
     return _in_pieces(work, master.count, PIECE_NBYTES // 4, master.nbytes)
 
 
-def moment_keys(param: Param) -> Mapping[str, Array]:
-    return moments.PACKED_KEYS if param.has(Array.SCALES) else moments.FP32_KEYS
-
-
-def both_moments(param: Param, saved: Mapping[str, Source]) -> Iterator[Job]:
-    """`saved` has the keys of either precision, and no others."""
-    own = moment_keys(param)
-    if own.keys() == saved.keys():
-        for key, which in own.items():
-            yield from array(param, which, saved[key])
+def rule_state(param: Param, rule: str | None, saved: Mapping[str, Source]) -> Iterator[Job]:
+    """`saved` has the arrays of `rule`, which is the parameter's own or converts to it."""
+    own = state_arrays(param.rule)
+    if rule == param.rule:
+        for which, spec in own.items():
+            yield from array(param, which, saved[spec.name])
         return
-    convert = moments.pack if param.has(Array.SCALES) else moments.unpack
-    reads = {key: source.open() for key, source in saved.items()}
-    writes = {key: param.writer(which) for key, which in own.items()}
-    dtypes = {key: param.source(which).dtype for key, which in own.items()}
+    convert = moments.CONVERSIONS[rule, param.rule]
+    reads = {spec: saved[spec.name].open() for spec in state_arrays(rule).values()}
+    writes = {spec: param.writer(which) for which, spec in own.items()}
 
     def work(start: int, count: int) -> None:
-        def span(key: str) -> tuple[int, int]:
-            is_scales = moments.PACKED_KEYS.get(key) is Array.SCALES
-            return (start // SCALE_COUNT, scale_count(count)) if is_scales else (start, count)
-
-        given = {key: _piece(reads[key], key, saved[key].dtype, *span(key)) for key in saved}
-        made = {key: typed_scratch(key, span(key)[1], dtypes[key]) for key in own}
+        given = [
+            _piece(read, s.name, saved[s.name].dtype, s.item_count(start), s.item_count(count))
+            for s, read in reads.items()
+        ]
+        made = [typed_scratch(s.name, s.item_count(count), param.record.form(s)[0]) for s in writes]
         convert(given, made)
-        for key, piece in made.items():
-            writes[key](span(key)[0], piece)
+        for (spec, write), piece in zip(writes.items(), made, strict=True):
+            write(spec.item_count(start), piece)
 
     nbytes = sum(source.nbytes for source in saved.values())
     yield from _in_pieces(work, param.shape.numel(), _CONVERTED_COUNT, nbytes)

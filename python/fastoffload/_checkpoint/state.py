@@ -10,22 +10,17 @@ import torch
 from fastoffload._checkpoint import filling, state_files, stored
 from fastoffload._checkpoint.state_files import Saved
 from fastoffload._checkpoint.stored import Param
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._files import jobs, plain_data
 from fastoffload._files.sources import Source
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._optim.rules import check_group
-from fastoffload._planning.layout import Array, scale_count
+from fastoffload._planning.arrays import Array, state_arrays
 from fastoffload._ranks.world import Ranks
 from fastoffload._store import moments
 from fastoffload._store.masters import LOW_KEYS
 from fastoffload.errors import ConfigError
 
 _MEMBERS = ("params", "param_names")
-_WHOLE_DTYPES = {
-    Array.EXP_AVG: torch.uint8,
-    Array.EXP_AVG_SQ: torch.uint8,
-    Array.SCALES: torch.int32,
-}
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +28,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _savable(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Adam reads only plain values, and anything else in a group is not worth a run."""
+    """A rule reads only plain values, and anything else in a group is not worth a run."""
 
     def is_plain(key: str) -> bool:
         try:
@@ -49,12 +44,13 @@ def _savable(group: Mapping[str, Any]) -> dict[str, Any]:
 def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
     state = stored.State(optimizer)
     arrays: dict[str, dict[str, Source]] = {}
+    steps = state.steps()
     for param in (each for each in state.all_trained() if each.is_mine):
         own = arrays[param.name] = {}
-        if (step := state.step(param)) is not None:
-            own["step"] = state_files.scalar(step, torch.int64)
-            own |= {key: param.source(array) for key, array in filling.moment_keys(param).items()}
-        if param.has(Array.LOW):
+        if param in steps:
+            own["step"] = state_files.scalar(steps[param], torch.int64)
+            own |= {spec.name: param.source(a) for a, spec in state_arrays(param.rule).items()}
+        if param.saves_low_half:
             own[LOW_KEYS[param.dtype]] = param.source(Array.LOW)
     groups = [
         _savable(group) | {"params": [param.name for param in state.trained(group)]}
@@ -65,12 +61,13 @@ def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
 
 class _Match(NamedTuple):
     step: int | None
-    moments: dict[str, Source]
+    rule: str | None
+    arrays: dict[str, Source]
     low: Source | None
 
 
 class Restore:
-    """Making one checks that all of `saved` fits the optimizer, and changes nothing."""
+    """Making one checks that all of `saved` fits the optimizer, and changes no value."""
 
     def __init__(self, optimizer: OffloadOptimizer, saved: Saved) -> None:
         self._optimizer = optimizer
@@ -80,11 +77,14 @@ class Restore:
         if len(groups) != len(saved.groups):
             raise self._misfit(f"has {len(saved.groups)} parameter groups, not {len(groups)}")
         self._matches: dict[Param, _Match] = {}
+        keys: dict[Param, Any] = {}
         for group, saved_group in zip(groups, saved.groups, strict=True):
             check_group(saved_group)
-            for param, key in self._pair(group, saved_group["params"]):
-                if param.is_trained and param.is_mine:
-                    self._matches[param] = self._match(param, saved.arrays.get(key, {}))
+            keys.update(self._pair(group, saved_group["params"]))
+        self._state.train(p for p, key in keys.items() if saved.arrays.get(key))
+        for param, key in keys.items():
+            if param.rule:
+                self._matches[param] = self._match(param, saved.arrays.get(key, {}))
         listed = {key for group in saved.groups for key in group["params"]}
         if stray := [key for key, arrays in saved.arrays.items() if arrays and key not in listed]:
             raise self._misfit(f"has state for {stray[0]}, which is in none of its groups")
@@ -97,7 +97,8 @@ class Restore:
 
     def _pair(self, group: dict[str, Any], keys: list[Any]) -> list[tuple[Param, Any]]:
         if all(isinstance(key, str) for key in keys):
-            params = self._state.trained(group)
+            named = set(keys)  # With any that the saved run had thawed.
+            params = [p for p in self._state.members(group) if p.rule or p.name in named]
             if differing := sorted({param.name for param in params} ^ set(keys)):
                 had = "had" if differing[0] in keys else "did not have"
                 raise self._misfit(f"{had} {differing[0]} in a group, unlike this optimizer")
@@ -118,35 +119,48 @@ class Restore:
                 raise self._misfit(f"has the {key} of {param.name} as {source.dtype}")
             return source
 
-        shape, low_key = list(param.shape), LOW_KEYS.get(param.dtype, "")
-        low = checked(low_key, shape, torch.int16) if low_key in arrays else None
+        low_key = LOW_KEYS.get(param.dtype, "")
+        low = checked(low_key, list(param.shape), torch.int16) if low_key in arrays else None
         if not arrays.keys() - LOW_KEYS.values():
-            return _Match(None, {}, low)
-        if moments.PACKED_KEYS.keys() & arrays.keys():
-            shapes = {Array.SCALES: [scale_count(param.shape.numel())]}
-            both = {
-                key: checked(key, shapes.get(array, shape), _WHOLE_DTYPES[array])
-                for key, array in moments.PACKED_KEYS.items()
-            }
-        else:
-            both = {key: checked(key, shape, None) for key in moments.FP32_KEYS}
-        step = state_files.count(arrays.get("step"), f"the step of {param.name}", self._saved.path)
-        return _Match(step, both, low)
+            return _Match(None, None, {}, low)
+        rule, found = moments.saved_rule(param.rule, arrays), {}
+        for spec in state_arrays(rule).values():
+            dtype, shape = param.record.form(spec)
+            found[spec.name] = checked(
+                spec.name, list(shape), None if dtype.is_floating_point else dtype
+            )
+        return _Match(self._step(param, arrays), rule, found, low)
 
-    def _jobs(self) -> Iterator[jobs.Job]:
-        for param, match in self._matches.items():
-            if match.low:
+    def _step(self, param: Param, arrays: Mapping[str, Source]) -> int:
+        if "step" not in arrays and not self._state.rule.counts_steps:
+            return 1
+        return state_files.count(arrays.get("step"), f"the step of {param.name}", self._saved.path)
+
+    def _jobs(self, matches: Mapping[Param, _Match]) -> Iterator[jobs.Job]:
+        for param, match in matches.items():
+            if match.low and not param.record.spec.keeps_master:
                 yield from filling.array(param, Array.LOW, match.low)
-            if match.moments:
-                yield from filling.both_moments(param, match.moments)
+            if match.arrays:
+                yield from filling.rule_state(param, match.rule, match.arrays)
+
+    def _fill_shared_low_halves(self) -> None:
+        """Ranks share those of a model that was loaded in fp32, so they change as weights do."""
+        matches = self._matches.items()
+        lows = {p: match.low for p, match in matches if match.low and p.record.spec.keeps_master}
+        if lows:
+            mine = {param: low for param, low in lows.items() if param.is_mine}
+            work = (job for p, low in mine.items() for job in filling.array(p, Array.LOW, low))
+            with stored.overwriting_weights(list(lows)):
+                jobs.run(work, "loading the low halves", sum(low.nbytes for low in mine.values()))
 
     def run(self) -> None:
         """Collective. After the weights, which reset their low halves."""
-        matches = self._matches.values()
-        nbytes = sum(s.nbytes for each in matches for s in (each.low, *each.moments.values()) if s)
+        mine = {param: match for param, match in self._matches.items() if param.is_mine}
+        nbytes = sum(source.nbytes for each in mine.values() for source in each.arrays.values())
+        self._fill_shared_low_halves()
         with self._state.overwriting():
-            self._state.note_written(param for param, each in self._matches.items() if each.moments)
-            jobs.run(self._jobs(), "loading the optimizer's state", nbytes)
+            self._state.note_written(param for param, each in self._matches.items() if each.arrays)
+            jobs.run(self._jobs(mine), "loading the optimizer's state", nbytes)
         steps = {p: match.step for p, match in self._matches.items() if match.step is not None}
         self._state.set_steps(steps)
         self._state.set_loss_scale(self._saved.loss_scale)

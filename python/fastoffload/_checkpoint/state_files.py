@@ -30,7 +30,7 @@ _LOSS_SCALE = "loss_scale"
 _CLEAN_STEPS = "loss_scale_clean_steps"
 _FORGIVEN = "loss_scale_forgiven"
 _SHARED_KEYS = {_LOSS_SCALE, _CLEAN_STEPS, _FORGIVEN}
-_PARAMETER_KEYS = {"step", *moments.FP32_KEYS, *moments.PACKED_KEYS, *LOW_KEYS.values()}
+_PARAMETER_KEYS = {"step", *moments.all_keys(), *LOW_KEYS.values()}
 _LARGEST_COUNT = 2**53
 _LARGEST_SCALE = 2.0**127  # Both it and its inverse must be finite in fp32.
 

@@ -1,26 +1,29 @@
-"""The engine's arrays as streams. No other file of this package looks inside the engine."""
+"""The store's arrays as streams. No other file of this package looks inside the store."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 
 from fastoffload import _native
-from fastoffload._engine.engine import Engine
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._files import sources
 from fastoffload._files.jobs import scratch
 from fastoffload._files.sources import Read, Source, Write
 from fastoffload._optim.loss_scale import LossScale
-from fastoffload._optim.optimizer import OffloadOptimizer
-from fastoffload._params.guard import link_of
-from fastoffload._planning.layout import ALIGNMENT, STATE, Array
+from fastoffload._optim.state import holds_low_half
+from fastoffload._params.parameter import OffloadedParameter, link_of
+from fastoffload._params.sources import WeightSource
+from fastoffload._params.view import View
+from fastoffload._planning.arrays import RULE_STATE, Array
+from fastoffload._planning.layout import ALIGNMENT
 from fastoffload._store.record import Place, Record
+from fastoffload._store.store import Store
 from fastoffload._store.swap_mapping import naming
 
 
@@ -28,7 +31,7 @@ from fastoffload._store.swap_mapping import naming
 class Param:
     """A parameter that an engine has."""
 
-    engine: Engine
+    store: Store
     record: Record
 
     @property
@@ -37,6 +40,7 @@ class Param:
 
     @property
     def dtype(self) -> torch.dtype:
+        """That its weight is stored in."""
         return self.record.dtype
 
     @property
@@ -44,18 +48,24 @@ class Param:
         return self.record.shape
 
     @property
-    def is_trained(self) -> bool:
-        """By any rank."""
-        return self.record.is_trained
+    def rule(self) -> str | None:
+        """None unless some rank trains it."""
+        return self.record.spec.rule
 
     @property
     def is_mine(self) -> bool:
         """This rank writes its weight and, if it is trained, holds its state."""
-        return self.engine.writes(self.record)
+        return self.store.owns(self.record)
+
+    @property
+    def saves_low_half(self) -> bool:
+        """With the optimizer's state. Otherwise the model's own files have all of its master."""
+        return holds_low_half(self.record) and Array.LOW in self.record.spec.arrays
 
     @property
     def state_nbytes(self) -> int:
-        return sum(map(self.engine.plan.tensors[self.record.index].nbytes, STATE))
+        """In a checkpoint."""
+        return sum(map(self.record.spec.nbytes, [*RULE_STATE, *[Array.LOW] * self.saves_low_half]))
 
     def has(self, array: Array) -> bool:
         """On this rank."""
@@ -63,27 +73,29 @@ class Param:
 
     def _settled(self, array: Array) -> Place:
         """Waits for the array. If it is in swap, readies that for direct transfers."""
-        self.engine.settle(self.record, array)
-        self.engine.pipeline.wait([self.record.index])
+        self.store.flush(self.record)
+        self.store.pipeline.wait([self.record])
         place = self.record.places[array]
         if place.swap is not None:
-            self.engine.pipeline.leave_views()
+            self.store.pipeline.leave_mappings()
         return place
 
     def source(self, array: Array) -> Source:
         def open_() -> Read:
-            self.engine.check_savable(self.record, array)
-            if array is Array.LOW and self.engine.edits.are_open(self.record):
-                low = self.engine.edits.low_half(self.record)
-                self.engine.pipeline.leave_views()
-                return sources.reader(low)
+            self.store.integrity.check_savable(self.record, array)
             place = self._settled(array)
             if place.swap is None:
                 return sources.reader(place.tensor)
             return _swap_reader(place.swap, place.address, self.name)
 
-        form = self.record.places[array].tensor
-        return Source(form.dtype, form.shape, open_)
+        return Source(*self.record.form(self.record.spec.arrays[array]), open_)
+
+    def value(self, dtype: torch.dtype) -> Source:
+        """Its weight as that is stored, or its fp32 master."""
+        weight = self.source(Array.WEIGHT)
+        if dtype == self.dtype:
+            return weight
+        return sources.master(weight, self.source(Array.LOW), self.record.tiny_values)
 
     def writer(self, array: Array) -> Write:
         """While overwriting. A piece starts aligned, and ends so or with the array."""
@@ -123,49 +135,50 @@ def _swap_writer(swap: _native.Swap, address: int, name: str) -> Write:
 
 def param_of(tensor: object) -> Param | None:
     """The parameter that `tensor` is, or is a view of."""
-    link = link_of(tensor)
-    return Param(link.engine, link.record) if link and link.array is Array.WEIGHT else None
+    if link := link_of(tensor):
+        return Param(link.owner.store, link.record)
+    if isinstance(tensor, View) and isinstance(tensor.source, WeightSource):
+        return Param(tensor.source.store, tensor.source.record)
+    return None
 
 
 def source_of(tensor: Tensor) -> Source:
     param = param_of(tensor)
-    if param is None:
-        return sources.from_tensor(tensor)
-    with DisableTorchFunctionSubclass():
-        if tensor.is_contiguous() and tensor.dtype == param.dtype:
-            weight = param.source(Array.WEIGHT)
-            return sources.window(weight, int(tensor.storage_offset()), tensor.shape)
-    return sources.computed(tensor.dtype, tensor.shape, lambda: tensor.to("cpu", copy=True))
+    view = tensor.as_view() if isinstance(tensor, OffloadedParameter) else tensor
+    if param and view.is_contiguous() and view.dtype == cast("View", view).source.dtype:
+        return sources.window(param.value(view.dtype), int(view.storage_offset()), view.shape)
+    if param or isinstance(tensor, View):
+        return sources.computed(tensor.dtype, tensor.shape, lambda: tensor.to("cpu", copy=True))
+    return sources.from_tensor(tensor)
 
 
 @contextmanager
-def _written_directly(engine: Engine) -> Iterator[None]:
-    with engine.ranks.together():
-        engine.edits.settle_all()  # That goes through the page cache, which direct writes pass by.
-        engine.pipeline.wait()
-        engine.pipeline.read_ahead([])
+def _written_directly(store: Store) -> Iterator[None]:
+    with store.ranks.together():  # A failure that only one rank meets must end the load on all.
+        store.pipeline.wait()
+        store.pipeline.read_ahead([])
+        store.undo.forget()
         yield
-        if engine.device.type == "cuda":
-            torch.cuda.synchronize(engine.device)
+        if store.device.type == "cuda":
+            torch.cuda.synchronize(store.device)
 
 
 @contextmanager
 def overwriting_weights(params: Sequence[Param]) -> Iterator[None]:
-    """Collective, for those of one engine. Each rank writes its own, and their low halves."""
-    engine, records = params[0].engine, [param.record for param in params]
+    """Collective, for those of one store. Each rank writes its own, and their low halves."""
+    store, records = params[0].store, [param.record for param in params]
     with (
-        engine.overwrite(records, "loading a checkpoint"),
-        engine.loading(records, Array.WEIGHT, Array.LOW),
-        _written_directly(engine),
+        store.changing("loading a checkpoint", records),
+        store.integrity.loading(records, Array.WEIGHT, Array.LOW),
+        _written_directly(store),
     ):
         yield
-    with DisableTorchFunctionSubclass():  # So that autograd notices a graph from before.
-        torch.autograd.graph.increment_version([t for e in records for t in (e.param, e.weight)])
+    store.outdate_graphs(records)
 
 
 def loading_state(optimizer: OffloadOptimizer | None) -> AbstractContextManager[None]:
     """Around a whole load, since new weights beside the old state are no step's either."""
-    return nullcontext() if optimizer is None else optimizer._engine.loading_state()
+    return nullcontext() if optimizer is None else optimizer._engine.store.loading_state()
 
 
 class State:
@@ -174,51 +187,50 @@ class State:
     def __init__(self, optimizer: OffloadOptimizer) -> None:
         self._optimizer = optimizer
         self._engine = optimizer._engine
+        self._state = optimizer._state
+        self.rule = optimizer._update.rule
+
+    def members(self, group: dict[str, Any]) -> list[Param]:
+        params = filter(None, map(param_of, group["params"]))
+        return [param for param in params if param.store is self._engine.store]
 
     def trained(self, group: dict[str, Any]) -> list[Param]:
-        params = (
-            Param(self._engine, record) for record in self._optimizer._records(group["params"])
-        )
-        return [param for param in params if param.is_trained]
+        return [param for param in self.members(group) if param.rule]
 
     def all_trained(self) -> list[Param]:
         groups = self._optimizer.param_groups
         return list(dict.fromkeys(param for group in groups for param in self.trained(group)))
 
+    def train(self, params: Iterable[Param]) -> None:
+        """Give state to those that a saved run had thawed."""
+        if records := [param.record for param in params if not param.rule]:
+            self._engine.growth.train(records)
+
     @contextmanager
     def overwriting(self) -> Iterator[None]:
         """Collective."""
-        with self._engine.ranks.together():
+        store = self._engine.store
+        with store.ranks.together():
             self._engine.require_state()
-        with _written_directly(self._engine):
+        with store.changing("loading the optimizer's state"), _written_directly(store):
             yield
 
     def swap_to_come(self) -> int:
-        """The least that this rank will yet reserve, for moments that wait for the first step."""
-        return (
-            self._engine.activation_budget.swap_to_come() if self._engine.activation_budget else 0
-        )
+        """The least that this rank will yet reserve, for state that waits for the first step."""
+        budget = self._engine.activation_budget
+        return budget.swap_to_come() if budget else 0
 
-    def step(self, param: Param) -> int | None:
-        """None before its first. Otherwise its arrays now hold what `optimizer.state` shows."""
-        state = self._optimizer.state.get(param.record.param)
-        if not state:
-            return None
-        self._optimizer._views.adopt(param.record, state)
-        return int(state["step"])
+    def steps(self) -> dict[Param, int]:
+        """Collective. Of those that have taken one. Their arrays then match `optimizer.state`."""
+        params = [each for each in self.all_trained() if self._state.values.get(each.record.param)]
+        counters = self._state.counters([param.record for param in params])
+        return dict(zip(params, map(int, counters), strict=True))
 
     def note_written(self, params: Iterable[Param]) -> None:
-        """Their moments can no longer be taken for the zeros of a new home."""
-        for param in params:
-            self._optimizer._views.as_is(param.record, 0)
+        self._state.note_written([param.record for param in params])
 
     def set_steps(self, steps: dict[Param, int]) -> None:
-        """After their moments were written. All others start again from zeros."""
-        self._optimizer.state.clear()
-        for param, step in steps.items():
-            self._optimizer.state[param.record.param] = self._optimizer._views.as_is(
-                param.record, step
-            )
+        self._state.set_steps({param.record: step for param, step in steps.items()})
 
     @property
     def loss_scale(self) -> LossScale | None:

@@ -14,7 +14,7 @@ from fastoffload._files import jobs, manifest, paths, sources, tensor_file
 from fastoffload._files.files import damaged, inside
 from fastoffload._files.layout import Convert, Layout
 from fastoffload._files.sources import Source
-from fastoffload._planning.layout import Array
+from fastoffload._planning.arrays import Array
 from fastoffload.errors import ConfigError
 
 FILE_NAME = "model.safetensors"
@@ -140,8 +140,8 @@ class Restore:
 
     def run(self) -> None:
         """Collective."""
-        for engine in dict.fromkeys(param.engine for param in self._on_engine):
-            params = [param for param in self._on_engine if param.engine is engine]
+        for store in dict.fromkeys(param.store for param in self._on_engine):
+            params = [param for param in self._on_engine if param.store is store]
             mine = [param for param in params if param.is_mine]
             nbytes = sum(self._on_engine[param].nbytes for param in mine)
             with stored.overwriting_weights(params):

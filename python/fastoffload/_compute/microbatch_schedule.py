@@ -1,13 +1,13 @@
 """Running several micro-batches through a block before any goes on to the next.
 
 Its weights are then fetched once for all, and their gradients leave as one sum, made in fp32. Each
-micro-batch runs the caller's own code, and gives way when it comes to another layer. The one that
+micro-batch runs the caller's own code, and yields when it comes to another layer. The one that
 is furthest behind goes next, so those that skip a layer wait for the others. A budget may split a
-layer into blocks, so turns go by layers: the sums then have one order under every budget.
+layer into blocks, so they yield by layers: the sums then have one order under every budget.
 """
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,8 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastoffload._compute import microbatch_checks, microbatch_threads, scope
+from fastoffload._compute import microbatch_checks, microbatch_threads
+from fastoffload._compute.block import Block
+from fastoffload._compute.blocks import PassObserver
+from fastoffload._grads.gradients import GradientSink
 from fastoffload._store.record import Record
+from fastoffload._system.autograd import at_end_of_backward, in_backward
 
 _NOT_BEGUN = -1
 _NEVER = 1 << 30
@@ -44,31 +48,29 @@ class _Place(NamedTuple):
     layer: int = 0
 
 
-class Group:
-    """`deliver` gets the sums of a backward phase inside one block of `backward_pass`."""
+class Group(PassObserver):
+    """While it runs, it stands in front of `sink`. `backward_pass` encloses each backward phase."""
 
     def __init__(
         self,
-        records: Sequence[Record],
-        deliver: Callable[[Iterable[tuple[Record, Tensor]]], None],
+        layer_count: int,
+        sink: GradientSink,
         backward_pass: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._layers = {record.block: record.layer for record in records}
-        self._layer_count = max(self._layers.values()) + 1
-        self._deliver = deliver
+        self._layer_count = layer_count
+        self._sink = sink
         self._backward_pass = backward_pass
-        self._places: dict[microbatch_threads.Turn, _Place] = {}
+        self._places: dict[microbatch_threads.MicroBatch, _Place] = {}
         self._sums: dict[Record, Tensor] = {}
 
-    def reach(self, block: int) -> None:
-        """Before a micro-batch uses a weight of `block`, or hands in a gradient of it."""
-        if (turn := microbatch_threads.current()) is None:
+    def enter_block(self, block: Block) -> None:
+        if (member := microbatch_threads.current()) is None:
             return
-        last, layer, backward = self._places[turn], self._layers[block], scope.in_backward()
+        last, layer, backward = self._places[member], block.records[0].layer, in_backward()
         if backward and last.phase % 2 == 0:
             place = _Place(last.phase + 1, self._layer_count - 1 - layer, layer)
             # What follows it may be a collective, for which no rank may leave an exchange open.
-            scope.at_end_of_backward(partial(self._move, turn, _Place(last.phase + 2, _NOT_BEGUN)))
+            at_end_of_backward(partial(self._move, member, _Place(last.phase + 2, _NOT_BEGUN)))
         elif last.progress == _NOT_BEGUN:
             place = _Place(last.phase, layer, layer)
         elif layer != last.layer:
@@ -76,20 +78,26 @@ class Group:
             place = _Place(last.phase, last.progress + stride, layer)
         else:
             return
-        self._move(turn, place)
+        self._move(member, place)
 
-    def _move(self, turn: microbatch_threads.Turn, place: _Place) -> None:
-        self._places[turn] = place
-        turn.give_way()
+    def _move(self, member: microbatch_threads.MicroBatch, place: _Place) -> None:
+        self._places[member] = place
+        member.pause()
 
-    def add(self, record: Record, grad: Tensor) -> None:
-        if grad.requires_grad or grad.layout is not torch.strided:
-            grad = grad.detach().to_dense()
-        if record in self._sums:
-            self._sums[record].add_(grad)
-        else:
-            wide = torch.promote_types(grad.dtype, torch.float32)
-            self._sums[record] = grad.to(wide, copy=True)
+    def put(self, grads: Mapping[Record, Tensor]) -> None:
+        if microbatch_threads.current() is None:
+            self._sink.put(grads)
+            return
+        sums = self._sums
+        if known := [record for record in grads if record in sums]:
+            torch._foreach_add_([sums[r] for r in known], [grads[r] for r in known])
+        for record, grad in grads.items():
+            if record not in sums:
+                sums[record] = grad.to(torch.float32, copy=True)
+
+    def _deliver(self) -> None:
+        if sums := self._sums:
+            self._sink.put({record: sums.pop(record).to(record.dtype) for record in list(sums)})
 
     def run(
         self, functions: Sequence[Callable[[], Any]], model: nn.Module, device: torch.device
@@ -98,22 +106,23 @@ class Group:
         with (
             _ageing_objects_only_at_the_end(),
             watch.watching(),
-            microbatch_threads.taking_turns(functions, device) as members,
+            microbatch_threads.interleaving(functions, device) as members,
             ExitStack() as backward,
         ):
             self._places = dict.fromkeys(members, _Place(0, _NOT_BEGUN))
             phase = 0
-            while waiting := [turn for turn in members if not turn.is_done]:
-                rear = min(self._places[turn] for turn in waiting)
+            while waiting := [member for member in members if not member.is_done]:
+                rear = min(self._places[member] for member in waiting)
                 if rear.phase != phase:
                     phase = rear.phase
                     backward.close()
                     if phase % 2:
                         backward.enter_context(self._backward_pass())
-                for turn in waiting:
-                    if self._places[turn] == rear:
-                        watch.has_company |= turn.index > 0
-                        turn.resume()
-                        watch.end_turn()
-                self._deliver((e, self._sums.pop(e).to(e.dtype)) for e in list(self._sums))
-        return [turn.result for turn in members]
+                for member in waiting:
+                    if self._places[member] == rear:
+                        if member.index:
+                            watch.begin()
+                        member.resume()
+                watch.check()
+                self._deliver()
+        return [member.result for member in members]

@@ -1,4 +1,4 @@
-"""Functions that take turns. Each has a thread, for a stack of its own, and only one ever runs.
+"""Interleaved micro-batches. Each has a thread, for a stack of its own, and only one ever runs.
 
 Each also has its own random numbers, since a checkpoint rewinds them for its recomputation.
 """
@@ -23,25 +23,14 @@ class _Cancelled(BaseException):
 
 
 class _Here(threading.local):
-    turn: "Turn | None" = None
+    member: "MicroBatch | None" = None
 
 
 _here = _Here()
 
 
-def current() -> "Turn | None":
-    return _here.turn
-
-
-@contextmanager
-def aside() -> Iterator[None]:
-    """What this thread does in the block is the engine's doing, and no turn's."""
-    turn = _here.turn
-    try:
-        _here.turn = None
-        yield
-    finally:
-        _here.turn = turn
+def current() -> "MicroBatch | None":
+    return _here.member
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -53,22 +42,22 @@ class _Runner:
     """Kept between steps, since torch keeps cuDNN's plans and cuBLAS's workspace by thread."""
 
     def __init__(self) -> None:
-        self.turns: SimpleQueue[Turn | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name="fo-turn", daemon=True)
+        self.members: SimpleQueue[MicroBatch | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="fo-micro-batch", daemon=True)
         with starting_thread("a micro-batch of a group"):
             self.thread.start()
 
     def _serve(self) -> None:
-        while turn := self.turns.get():
-            turn.live()
-            del turn
+        while member := self.members.get():
+            member.live()
+            del member
 
 
 _idle_runners: list[_Runner] = []
 os.register_at_fork(after_in_child=_idle_runners.clear)
 
 
-class Turn:
+class MicroBatch:
     def __init__(self, index: int, function: Callable[[], Any], device: torch.device) -> None:
         self._cpus = os.sched_getaffinity(0)
         self.index = index
@@ -102,7 +91,7 @@ class Turn:
 
     def live(self) -> None:
         """On its thread."""
-        _here.turn = self
+        _here.member = self
         try:
             affinity.confine(self._cpus)
             if self._stream:
@@ -113,11 +102,11 @@ class Turn:
                 self.result = self._function()
         except BaseException as error:
             self._error, self._has_failed = error, True
-        _here.turn = None
+        _here.member = None
         self.is_done = True
         self._hand_over(to_thread=False)
 
-    def give_way(self) -> None:
+    def pause(self) -> None:
         """On its thread. Returns when it is resumed."""
         if not self._is_cancelled:
             self._hand_over(to_thread=False)
@@ -126,13 +115,13 @@ class Turn:
             raise _Cancelled
 
     def resume(self) -> None:
-        """Run it until it gives way or ends, and raise what it raised."""
+        """Run it until it yields or ends, and raise what it raised."""
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
         self._hand_over(to_thread=True)
         if self._runner is None:
             self._runner = _idle_runners.pop() if _idle_runners else _Runner()
-            self._runner.turns.put(self)
+            self._runner.members.put(self)
         self._await(thread_runs=False)
         self._states = [generator.get_state() for generator in self._generators]
         error, self._error = self._error, None
@@ -149,7 +138,7 @@ class Turn:
         if runner and self.is_done and not self._has_failed:
             _idle_runners.append(runner)
         elif runner:  # Autograd would keep what is left of a failed pass queued on that thread.
-            runner.turns.put(None)
+            runner.members.put(None)
             while runner.thread.is_alive():
                 self._hand_over(to_thread=True)
                 runner.thread.join(0.05)
@@ -157,21 +146,21 @@ class Turn:
 
 
 @contextmanager
-def taking_turns(
+def interleaving(
     functions: Sequence[Callable[[], Any]], device: torch.device
-) -> Iterator[list[Turn]]:
+) -> Iterator[list[MicroBatch]]:
     """The caller's random numbers advance by one draw for each function."""
     with ExitStack() as endings:
         if device.type == "cuda":  # Not where the CPU itself computes, with threads of its own.
             endings.enter_context(affinity.on_one_cpu())
-        turns = [Turn(index, function, device) for index, function in enumerate(functions)]
+        members = [MicroBatch(index, function, device) for index, function in enumerate(functions)]
         for generator in _generators(device):
             endings.callback(generator.set_state, generator.get_state())
-        for turn in turns:
-            endings.callback(turn.end)
+        for member in members:
+            endings.callback(member.end)
         try:
-            yield turns
+            yield members
         finally:
-            for turn in turns:
-                if turn.is_running:  # As after Ctrl-C. It must stop before another unwinds.
-                    turn.end()
+            for member in members:
+                if member.is_running:  # As after Ctrl-C. It must stop before another unwinds.
+                    member.end()

@@ -1,7 +1,7 @@
 """Reading a model: which parameters travel together, and in which dtype each will be."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -82,7 +82,9 @@ def choose_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Parame
     return dtypes
 
 
-def exempt_from_autocast(model: nn.Module) -> set[nn.Parameter]:
-    """Of a model in its final dtypes: the parameters that were kept in fp32 for their range."""
-    narrow = {param.dtype for param in model.parameters()} & {torch.float16, torch.bfloat16}
-    return {p for dtype in narrow for p in kept_in_fp32(model, dtype) if p.dtype == torch.float32}
+def exempt_from_autocast(
+    model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype]
+) -> set[nn.Parameter]:
+    """The parameters that were kept in fp32 for their range."""
+    narrow = set(dtypes.values()) & {torch.float16, torch.bfloat16}
+    return {p for dtype in narrow for p in kept_in_fp32(model, dtype) if dtypes[p] == torch.float32}

@@ -6,15 +6,12 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
-from fastoffload._compute.bind import is_compiled
 from fastoffload._optim import in_backward
-from fastoffload._optim.cpu_adam import CPUAdam
-from fastoffload._optim.rules import check_group
+from fastoffload._optim.rules import check_group, rule_of
+from fastoffload._params.bind import is_compiled
 from fastoffload._params.parameter import OffloadedParameter
 from fastoffload._store import masters
 from fastoffload.errors import ConfigError, UnsupportedError, _warn_fallbacks
-
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW, CPUAdam)
 
 
 def check_process(device: torch.device) -> None:
@@ -56,18 +53,7 @@ def check_model(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    # A subclass is welcome unless it has its own step, which would never run.
-    owner = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls) or cls is object)
-    step = getattr(owner, "step", None)
-    while hasattr(step, "__wrapped__"):
-        step = step.__wrapped__  # type: ignore[union-attr]
-    known = {cls.__module__ for cls in _ADAMS}
-    if not isinstance(optimizer, _ADAMS) or getattr(step, "__module__", None) not in known:
-        name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
-        raise UnsupportedError(
-            f"The optimizer {name} is not supported: the engine computes Adam and AdamW. Use "
-            "torch.optim.AdamW, or with Trainer optim='adamw_torch'."
-        )
+    rule_of(optimizer)
     params = set(model.parameters())
     for group in optimizer.param_groups:
         check_group(group)

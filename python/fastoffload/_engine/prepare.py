@@ -2,33 +2,35 @@
 
 import gc
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import TypeVar, cast, overload
 
 import torch
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._budget.activation_budget import ActivationBudget, first_plan
+from fastoffload._budget.activation_budget import first_plan
 from fastoffload._budget.fit import Fitting
-from fastoffload._budget.inventory import describe, list_records, list_specs, staging_buffer_nbytes
+from fastoffload._budget.inventory import Training, describe, list_records, staging_buffer_nbytes
 from fastoffload._compute import partition
-from fastoffload._compute.bind import bind_modules
 from fastoffload._engine import checks
 from fastoffload._engine.engine import Engine
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.timeline import SPAN_CAPACITY
-from fastoffload._optim.optimizer import OffloadOptimizer
-from fastoffload._params.guard import link_of
-from fastoffload._params.parameter import guard_parameters
+from fastoffload._optim.rules import Group, Rule, rule_of
+from fastoffload._params.parameter import link_of
+from fastoffload._params.parameters import Parameters
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget
 from fastoffload._ranks.transport import connect_gpus
 from fastoffload._ranks.world import Ranks
 from fastoffload._store.allocate import Allocator
-from fastoffload._store.move_in import MoveIn
+from fastoffload._store.move_in import MoveIn, Remainder
 from fastoffload._store.pipeline import Pipeline
 from fastoffload._store.record import Record
+from fastoffload._store.store import Store
 from fastoffload._system import limits, orphans
 from fastoffload._system.attention import keep_attention_fused
 from fastoffload._system.cpus import isa_code, worker_count
@@ -43,7 +45,8 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 def engines_of(model: nn.Module) -> set[Engine | None]:
     """None stands for the parameters that no engine has."""
-    return {link.engine if (link := link_of(param)) else None for param in model.parameters()}
+    owners = {link.owner if (link := link_of(param)) else None for param in model.parameters()}
+    return {cast("Engine", cast("Parameters", owner).engine) if owner else None for owner in owners}
 
 
 def _held_nbytes(model: nn.Module, tier: Tier) -> int:
@@ -52,7 +55,7 @@ def _held_nbytes(model: nn.Module, tier: Tier) -> int:
     loose = [p for p in model.parameters() if not link_of(p) and p.is_cpu == (tier is Tier.HOST)]
     engines = [engine for engine in engines_of(model) if engine]
     return sum(p.nbytes for p in loose if not files.back(p)) + sum(
-        engine.plan.total_nbytes(tier) for engine in engines
+        engine.store.plan.total_nbytes(tier) for engine in engines
     )
 
 
@@ -66,11 +69,7 @@ def _fit(
     micro_batches: int | None,
 ) -> Fitting:
     """The machine's first rank speaks for it, so that all agree on where the weights go."""
-    early = config.update_in_backward
-    specs = list_specs(records, config.moments, ranks.size, update_in_backward=early)
-    for record, spec in zip(records, specs, strict=True):
-        record.owner = spec.owner
-        record.has_state = record.is_trained and spec.owner == ranks.rank
+    specs = [record.spec for record in records]
     held = _held_nbytes(model, Tier.HOST)
     touched = ranks.gather(limits.touched_part(held))
     others = sum(touched[rank] for rank in ranks.neighbours if rank != ranks.rank)
@@ -83,29 +82,23 @@ def _fit(
         return Fitting(specs, budget, host, device, ranks)
 
 
-def _release_engines(model: nn.Module, *, unshare: bool) -> dict[nn.Parameter, torch.Tensor]:
-    """Returns the low halves, so that preparing a model again loses no precision."""
-    lows: dict[nn.Parameter, torch.Tensor] = {}
+def _take_over(model: nn.Module) -> dict[nn.Parameter, Remainder]:
+    """From any earlier engine, so that preparing a model again loses no precision."""
+    remainders: dict[nn.Parameter, Remainder] = {}
     for engine in filter(None, engines_of(model)):
-        lows |= {record.param: record.low for record in engine.records if record.low is not None}
-        engine.release(unshare=unshare)
-    return lows
+        remainders |= engine.hand_over()
+    return remainders
 
 
-def _share_buffers(model: nn.Module, ranks: Ranks) -> None:
-    """Rank 0's, as DistributedDataParallel does. A cache that has grown on one rank is left."""
-    buffers = {name: b for name, b in model.named_buffers() if b.layout == torch.strided}
-    forms = ranks.gather({(name, b.dtype, tuple(b.shape)) for name, b in buffers.items()})
-    for name in sorted(name for name, _, _ in set.intersection(*forms)):
-        values = buffers[name].detach().to("cpu", copy=True).contiguous()
-        ranks.broadcast(values, 0)
-        if not torch.equal(values, buffers[name].cpu()):
-            buffers[name].data.copy_(values)
+def _rules(groups: Sequence[Group], rule: Rule, moments: str) -> dict[int, str]:
+    return {
+        id(p): rule.name(group, moments, p.numel()) for group in groups for p in group["params"]
+    }
 
 
 def _start(
     model: nn.Module,
-    optimized: Collection[torch.Tensor] | None,
+    training: Training | None,
     config: Config,
     dtype: torch.dtype | None,
     device: torch.device,
@@ -120,9 +113,10 @@ def _start(
         connect_gpus(ranks, device)  # Before free GPU memory is read, since NCCL takes some.
     with ranks.together():
         dtypes = partition.choose_dtypes(model, dtype)
-        checks.check_dtypes(model, dtypes, device, train=optimized is not None)
-        if config.update_in_backward and optimized is not None:
-            trained = [dtypes[param] for param in dtypes if param in optimized]
+        checks.check_dtypes(model, dtypes, device, train=training is not None)
+        if config.update_in_backward and training:
+            optimized = training.rules()
+            trained = [dtypes[param] for param in dtypes if id(param) in optimized]
             checks.check_early_update(trained, ranks.size, micro_batches)
         isa = isa_code(config)
         if _engines:
@@ -131,8 +125,8 @@ def _start(
         topology = _native.detect_topology()
     workers = worker_count(config, topology, ranks.cpu_sharers)
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
-    records = list_records(model, dtypes, optimized, min(rooms, default=None), ranks.size)
-    checks.check_alike(ranks.gather([describe(record, config.moments) for record in records]))
+    records = list_records(model, dtypes, training, min(rooms, default=None), ranks.size)
+    checks.check_alike(ranks.gather([describe(record) for record in records]))
     fitting = _fit(model, records, config, on_device, workers, ranks, micro_batches)
     with ranks.together():
         plan, room = first_plan(fitting)
@@ -143,26 +137,16 @@ def _start(
     if config.verbose:
         fitting.announce(room, allocator, on_gpu)
 
-    moving.run(_release_engines(model, unshare=False))
+    moving.run(_take_over(model))
     allocator.pinner.settle()
     with ranks.together():
-        span_capacity = SPAN_CAPACITY if config.timeline and optimized is not None else 0
-        pipeline = Pipeline(records, allocator, device, isa, ranks, moving.commons, span_capacity)
-    engine = Engine(records, plan, allocator, pipeline, ranks)
+        span_capacity = SPAN_CAPACITY if config.timeline and training is not None else 0
+        pipeline = Pipeline(records, allocator, isa, ranks, moving.commons, span_capacity)
+    store = Store(records, plan, allocator, pipeline, ranks)
+    engine = Engine(model, store, training, fitting, room, verbose=config.verbose)
     _engines.add(engine)
     if config.timeline and span_capacity:
         engine.record_timeline(Path(config.timeline))
-    if gauge := limits.gauge_for(device):
-        widths = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
-        widest = max(widths, default=0)
-        engine.activation_budget = ActivationBudget(
-            engine, fitting, room, gauge, widest, config.verbose
-        )
-    if ranks.size > 1:
-        _share_buffers(model, ranks)
-    engine.on_release += guard_parameters(engine)
-    exempt = partition.exempt_from_autocast(model)
-    engine.on_release += bind_modules(model, device, exempt, engine.activation_budget)
     if on_gpu and config.gpu_memory != "auto" and on_device.total:
         torch.cuda.empty_cache()
         lift = weakref.finalize(engine, GpuCap(device, on_device.total).lift)
@@ -220,12 +204,14 @@ def prepare(
 
     Args:
         model: Any module. Its buffers move to `device`; so should its inputs.
-        optimizer: A `torch.optim.Adam` or `AdamW` over its parameters, or None for inference only.
+        optimizer: One of torch's that the engine can run, or None for inference only.
         config: The budgets. By default `Config()`.
-        dtype: What the parameters become. By default each keeps its own. Those of 16 bits are
-            trained through an fp32 master weight, which starts at the precision they had.
+        dtype: What forward and backward compute in. By default each parameter's own. A 16-bit one
+            is trained through an fp32 master weight, and shows that if it was loaded in fp32.
+            Without an optimizer, the parameters are cast.
         device: Where to compute. By default the current GPU, or without one the CPU.
-        accumulation_steps: The backward passes in a step, if known. It changes only the plan.
+        accumulation_steps: The backward passes in a step, if known. The plan then allows for
+            their sum from the start.
     """
     config = _or_default(config)
     chosen = _choose_device(device)
@@ -236,18 +222,17 @@ def prepare(
             _start(model, None, config, dtype, chosen)
         return model, None
     checks.check_optimizer(optimizer, model)
-    optimized = {param for group in optimizer.param_groups for param in group["params"]}
-    engine = _start(model, optimized, config, dtype, chosen, accumulation_steps)
-    offloaded = OffloadOptimizer(optimizer, engine, config.initial_loss_scale)
-    if config.update_in_backward:
-        engine.update_in_backward(offloaded._plan_early)
-    return model, offloaded
+    rules = partial(_rules, optimizer.param_groups, rule_of(optimizer), config.moments)
+    training = Training(rules, config.update_in_backward, accumulation_steps or 1)
+    engine = _start(model, training, config, dtype, chosen, accumulation_steps)
+    return model, OffloadOptimizer(optimizer, engine, config)
 
 
 def release(model: _Model) -> _Model:
     """Take `model` off the engine and return it, as an ordinary model on the CPU.
 
-    Its gradients, optimizer state and the low halves of its master weights are dropped.
+    Its parameters keep the dtype that they show. Its gradients and optimizer state are dropped.
     """
-    _release_engines(model, unshare=True)
+    for engine in filter(None, engines_of(model)):
+        engine.release()
     return model.cpu()

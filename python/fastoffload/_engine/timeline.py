@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from fastoffload._compute import scope
+from fastoffload._compute.block import Block
+from fastoffload._compute.blocks import PassObserver
 from fastoffload._planning import trace
 from fastoffload._planning.trace import Span
 from fastoffload._store.record import Record
+from fastoffload._system.autograd import in_backward
 from fastoffload._system.waits import Stalls
 
 STEP_COUNT = 6  # Recording stops after these, so the setting may stay on for a long run.
@@ -26,7 +28,7 @@ def _block_names(records: Sequence[Record]) -> dict[int, str]:
     """The module that holds a block's parameters."""
     paths = defaultdict(list)
     for record in records:
-        paths[record.block].append(record.name.split("."))
+        paths[record.spec.block].append(record.name.split("."))
     names = {}
     for block, each in paths.items():
         columns = zip(*(path[:-1] for path in each), strict=False)
@@ -35,7 +37,7 @@ def _block_names(records: Sequence[Record]) -> dict[int, str]:
     return names
 
 
-class Timeline:
+class Timeline(PassObserver):
     """It holds nothing of the engine, so that it can be finished when that is collected."""
 
     def __init__(
@@ -48,7 +50,7 @@ class Timeline:
     ) -> None:
         self._path = path.with_stem(f"{path.stem}-rank{rank}") if rank else path
         self._names = _block_names(records)
-        self._tensor_names = [self._names[record.block] for record in records]
+        self._tensor_names = [self._names[record.spec.block] for record in records]
         self._take_spans: Callable[[bool], tuple[bytes, int]] | None = take_spans
         self._stalls = stalls
         self._pid = os.getpid()
@@ -58,11 +60,11 @@ class Timeline:
         self._computing: Span | None = None
         stalls.log = []
 
-    def visit(self, block: int) -> None:
+    def enter_block(self, block: Block) -> None:
         """A pass has come to this block, and so has left the one before."""
         if not self._take_spans:
             return
-        label = f"{'backward' if scope.in_backward() else 'forward'} {self._names[block]}"
+        label = f"{'backward' if in_backward() else 'forward'} {self._names[block.index]}"
         now = time.monotonic_ns()
         if self._computing:
             self._spans.append(self._computing._replace(end=now))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastoffload import _native
 from fastoffload._files.jobs import PIECE_NBYTES, typed_scratch
-from fastoffload._store.masters import DTYPE_CODES
+from fastoffload._store.masters import DTYPE_CODES, TinyValues
 from fastoffload._system.pages import drop_file_pages
 
 # Each takes the index of a first element, and a flat tensor on the CPU. Any thread may call them.
@@ -130,7 +130,7 @@ def cast(source: Source, dtype: torch.dtype) -> Source:
     return source if source.dtype == dtype else Source(dtype, source.shape, open_)
 
 
-def master(weight: Source, low: Source) -> Source:
+def master(weight: Source, low: Source, tiny_values: TinyValues | None = None) -> Source:
     """The fp32 weight of which these are the halves."""
 
     def open_() -> Read:
@@ -142,6 +142,8 @@ def master(weight: Source, low: Source) -> Source:
             read_weight(start, high)
             read_low(start, rest)
             _native.join_master(DTYPE_CODES[weight.dtype], out, high, rest)
+            if tiny_values:
+                tiny_values.restore(start, out)
 
         return read
 

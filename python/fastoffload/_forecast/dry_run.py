@@ -7,13 +7,16 @@ from dataclasses import replace
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._budget.activation_budget import GROUP_SHARE, first_plan, is_tight, with_margin
+from fastoffload._budget.activation_budget import first_plan
 from fastoffload._budget.fit import Fitting
 from fastoffload._budget.group_size import cheapest_size, extra_nbytes
-from fastoffload._budget.inventory import list_records, list_specs, staging_buffer_nbytes
+from fastoffload._budget.inventory import Training, list_records, staging_buffer_nbytes
 from fastoffload._engine import checks
+from fastoffload._optim.rules import ADAM
+from fastoffload._planning import activation_policy as policy
 from fastoffload._planning import hardware
-from fastoffload._planning.layout import Array, Plan, Tier
+from fastoffload._planning.arrays import Array
+from fastoffload._planning.layout import Plan, Tier
 from fastoffload._planning.planner import Budget, DoesNotFit, block_sizes
 from fastoffload._planning.scenario import Forecast, Scenario, Shortage, Workload, total_nbytes
 from fastoffload._ranks.world import Ranks
@@ -33,8 +36,8 @@ class _Absent(Ranks):
 class _Fitting(Fitting):
     """Its refusals stay figures."""
 
-    def plan(self, device: DeviceBudget) -> Plan:
-        return self._make(device)
+    def plan(self, device: DeviceBudget, rank: int | None = None) -> Plan:
+        return self._make(device, rank)
 
 
 def host_nbytes(scenario: Scenario) -> int:
@@ -65,7 +68,7 @@ def _device_budget(scenario: Scenario) -> DeviceBudget:
 
 
 class _Rank:
-    """What its `Headroom` decides, with a trace in place of measurements."""
+    """What its `ActivationBudget` decides, with a trace in place of measurements."""
 
     def __init__(
         self, fitting: Fitting, records: Sequence[Record], scenario: Scenario, workload: Workload
@@ -91,7 +94,7 @@ class _Rank:
         if not self._room.is_measured:
             return self.first, self._room.activations
         highest = self._highest(group)
-        least = max(highest - self.first.exchange_nbytes, 0)
+        least = policy.beside_exchange(highest, self.first)
         plan, room = self._fitting.roomiest(self._wanted(highest), least)
         return plan, room.activations
 
@@ -102,15 +105,15 @@ class _Rank:
 
     def _wanted(self, highest: int) -> DeviceBudget:
         largest_block = max(block_sizes(self.first.tensors, Array.WEIGHT).values())
-        nbytes = with_margin(highest, self._room.total or 0, largest_block)
-        return replace(self._room, activations=max(nbytes - self.first.exchange_nbytes, 0))
+        nbytes = policy.with_margin(highest, self._room.total or 0, largest_block)
+        return replace(self._room, activations=policy.beside_exchange(nbytes, self.first))
 
     def _plan_for_group(self, group: int) -> Plan | None:
         total, highest = self._room.total or 0, self._highest(group)
         if not self._room.is_measured:
             free = total - self.first.total_nbytes(Tier.DEVICE) + self.first.exchange_nbytes
-            return None if group > 1 and is_tight(highest, free) else self.first
-        if (wanted := self._wanted(highest)).activations <= total * GROUP_SHARE:
+            return None if group > 1 and policy.is_tight(highest, free) else self.first
+        if (wanted := self._wanted(highest)).activations <= total * policy.GROUP_SHARE:
             with suppress(DoesNotFit):
                 return self._fitting.plan(wanted)
         return None
@@ -156,15 +159,17 @@ def dry_run(model: nn.Module, scenario: Scenario, workload: Workload) -> Forecas
     """`model` has its final dtypes, and may be on the meta device. All of it is trained."""
     device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
     dtypes = {param: param.dtype for param in model.parameters()}
-    records = list_records(model, dtypes, set(dtypes), device.nbytes, scenario.ranks)
-    if early := scenario.update_in_backward:
+    passes = -(-scenario.accumulate // (scenario.asked_group or 1))
+    rules = {id(param): ADAM.name({}, scenario.moments, param.numel()) for param in dtypes}
+    training = Training(lambda: rules, scenario.update_in_backward, passes)
+    records = list_records(model, dtypes, training, device.nbytes, scenario.ranks)
+    if scenario.update_in_backward:
         checks.check_early_update(list(dtypes.values()), scenario.ranks, scenario.accumulate)
-    specs = list_specs(records, scenario.moments, scenario.ranks, update_in_backward=early)
+    specs = [record.spec for record in records]
     commons = _native.commons_nbytes(len(specs), scenario.gpus) if scenario.ranks > 1 else 0
     buffer = staging_buffer_nbytes(records)
     budget = Budget(None, host.nbytes, bool(scenario.swap_dir), buffer, scenario.threads, commons)
     if scenario.loop == "trainer":  # Only Trainer tells the engine.
-        passes = -(-scenario.accumulate // (scenario.asked_group or 1))
         budget = replace(budget, micro_batches=passes)
     forecast = Forecast(
         scenario=scenario,

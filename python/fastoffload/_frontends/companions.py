@@ -55,7 +55,7 @@ class Companions:
             return
         engines = {engine for model in self._models for engine in engines_of(model) if engine}
         ranks = Ranks.current()
-        by_rank = ranks.gather(sum(engine.plan.total_nbytes(Tier.HOST) for engine in engines))
+        by_rank = ranks.gather(sum(engine.store.plan.total_nbytes(Tier.HOST) for engine in engines))
         held = sum(by_rank[rank] for rank in ranks.neighbours)
         try:
             yield replace(config, host_memory=max(asked - held, KIB))

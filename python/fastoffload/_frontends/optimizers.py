@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import prepare
 from fastoffload._optim.cpu_adam import CPUAdam
 from fastoffload._optim.loss_scale import Hysteresis
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload.config import Config, _from_keywords, _or_default
 from fastoffload.errors import UnsupportedError
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fastoffload._checkpoint import checks, state, state_files, stored, weights
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._files import manifest, paths, plain_data, sources, staging, tensor_file
 from fastoffload._files.files import damaged, reading, writing
 from fastoffload._files.sources import Source
 from fastoffload._frontends.deepspeed import checkpoints as deepspeed
-from fastoffload._optim.optimizer import OffloadOptimizer
-from fastoffload._planning.layout import Array
+from fastoffload._planning.arrays import Array
 from fastoffload._ranks.world import Ranks
 from fastoffload._store.masters import LOW_KEYS
 from fastoffload.errors import ConfigError, UnsupportedError
@@ -146,11 +146,16 @@ def load_checkpoint(
 
 def _own_low_halves(model: nn.Module) -> dict[str, dict[str, Source]]:
     params = (param for tensor in model.parameters() if (param := stored.param_of(tensor)))
-    return {p.name: {LOW_KEYS[p.dtype]: p.source(Array.LOW)} for p in params if p.has(Array.LOW)}
+    return {
+        p.name: {LOW_KEYS[p.dtype]: p.source(Array.LOW)}
+        for p in params
+        if p.saves_low_half and p.is_mine
+    }
 
 
 def _export(directory: Path, model: nn.Module, lows: state_files.Saved) -> None:
-    names = {(p.data_ptr(), p.shape): name for name, p in model.named_parameters()}
+    plain = ((name, p) for name, p in model.named_parameters() if not stored.param_of(p))
+    names = {(p.data_ptr(), p.shape): name for name, p in plain}
 
     def source_of(tensor: Tensor) -> Source:
         source = stored.source_of(tensor)

@@ -80,9 +80,9 @@ class Averager:
             return None
         places, ends = [], [0, 0]
         for record in (item.record for item in items):
-            start = round_up(ends[record.owner], BUFFER_ALIGNMENT)
-            ends[record.owner] = start + record.shape.numel()
-            places.append(slice(start, ends[record.owner]))
+            start = round_up(ends[record.spec.owner], BUFFER_ALIGNMENT)
+            ends[record.spec.owner] = start + record.shape.numel()
+            places.append(slice(start, ends[record.spec.owner]))
         length = round_up(max(ends), BUFFER_ALIGNMENT)
         return (places, length) if min(ends) > length * (1 - _MOST_PADDING) else None
 
@@ -93,18 +93,18 @@ class Averager:
         rows = self._transport.buffer(2 * length, dtype).view(2, length)
         for item, place in zip(items, places, strict=True):
             assert item.grad is not None
-            torch.mul(item.grad, 0.5, out=rows[item.record.owner, place])
+            torch.mul(item.grad, 0.5, out=rows[item.record.spec.owner, place])
             item.grad = None
         total = self._transport.buffer(length, dtype)
         for item, place in zip(items, places, strict=True):
-            results.append(total[place] if item.record.owner == self._ranks.rank else None)
+            results.append(total[place] if item.record.spec.owner == self._ranks.rank else None)
         return self._transport.start_reduce_scatter(rows, total)
 
     def _spans(self, record: Record) -> list[tuple[int, slice]]:
-        """Who sums which elements. Beyond two ranks all take a share, to spare the owner's link."""
+        """Who sums which elements. Beyond two ranks all take a share, to spare the owner."""
         count, size = record.shape.numel(), self._ranks.size
         if size == 2 or count < _LEAST_SPLIT_COUNT:
-            return [(record.owner, slice(0, count))]
+            return [(record.spec.owner, slice(0, count))]
         return [(r, slice(count * r // size, count * (r + 1) // size)) for r in range(size)]
 
     def _scatter(self, items: Sequence[Item], parts: list[list[Tensor]]) -> Transfer:
@@ -139,10 +139,12 @@ class Averager:
         receives: list[Parcel] = []
         for item in items:
             record, mine = item.record, parts.pop(0)
-            if record.owner != me:
+            if record.spec.owner != me:
                 results.append(None)
                 if mine:
-                    sends.append((_average(mine, size, torch.empty_like(mine[0])), record.owner))
+                    sends.append(
+                        (_average(mine, size, torch.empty_like(mine[0])), record.spec.owner)
+                    )
                 continue
             # The sum may overwrite what was received, but autograd may have shared its own.
             theirs = [part for part, rank in zip(mine, item.senders, strict=True) if rank != me]

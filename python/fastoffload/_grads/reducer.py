@@ -11,14 +11,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 
-import torch
 from torch import Tensor
 
-from fastoffload._compute import scope
 from fastoffload._grads.average import Averager, Deliver, Item
 from fastoffload._ranks.transport import Transfer, Transport
 from fastoffload._ranks.world import Ranks
 from fastoffload._store.record import Record
+from fastoffload._system.autograd import at_end_of_backward, backward_id, in_backward
 from fastoffload._system.waits import Stalls
 from fastoffload.errors import EngineError
 
@@ -74,7 +73,7 @@ class Reducer:
         self._ranks = ranks
         self._transport = transport
         self._stalls = stalls
-        self._bucket_nbytes = bucket_nbytes
+        self._bucket_nbytes = max(bucket_nbytes, 1)
         self._averager = Averager(ranks, transport, deliver)
         self._purpose = f"reducing the gradients of {transport.model}"
         self._held: defaultdict[int, deque[Tensor]] = defaultdict(deque)
@@ -87,10 +86,10 @@ class Reducer:
         self._held[record.index].append(grad.view(-1))
         self._held_nbytes += grad.nbytes
         # Or a rank could leave for a collective of the application's while others wait for it.
-        task = torch._C._current_graph_task_id()
-        if scope.in_backward() and self._watched_pass not in (task, _GROUP_PASS):
+        task = backward_id()
+        if in_backward() and self._watched_pass not in (task, _GROUP_PASS):
             self._watched_pass = task
-            scope.at_end_of_backward(self._backward_ended)
+            at_end_of_backward(self._backward_ended)
         while self._held_nbytes >= self._bucket_nbytes:
             self._meet(Status.FULL)
 
@@ -119,16 +118,17 @@ class Reducer:
             i.record is record and not i.dropped for i in items
         )
 
-    def drop(self, record: Record) -> None:
+    def drop(self, records: Collection[Record]) -> None:
         """Only after a backward pass that raised is there anything to drop."""
-        if self._watched_pass != -1 and not scope.in_backward():
+        if self._watched_pass != -1 and not in_backward():
             self._watched_pass = -1
             self._abandoned_count += 1
-        self._held_nbytes -= sum(grad.nbytes for grad in self._held.pop(record.index, ()))
+        for record in records if self._held else ():
+            self._held_nbytes -= sum(grad.nbytes for grad in self._held.pop(record.index, ()))
         if not self._held:
             self._held_nbytes = 0  # An interrupt may have come between a gradient and its count.
         for item in (item for exchange in self._exchanges for item in exchange.items):
-            item.dropped |= item.record is record
+            item.dropped |= item.record in records
 
     def _backward_ended(self) -> None:
         if self._watched_pass != -1:
@@ -139,12 +139,13 @@ class Reducer:
     def _meet(self, status: Status) -> Status | None:
         """One round. If there was nothing left to exchange, returns the least of the statuses."""
         try:
-            rows, held = self._compare(status)
-            try:
-                return self._exchange(rows, held)
-            except Exception:
-                self._watched_pass = _FAILED_PASS
-                raise
+            with self._ranks.changing():
+                rows, held = self._compare(status)
+                try:
+                    return self._exchange(rows, held)
+                except Exception:
+                    self._watched_pass = _FAILED_PASS
+                    raise
         except (KeyboardInterrupt, SystemExit) as interrupt:  # Between any two messages, perhaps.
             self._ranks.connection.hang_up(interrupt)
             raise
@@ -169,10 +170,10 @@ class Reducer:
             for rank, (theirs, _, nbytes, *_) in enumerate(rows)
             if theirs == Status.FULL
         }
-        chosen = choose(held, excess, lambda index: self._records[index].weight.nbytes)
+        chosen = choose(held, excess, lambda index: self._records[index].nbytes)
         items = [self._take(index, held) for index in chosen]
-        # The wire starts again before the last exchange's sums are made, but not before its memory
-        # is free.
+        # The transport starts again before the last exchange's sums are made, but not before its
+        # memory is free.
         self._finish_transfers()
         exchange = _Exchange(items, self._averager.stages(items))
         exchange.transfer = next(exchange.stages)

@@ -6,7 +6,6 @@ machine build the same model, and share the room. They hold what they load once 
 """
 
 import os
-import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fastoffload._load.launchers import local_rank_count
 from fastoffload._load.shared_load import SharedLoad
-from fastoffload._sizes import KIB, format_size
+from fastoffload._sizes import KIB
 from fastoffload._system.limits import host_budget, touched_part
 from fastoffload._system.orphans import end_workers_with_this_process
 from fastoffload._system.pages import (
@@ -27,7 +26,7 @@ from fastoffload._system.pages import (
     MappedFiles,
     Trimmer,
     drop_file_pages,
-    map_file,
+    file_memory,
     return_freed_memory,
 )
 from fastoffload.config import Config, _or_default, _swap_dirs
@@ -37,19 +36,6 @@ from fastoffload.errors import BudgetError
 _SYNCHRONOUS_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _LEAST_SPILL_NBYTES = 64 * KIB
 _SAMPLE_COUNT = 1 << 14  # Memory that was only allocated starts with zeros.
-
-
-def _file_memory(directory: Path, nbytes: int) -> torch.Tensor:
-    try:
-        with tempfile.TemporaryFile(dir=directory) as file:
-            # Reserved now: a full disk under a mapping is a SIGBUS, not an error.
-            os.posix_fallocate(file.fileno(), 0, nbytes)
-            return map_file(f"/proc/self/fd/{file.fileno()}", nbytes, shared=True)
-    except OSError as error:
-        raise BudgetError(
-            f"swap_dir={str(directory)!r} cannot take {format_size(nbytes)} more of the model "
-            f"({error.strerror}). Free some space, add a directory or raise host_memory."
-        ) from error
 
 
 class _Loader:
@@ -129,7 +115,7 @@ class _Loader:
         return True
 
     def _spill(self, param: nn.Parameter) -> None:
-        memory = _file_memory(self._next_dir(), param.nbytes)
+        memory = file_memory(self._next_dir(), param.nbytes)
         trimmer = next(self._trimmers.values(), None) or Trimmer(_swap_dirs(self._config))
         self._trimmers[memory.untyped_storage()] = trimmer
         param.data = memory.view(param.dtype).view(param.shape).copy_(param.data)

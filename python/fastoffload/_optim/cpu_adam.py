@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fastoffload import _native
-from fastoffload._optim.rules import adam_step, check_group, step_tensor
+from fastoffload._optim.rules import ADAM, check_group, step_tensor
 from fastoffload._store import masters
 from fastoffload._system.cpus import isa_code, worker_count
 from fastoffload.config import Config
@@ -89,8 +89,10 @@ class CPUAdam(torch.optim.AdamW):
         weight, grad = param.contiguous(), param.grad.to(param.dtype).contiguous()
         low = state.get(masters.LOW_KEYS.get(param.dtype))
         arrays = (weight, low, state["exp_avg"], state["exp_avg_sq"], grad)
+        *numbers, decoupled = ADAM.checked_settings(group)
+        grad_scale = -1.0 if group.get("maximize") else 1.0
         _native.adam_update(
-            adam_step(group, int(state["step"]) + 1, 1.0, decoupled=True),
+            (*numbers, grad_scale, int(state["step"]) + 1, bool(decoupled)),  # type: ignore[arg-type]
             masters.DTYPE_CODES[param.dtype],
             param.numel(),
             *arrays,

@@ -1,33 +1,27 @@
-"""Updating each tensor as backward finishes its gradient, which then needs no home.
+"""Updating each tensor as backward finishes its gradient, which is then never stored.
 
-That is Adam only if nothing depends on the whole gradient, and if no pass reads the weight again
-before the step. The first is refused at the start, and the second when it happens.
+That is the same step only if nothing depends on the whole gradient, and if no pass reads the weight
+again before the step. The first is refused at the start, and the second when it happens.
 """
 
-from __future__ import annotations
-
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch._C import DisableTorchFunctionSubclass
+from torch import Tensor
 
-from fastoffload._compute import scope
-from fastoffload._planning.layout import Array, Tier
+from fastoffload._grads.gradients import GradientSink
+from fastoffload._optim.rules import Group
+from fastoffload._optim.update import Update
+from fastoffload._params.parameters import Parameters
+from fastoffload._planning.arrays import Array
+from fastoffload._planning.layout import Tier
 from fastoffload._store.allocate import ANY_NODE
-from fastoffload._store.pipeline import AdamStep
 from fastoffload._store.record import Place, Record
+from fastoffload._system.autograd import at_end_of_backward, in_backward
 from fastoffload._system.signals import uninterrupted
-from fastoffload.errors import EngineError, UnsupportedError
-
-if TYPE_CHECKING:
-    from fastoffload._engine.engine import Engine
-
-# An entry's step, and the counter that then gains 1. None if the optimizer has dropped the entry.
-Planner = Callable[[Record], tuple[AdamStep, torch.Tensor] | None]
+from fastoffload.errors import UnsupportedError
 
 
 def refusal(cause: str, remedy: str = "Set update_in_backward=False") -> UnsupportedError:
@@ -35,25 +29,33 @@ def refusal(cause: str, remedy: str = "Set update_in_backward=False") -> Unsuppo
 
 
 class UpdateInBackward:
-    def __init__(self, engine: Engine, planner: Planner) -> None:
-        self.norms: dict[Record, torch.Tensor] = {}  # Of the gradients applied since the last step.
-        self._engine = engine
-        self._planner = weakref.WeakMethod(planner)
+    """It stands in front of `sink`, which gets the gradients of what is not trained."""
+
+    def __init__(
+        self, parameters: Parameters, update: Update, groups: Sequence[Group], sink: GradientSink
+    ) -> None:
+        self._store = parameters.store
+        self._update = update
+        self._groups = groups
+        self._sink = sink
+        self._norms: dict[Record, Tensor] = {}  # Of the gradients applied since the last step.
+        self._group_of: dict[int, Group] = {}  # By a parameter's id, when the first was applied.
+        self._settings: list[object] = []  # Of the groups, at that time.
         self._borrowed: deque[Record] = deque()  # The core still reads their gradients.
         self._borrowed_nbytes = 0
-        self.is_open = False  # A backward pass has updated some tensors, and has not ended.
         self._lock = threading.Lock()  # Autograd has a thread for the GPU and one for the CPU.
 
     def check_unused(self, record: Record) -> None:
-        if record in self.norms:
-            self.check_finished()
+        if record in self._norms:
+            self._store.integrity.check_updated()
             raise refusal(
                 f"{record.name} is used again after its update and before optimizer.step(), as in "
                 "gradient accumulation or under a reentrant checkpoint that shares it"
             )
 
     def check_gradient_unapplied(self, record: Record) -> None:
-        if record in self.norms and not self._broke_off():  # A handler may call zero_grad().
+        # After a pass that broke off, a handler may call zero_grad().
+        if record in self._norms and not self._store.integrity.backward_broke_off():
             raise refusal(
                 f"the gradient of {record.name} is read or set after its update, as in clipping or "
                 "zero_grad()",
@@ -61,67 +63,67 @@ class UpdateInBackward:
                 "Otherwise set update_in_backward=False",
             )
 
-    def _broke_off(self) -> bool:
-        return self.is_open and not scope.in_backward()
+    def _current_settings(self) -> list[object]:
+        return [(self._update.rule.checked_settings(g), g.get("maximize")) for g in self._groups]
 
-    def check_finished(self) -> None:
-        if self._broke_off():
-            raise EngineError(
-                "A backward pass broke off under update_in_backward=True, so the model is half "
-                "updated and can be neither trained nor saved. Load it again, and resume from the "
-                "last checkpoint."
-            )
-
-    def take(self, record: Record, grad: torch.Tensor) -> None:
-        if not scope.in_backward():
-            raise refusal(f"the gradient of {record.name} does not come from backward()")
+    def put(self, grads: Mapping[Record, Tensor]) -> None:
         with self._lock:
-            self._apply(record, grad)
+            if not self._norms:
+                self._group_of = {id(p): group for group in self._groups for p in group["params"]}
+                self._settings = self._current_settings()
+            for record in reversed(list(grads)):
+                if record.spec.rule:
+                    self._apply(record, grads[record])
+                else:
+                    self._sink.put({record: grads[record]})
 
-    def _apply(self, record: Record, grad: torch.Tensor) -> None:
+    def _apply(self, record: Record, grad: Tensor) -> None:
+        if not in_backward():
+            raise refusal(f"the gradient of {record.name} does not come from backward()")
         self.check_unused(record)
-        planner = self._planner()
-        if not (planned := planner and planner(record)):
+        if (group := self._group_of.get(id(record.param))) is None:
             return
-        engine, (adam, counter) = self._engine, planned
-        grad = grad.detach().to_dense().to(engine.device).contiguous()
-        self._give_back(engine.plan.grad_queue_nbytes - grad.nbytes)
-        engine.weights.flush(record)
-        engine.edits.settle(record)
-        engine.pipeline.wait([record.index])
-        if not self.is_open:
-            self.is_open = True
-            scope.at_end_of_backward(self._end_backward)
-        self.norms[record] = torch.linalg.vector_norm(grad, dtype=torch.float32)
-        with uninterrupted(), engine.pipeline.indivisible("an optimizer step"):
+        store, pipeline = self._store, self._store.pipeline
+        steps, (counter,) = self._update.plan(group, {record: 1.0})
+        self._give_back(store.plan.grad_queue_nbytes - grad.nbytes)
+        store.flush(record)
+        pipeline.wait([record])
+        if not store.integrity.is_updating_in_backward:
+            store.integrity.is_updating_in_backward = True
+            at_end_of_backward(self._end_backward)
+        self._norms[record] = torch.linalg.vector_norm(grad, dtype=torch.float32)
+        with uninterrupted(), pipeline.indivisible("an optimizer step"):
             record.places[Array.GRAD] = Place(grad, Tier.DEVICE, ANY_NODE, grad.data_ptr())
             self._borrowed.append(record)
             self._borrowed_nbytes += grad.nbytes
-            engine.pipeline.rehome([record])
-            engine.pipeline.update({record: adam})
+            pipeline.relocate([record])
+            pipeline.update([record], [steps[record]])
             counter.add_(1)
-            with DisableTorchFunctionSubclass():
-                torch.autograd.graph.increment_version([record.param, record.weight])
+            store.outdate_graphs([record])
 
     def _give_back(self, allowed: int) -> None:
-        pipeline = self._engine.pipeline
+        pipeline = self._store.pipeline
         while self._borrowed and self._borrowed_nbytes > allowed:
             with pipeline.stalls.on("gradients"):
-                pipeline.wait([self._borrowed[0].index])
+                pipeline.wait([self._borrowed[0]])
             with uninterrupted():
                 record = self._borrowed.popleft()
                 self._borrowed_nbytes -= record.places.pop(Array.GRAD).tensor.nbytes
-                pipeline.rehome([record])
+                pipeline.relocate([record])
 
     def _end_backward(self) -> None:
         self._give_back(-1)
-        self.is_open = False
+        self._store.integrity.is_updating_in_backward = False
 
-    def norm(self, records: list[Record]) -> float:
+    def norm(self, records: Sequence[Record]) -> float:
         """It is summed by torch, and nothing but the logs depends on it."""
-        norms = [self.norms[record] for record in records if record in self.norms]
+        norms = [self._norms[record] for record in records if record in self._norms]
         return float(torch.stack(norms).double().norm()) if norms else 0.0
 
-    def end_step(self) -> None:
-        self.check_finished()
-        self.norms.clear()
+    def end_step(self) -> list[Record]:
+        """Returns those that were updated."""
+        self._store.integrity.check_updated()
+        updated, self._norms = list(self._norms), {}
+        if updated and self._current_settings() != self._settings:
+            raise refusal("a rate or a group changed between backward and step()")
+        return updated

@@ -1,44 +1,74 @@
-"""What a torch optimizer's parameter groups ask for."""
+"""The optimizers that the engine can run, and how each maps to an update rule of the C core."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fastoffload._store.pipeline import AdamStep
+from fastoffload import _native
+from fastoffload._planning.layout import ALIGNMENT
 from fastoffload.errors import ConfigError, UnsupportedError
 
+Group = Mapping[str, Any]
 
-def check_group(group: Mapping[str, Any]) -> None:
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    # The core's name for it, from a group, the `moments` setting and a tensor's count of elements.
+    name: Callable[[Group, str, int], str]
+    settings: Callable[[Group], tuple[float, ...]]  # In the order that the core lists them.
+    counts_steps: bool = True  # Whether the torch optimizer's state has a "step".
+
+    def checked_settings(self, group: Group) -> tuple[float, ...]:
+        """Checked here, since what the core refuses in the middle of an update ends the run."""
+        check_group(group)
+        settings = tuple(map(float, self.settings(group)))
+        try:
+            _native.check_settings(self.name(group, "fp32", 0), settings)
+        except ValueError as error:
+            raise ConfigError(f"A parameter group cannot be used: {error}.") from None
+        return settings
+
+
+ADAM = Rule(
+    # Small tensors keep fp32 moments: there is next to nothing to save.
+    lambda _, moments, count: "adam_8bit" if moments == "8bit" and count > ALIGNMENT else "adam",
+    lambda g: (g["lr"], *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"]),
+)
+
+RULES: dict[type[torch.optim.Optimizer], Rule] = {
+    torch.optim.AdamW: ADAM,
+    torch.optim.Adam: ADAM,
+}
+
+
+def check_group(group: Group) -> None:
     for option in ("amsgrad", "differentiable"):
         if group.get(option):
             raise UnsupportedError(f"{option}=True is not implemented. Set {option}=False.")
 
 
-def _checked(step: AdamStep) -> AdamStep:
-    """Here too, since what the core refuses in the middle of an update ends the run."""
-    if not (0 <= step.beta1 < 1 and 0 <= step.beta2 < 1):
-        raise ConfigError(
-            f"betas=({step.beta1:g}, {step.beta2:g}) cannot be used. Give two numbers that are at "
-            "least 0 and below 1."
+def accepted_names() -> str:
+    *others, last = sorted(cls.__name__ for cls in RULES)
+    return f"{', '.join(others)} and {last}"
+
+
+def rule_of(optimizer: torch.optim.Optimizer) -> Rule:
+    """A subclass is welcome unless it has a step of its own, which would never run."""
+    kinds = type(optimizer).__mro__
+    step = next((vars(cls)["step"] for cls in kinds if "step" in vars(cls)), None)
+    while hasattr(step, "__wrapped__"):
+        step = step.__wrapped__  # type: ignore[union-attr]
+    is_known = getattr(step, "__module__", "").startswith(("torch.optim.", __package__))
+    rule = next((RULES[cls] for cls in kinds if cls in RULES), None)
+    if not (rule and is_known):
+        raise UnsupportedError(
+            f"The optimizer {kinds[0].__module__}.{kinds[0].__qualname__} is not supported: the "
+            f"engine computes {accepted_names()}. Use torch.optim.AdamW, or with Trainer "
+            "optim='adamw_torch'."
         )
-    return step
-
-
-def adam_step(group: Mapping[str, Any], step: int, grad_scale: float, decoupled: bool) -> AdamStep:
-    """`decoupled` applies where the group does not say, as before torch 2.7."""
-    beta1, beta2 = group["betas"]
-    made = AdamStep(
-        lr=float(group["lr"]),
-        beta1=float(beta1),
-        beta2=float(beta2),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-        grad_scale=-grad_scale if group.get("maximize") else grad_scale,
-        step=step,
-        decoupled=bool(group.get("decoupled_weight_decay", decoupled)),
-    )
-    return _checked(made)
+    return rule
 
 
 def step_tensor(step: int) -> torch.Tensor:

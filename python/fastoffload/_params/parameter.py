@@ -1,127 +1,224 @@
-"""Real parameters: the storage of each is its home, so it has its true shape, dtype and values."""
+"""The parameters of a prepared model. Each keeps its identity and changes its class, so that ties
+and optimizers stay valid."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch._guards import CompileContext
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._compute import scope
-from fastoffload._engine.engine import Engine
-from fastoffload._params.guard import LINK, Guarded, Link, link_of, orphan_aliases, wrap
-from fastoffload._params.sharded_gradient import ShardedGradient
-from fastoffload._planning.layout import Array
-from fastoffload._store import masters
+from fastoffload._compute.bundles import Bundles
+from fastoffload._params.view import LikePlainTensor, View
 from fastoffload._store.record import Record
+from fastoffload._store.store import Store
 from fastoffload.errors import UnsupportedError
 
+LINK = "_fastoffload"
+COMPILE_REFUSAL = (
+    "torch.compile has reached a weight of fastoffload's, and cannot follow weights that move. "
+    "Call the plain module."
+)
 
-def alias(engine: Engine, record: Record, array: Array) -> Tensor:
-    """A guarded view of a whole array."""
-    return wrap(record.places[array].tensor.data, Link(engine, record, array))
+# Operations by name. A property counts under its own.
+_METADATA = frozenset(
+    """
+    shape layout ndim names requires_grad is_leaf grad_fn is_sparse is_meta is_quantized is_nested
+    is_mps is_xpu is_xla _version _backward_hooks _post_accumulate_grad_hooks size dim numel
+    nelement stride storage_offset is_contiguous is_floating_point is_complex __len__ requires_grad_
+    register_hook register_post_accumulate_grad_hook _has_compatible_shallow_copy_type retain_grad
+    retains_grad _base _is_view is_inference
+    """.split()  # noqa: SIM905
+)
+_PLACE = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
+_PRECISION = frozenset(("dtype", "itemsize", "element_size", "nbytes"))
+_WRITING_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
+)
+_RESHAPING = frozenset(
+    ("set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "squeeze_", "unsqueeze_")
+)
 
 
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
+class Owner(Protocol):
+    """What a parameter asks of its model's `Parameters`, which has the details."""
+
+    store: Store
+    bundles: Bundles
+
+    def view(self, record: Record, *, in_pass: bool = False) -> View: ...
+    def tracked_view(self, record: Record) -> Tensor: ...
+    def on_device(self, record: Record) -> Tensor: ...
+    def assign(self, record: Record, value: Tensor) -> None: ...
+    def gradient(self, record: Record) -> Tensor | None: ...
+    def set_gradient(self, record: Record, value: Tensor | None) -> None: ...
 
 
-def _same_bits(place: Tensor, value: Tensor) -> bool:
-    pieces = masters.pieces(place, value.detach())
-    return all(a.view(torch.uint8).equal(b.cpu().contiguous().view(torch.uint8)) for a, b in pieces)
+class Link(NamedTuple):
+    owner: Owner
+    record: Record
+
+    def sink(self) -> Tensor:
+        return self.owner.bundles.sinks([self.record])[0]
 
 
-class OffloadedParameter(Guarded, nn.Parameter):
-    """A parameter keeps its identity and changes its class, so ties and optimizers stay valid."""
+def _link(param: Tensor) -> Link:
+    link: Link = vars(param)[LINK]
+    return link
+
+
+def _on_device(param: Tensor) -> Tensor:
+    owner, record = _link(param)
+    return owner.on_device(record)
+
+
+def link_of(tensor: object) -> Link | None:
+    return _link(tensor) if isinstance(tensor, OffloadedParameter) else None
+
+
+def _name_of(func: Callable[..., Any]) -> str:
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+    return name.partition(".")[0]  # An overload such as add_.Tensor.
+
+
+def _edits_a_parameter(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
+    if in_place or kwargs.get("inplace"):
+        written = args[:1] or kwargs.get("tensor", kwargs.get("input"))
+    else:
+        written = kwargs.get("out")
+    return any(isinstance(leaf, LikePlainTensor) for leaf in tree_leaves(written))
+
+
+def _call(func: Callable[..., Any], arguments: Any, substitute: Callable[[Link], Any]) -> Any:
+    """A result that is the substitute itself, as that of an edit, becomes the parameter again."""
+    made: dict[Tensor, Any] = {}
+
+    def replace(param: Tensor) -> Any:
+        if param not in made:
+            made[param] = substitute(_link(param))
+        return made[param]
+
+    args, kwargs = tree_map_only(OffloadedParameter, replace, arguments)
+    result = func(*args, **kwargs)
+    return next((param for param, each in made.items() if each is result), result)
+
+
+def _grad(outputs: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    links = [link_of(each) for each in inputs]
+    sinks = [link.sink() if link else x for x, link in zip(inputs, links, strict=True)]
+    grads = torch.autograd.grad(outputs, sinks, *args, **kwargs)
+    return tuple(
+        grad.to(link.record.user_dtype) if link and grad is not None else grad
+        for grad, link in zip(grads, links, strict=True)
+    )
+
+
+def _backward(tensors: Any, *, inputs: Iterable[Any], **kwargs: Any) -> None:
+    links = [link for each in inputs if (link := link_of(each))]
+    edges = [torch.autograd.graph.get_gradient_edge(k.sink()) for k in links]
+    with ExitStack() as stack:
+        for owner in {link.owner for link in links}:
+            stack.enter_context(owner.bundles.only(k.record for k in links if k.owner is owner))
+        others = [each for each in inputs if not link_of(each)]
+        torch.autograd.backward(tensors, inputs=[*edges, *others], **kwargs)
+
+
+class OffloadedParameter(LikePlainTensor, nn.Parameter):
+    """Its own memory is the 16-bit weight. Every operation gets a view of its values instead."""
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]  # For type(p)(...).
 
-    def _unguarded(self) -> Tensor:
-        plain = nn.Parameter(super()._unguarded(), self.requires_grad)
-        vars(plain).update(item for item in vars(self).items() if item[0] != LINK)
-        return plain
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        is_computing = scope.computing()
+        if name in _METADATA or name in (_PRECISION if is_computing else _PLACE):
+            with DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name in _PRECISION:
+            record = _link(args[0]).record
+            return func(torch.empty(record.shape, dtype=record.user_dtype, device="meta"))
+        if CompileContext.try_get():
+            raise UnsupportedError(COMPILE_REFUSAL)
+        if name in _RESHAPING and (link := link_of(args[0])):
+            raise UnsupportedError(
+                f"{name}() would part {link.record.name} from its memory. Use copy_(), or call "
+                "fastoffload.release(model) first."
+            )
+        if func is torch.autograd.grad:
+            return _grad(*args, **kwargs)
+        if func is torch.autograd.backward and any(map(link_of, kwargs.get("inputs") or ())):
+            return _backward(*args, **kwargs)
+        if name in _PLACE:
+            return _call(func, (args, kwargs), Link.sink)
+        # A reference from before the forward pass gets what the module itself would hand out.
+        if is_computing and not _edits_a_parameter(name, args, kwargs):
+            args, kwargs = tree_map_only(cls, _on_device, (args, kwargs))
+            return func(*args, **kwargs)
+        return _call(func, (args, kwargs), lambda link: link.owner.tracked_view(link.record))
+
+    def as_view(self) -> View:
+        owner, record = _link(self)
+        return owner.view(record)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """torch does not dispatch this one by itself."""
         return self.__torch_function__(Tensor.set_, (), (self, *args), kwargs)
 
+    def data_ptr(self) -> int:
+        if scope.computing():
+            return super().data_ptr()
+        view = self.as_view()
+        return (view if view.source.is_stored_as_shown else view.exported(keep=True)).data_ptr()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = nn.Parameter(self.plain(), self.requires_grad)
+        vars(plain).update(item for item in vars(self).items() if item[0] != LINK)
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return nn.Parameter(self.as_view().clone(), self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.__deepcopy__({}))
+
     @property
     def data(self) -> Tensor:
-        return alias(*vars(self)[LINK])
+        owner, record = _link(self)
+        return owner.view(record)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        engine, record, _ = link = vars(self)[LINK]
-        if _describe(value) != _describe(self):
-            if engine.is_training:
-                raise UnsupportedError(
-                    f"{record.name} is being trained as {_describe(self)} and cannot become "
-                    f"{_describe(value)}. Make the change before training, or after it call "
-                    "fastoffload.release(model) first."
-                )
-            engine.release()
-            self.data = value
-            return
-        with DisableTorchFunctionSubclass():
-            if (value.data_ptr(), value.stride()) == (self.data_ptr(), self.stride()):
-                return  # The last part of `p.data += x`.
-        orphan_aliases(link)
-        # `model.cpu()` comes here with the same values, and one rank may call it alone.
-        if engine.ranks.size == 1 or not _same_bits(engine.read(record, Array.WEIGHT), value):
-            self.data.copy_(value.detach())
+        owner, record = _link(self)
+        owner.assign(record, value)
 
     @property
     def grad(self) -> Tensor | None:
-        engine, record, _ = vars(self)[LINK]
-        if engine.early:
-            engine.early.check_gradient_unapplied(record)
-        if not engine.gradients.exists(record):
-            if not scope.in_backward():  # Module.zero_grad() will not come to the setter.
-                engine.sinks.drop_stray(record)
-            return None
-        sharded = engine.ranks.size > 1
-        return ShardedGradient.of(engine, record) if sharded else alias(engine, record, Array.GRAD)
+        owner, record = _link(self)
+        return owner.gradient(record)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        engine, record, _ = vars(self)[LINK]
-        if engine.early:
-            engine.early.check_gradient_unapplied(record)
-        link = Link(engine, record, Array.GRAD)
-        if value is not None:
-            if _describe(value) != _describe(self):
-                raise RuntimeError(
-                    f"{record.name} is {_describe(self)}; its grad cannot be {_describe(value)}."
-                )
-            is_own = isinstance(value, ShardedGradient) and value.record is record
-            if is_own or (link_of(value) == link and value.is_contiguous()):
-                return  # The last part of `p.grad *= x`.
-            value = value.clone()
-        orphan_aliases(link)
-        engine.gradients.clear(record)
-        engine.sinks.drop_stray(record)
-        if value is not None:
-            engine.take_gradient(record, value, assigned=True)
+        owner, record = _link(self)
+        owner.set_gradient(record, value)
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
-
-
-def _unguard(param: nn.Parameter) -> None:
-    del vars(param)[LINK]
-    param.__class__ = nn.Parameter
-
-
-def guard_parameters(engine: Engine) -> Iterator[Callable[[], object]]:
-    """Yields what undoes it."""
-    for record in engine.records:
-        param = record.param
-        param.grad = None
-        if param.requires_grad:
-            yield engine.sinks.catch_bypass(record)
-        vars(param)[LINK] = Link(engine, record, Array.WEIGHT)
-        param.__class__ = OffloadedParameter
-        yield partial(_unguard, param)

@@ -1,4 +1,4 @@
-"""A number made from a home in RAM, such as a gradient's norm. It goes with either device."""
+"""A number made from an array in RAM, such as a gradient's norm. It goes with either device."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

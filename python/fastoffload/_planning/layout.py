@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 
-ALIGNMENT = 4096  # Of every home. Direct I/O needs it, and one rule keeps the accounts exact.
-CHUNK_COUNT = 1 << 19  # As the C header's FO_CHUNK_COUNT.
-SCALE_COUNT = 64  # The elements of 8-bit moments that share a scale.
+from fastoffload._planning.arrays import COMMON_ARRAYS, Array, ArraySpec, state_arrays
+
+ALIGNMENT = 4096  # Of every array. Direct I/O needs it, and one rule keeps the accounts exact.
 BUFFER_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
 
 
@@ -18,25 +19,8 @@ class Tier(IntEnum):
     SWAP = 3
 
 
-class Array(IntEnum):
-    WEIGHT = 0
-    LOW = 1
-    EXP_AVG = 2
-    EXP_AVG_SQ = 3
-    GRAD = 4
-    SCALES = 5
-
-
-MOMENTS = (Array.EXP_AVG, Array.EXP_AVG_SQ, Array.SCALES)
-STATE = (Array.LOW, *MOMENTS)
-
-
 def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
-
-
-def scale_count(count: int) -> int:
-    return -(-count // SCALE_COUNT)
 
 
 def checksums_nbytes(swap_nbytes: int) -> int:
@@ -48,33 +32,44 @@ def padded_nbytes(count: int, itemsize: int) -> int:
     return round_up(max(count, 1) * itemsize, ALIGNMENT)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TensorSpec:
-    """A parameter. Those of one `block` cross the link together; blocks count in forward order."""
+    """A parameter. Those of one `block` cross PCIe together, and blocks count in forward order."""
 
     count: int
     itemsize: int
     block: int
-    has_grad: bool  # That needs a home.
-    has_state: bool
-    wants_8bit: bool = False
+    has_grad: bool = False  # That must be stored.
+    rule: str | None = None  # The C core's name for its update. None: it is not trained.
+    keeps_master: bool = False  # It was loaded in fp32, so its low half is part of its value.
+    has_carry: bool = False
     owner: int = 0  # The rank that holds its gradient and state.
 
+    @cached_property
+    def arrays(self) -> Mapping[Array, ArraySpec]:
+        needs = {
+            Array.WEIGHT: True,
+            Array.LOW: self.itemsize == 2 and (self.keeps_master or self.rule is not None),
+            Array.GRAD: self.has_grad,
+            Array.CARRY: self.has_grad and self.has_carry,
+        }
+        common = {array: spec for array, spec in COMMON_ARRAYS.items() if needs[array]}
+        return {**common, **state_arrays(self.rule)}
+
     @property
-    def is_8bit(self) -> bool:
-        """Small tensors keep fp32 moments: there is next to nothing to save."""
-        return self.wants_8bit and self.has_state and self.count > ALIGNMENT
+    def value_arrays(self) -> tuple[Array, ...]:
+        """Those that make up the parameter. Any rank may read them, so a machine shares them."""
+        return (Array.WEIGHT, Array.LOW) if self.keeps_master else (Array.WEIGHT,)
+
+    def is_cold(self, array: Array) -> bool:
+        """No training step touches it."""
+        return array is Array.LOW and self.rule is None
 
     def nbytes(self, array: Array) -> int:
-        """The size of its home, padding included. 0 if it has no such array."""
-        if array is Array.SCALES:
-            return padded_nbytes(scale_count(self.count), 4 * self.is_8bit)
-        itemsize = {
-            Array.WEIGHT: self.itemsize,
-            Array.GRAD: self.itemsize * self.has_grad,
-            Array.LOW: 2 * (self.has_state and self.itemsize == 2),
-        }.get(array, 1 if self.is_8bit else 4 * self.has_state)
-        return padded_nbytes(self.count, itemsize)
+        """With its padding. 0 if the parameter has no such array."""
+        if (spec := self.arrays.get(array)) is None:
+            return 0
+        return padded_nbytes(spec.item_count(self.count), spec.itemsize(self.itemsize))
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,13 +95,13 @@ class Plan:
 
     tensors: tuple[TensorSpec, ...]
     tiers: tuple[Mapping[Array, Tier], ...]
-    prefetch_nbytes: int  # On the device, for weights whose home is elsewhere.
+    prefetch_nbytes: int  # On the device, for weights that are stored elsewhere.
     grad_queue_nbytes: int  # On the device, for gradients on their way out.
-    staging_nbytes: int  # In RAM, for chunks whose home is elsewhere.
+    staging_nbytes: int  # In RAM, for chunks that are stored elsewhere.
     seat: Seat = Seat()
     exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
     commons_nbytes: int = 0  # In RAM and shared: versions, and a cache of swapped weights.
-    kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay in their slots.
+    kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay on the device.
 
     @property
     def uses_swap(self) -> bool:
@@ -122,7 +117,8 @@ class Plan:
             tensor.nbytes(array)
             for tensor, tiers in zip(self.tensors, self.tiers, strict=True)
             for array in arrays or Array
-            if tiers.get(array) is tier and (array is not Array.WEIGHT or not self.seat.local_rank)
+            if tiers.get(array) is tier
+            and not (self.seat.local_rank and array in tensor.value_arrays)
         )
 
     def peak_swap_to(self, final: "Plan") -> int:

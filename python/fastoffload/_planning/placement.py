@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from fastoffload._planning.layout import Array, TensorSpec, Tier
+from fastoffload._planning.arrays import Array
+from fastoffload._planning.layout import TensorSpec, Tier
 
 Item = tuple[int, Array]  # A tensor's index, and one of its arrays.
 
@@ -18,10 +19,9 @@ class Placement:
         self.tensors = tensors
         self.tiers: list[dict[Array, Tier]] = [{} for _ in tensors]
         self._sizes = {
-            (index, array): nbytes
+            (index, array): tensor.nbytes(array)
             for index, tensor in enumerate(tensors)
-            for array in (Array if tensor.owner == rank else [Array.WEIGHT])
-            if (nbytes := tensor.nbytes(array))
+            for array in (tensor.arrays if tensor.owner == rank else tensor.value_arrays)
         }
 
     def unplaced(self, *arrays: Array) -> list[Item]:
@@ -31,6 +31,11 @@ class Placement:
             for index, array in self._sizes
             if array in arrays and array not in self.tiers[index]
         ]
+
+    def by_use(self, items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+        """Those that every step touches, and the cold ones."""
+        cold = {item: None for item in items if self.tensors[item[0]].is_cold(item[1])}
+        return [item for item in items if item not in cold], list(cold)
 
     def nbytes(self, items: Iterable[Item]) -> int:
         return sum(self._sizes[item] for item in items)

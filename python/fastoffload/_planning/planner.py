@@ -1,4 +1,4 @@
-"""Give every array one home.
+"""Give every array one tier.
 
 Training scans the model cyclically, so a cache would miss every time and placement is static. A
 weight crosses to the device twice per micro-batch, a gradient once, and state is touched once per
@@ -6,25 +6,24 @@ step. So each tier takes weights, then gradients, then state, and swap gets stat
 one micro-batch a step, a gradient costs the disk no more than state, and is written while the disk
 would idle: then swap gets gradients first.
 
-With several ranks a weight's home is shared, in RAM or swap. A copy on every device would save the
-link at the price of memory several times over, so it comes after whatever spares the disk.
+With several ranks a weight is shared, in RAM or swap. A copy on every device would spare PCIe
+at the price of memory several times over, so it comes after whatever spares the disk.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import (
     ALIGNMENT,
-    STATE,
-    Array,
     Plan,
     Seat,
     TensorSpec,
     Tier,
     checksums_nbytes,
 )
-from fastoffload._planning.placement import Placement, by_tensor, singly, spread
+from fastoffload._planning.placement import Item, Placement, by_tensor, singly, spread
 
 PREFETCH_BLOCKS = 3  # One in use and two on their way.
 EXCHANGE_BLOCKS = 3  # One being collected, one going out and one coming in.
@@ -44,6 +43,7 @@ class Budget:
     least_commons_nbytes: int = 0
     staging_nbytes: int | None = None  # Once it has been allocated.
     micro_batches: int | None = None  # In a step, if that is known.
+    earlier: Plan | None = None  # What ranks share stays where that plan has it.
 
 
 class DoesNotFit(Exception):
@@ -87,12 +87,15 @@ class _Planner:
         self.budget = budget
         self.seat = seat
         self.weights = block_sizes(placement.tensors, Array.WEIGHT)
-        learning = [tensor for tensor in placement.tensors if tensor.has_grad or tensor.has_state]
-        self.outbox = max(block_sizes(learning, Array.WEIGHT).values(), default=0)
-        self.exchange = EXCHANGE_BLOCKS * self.outbox * seat.shares_weights
-        self.slots = min(PREFETCH_BLOCKS * max(self.weights.values()), sum(self.weights.values()))
+        learning = [tensor for tensor in placement.tensors if tensor.has_grad or tensor.rule]
+        self.grad_queue = max(block_sizes(learning, Array.WEIGHT).values(), default=0)
+        self.exchange = EXCHANGE_BLOCKS * self.grad_queue * seat.shares_weights
+        self.prefetch = min(
+            PREFETCH_BLOCKS * max(self.weights.values()), sum(self.weights.values())
+        )
         self.kept: list[int] = []
-        self.commons = self.shared = 0
+        self.commons = budget.least_commons_nbytes * seat.shares_weights
+        self.shared = 0
 
         # A worker has a chunk loading, one computing and one storing; the rest keep the disk busy.
         buffer = budget.staging_buffer_nbytes
@@ -118,28 +121,44 @@ class _Planner:
         items = sorted(
             self.placement.unplaced(Array.WEIGHT),
             key=lambda item: (
-                not tensors[item[0]].has_state,
+                not tensors[item[0]].rule,
                 self.placement.nbytes([item]) > small,
                 rank[tensors[item[0]].block],
             ),
         )
         return self.placement.fill(Tier.HOST, singly(items), room)
 
-    def share_weights(self) -> None:
+    def share_values(self) -> None:
         """From the machine's RAM alone, so that every rank on it decides the same."""
-        budget = self.budget
-        self.commons = budget.least_commons_nbytes
-        everything = sum(self.weights.values())
+        placement, tensors = self.placement, self.placement.tensors
+        values = [(i, array) for i, tensor in enumerate(tensors) for array in tensor.value_arrays]
+        if earlier := self.budget.earlier:
+            self.commons = earlier.commons_nbytes
+            for index, array in values:
+                placement.put(earlier.tiers[index][array], [(index, array)])
+        elif self.budget.can_swap:
+            self._values_to_ram([item for item in values if item[1] is Array.LOW])
+        else:
+            placement.put(Tier.HOST, values)
+        placement.put(Tier.SWAP, [(i, a) for i, a in values if a not in placement.tiers[i]])
+        in_ram = ((i, array) for i, array in values if placement.tiers[i][array] is Tier.HOST)
+        self.shared = self.commons + placement.nbytes(in_ram)
+
+    def _values_to_ram(self, lows: Sequence[Item]) -> None:
+        budget, placement = self.budget, self.placement
         room = budget.host - self.commons - self.seat.local_size * self.full_staging
-        if everything <= room or not budget.can_swap:
-            room = everything
-        elif self.seat.local_size > 1:
+        if sum(self.weights.values()) > room and self.seat.local_size > 1:
             # As much as a rank fetches ahead, where RAM allows.
-            cache = min(self.slots, budget.host // _CACHE_SHARE, max(room, 0))
+            cache = min(self.prefetch, budget.host // _CACHE_SHARE, max(room, 0))
             self.commons += cache // ALIGNMENT * ALIGNMENT
             room -= cache
-        self.shared = self.commons + self.weights_to_ram(room)
-        self.placement.put(Tier.SWAP, self.placement.unplaced(Array.WEIGHT))
+        room -= self.weights_to_ram(room)
+        hot, cold = placement.by_use(lows)
+        room -= placement.fill(Tier.HOST, singly(hot), room)
+        owned = (
+            t.nbytes(a) for t in placement.tensors for a in t.arrays if a not in t.value_arrays
+        )
+        placement.fill(Tier.HOST, singly(cold), room - sum(owned))
 
     def state_to_device(self, room: int, *, only_shortage: bool) -> int:
         """Returns the room that is left.
@@ -148,28 +167,30 @@ class _Planner:
         which the next forward pass runs while the CPU and the disk still work on the others.
         """
         placement = self.placement
-        groups = by_tensor(placement.unplaced(Array.GRAD, *STATE))
+        groups = by_tensor(placement.by_use(placement.unplaced(*GRADIENT, *STATE))[0])
         room -= placement.fill(Tier.DEVICE, groups, room, self.shortage if only_shortage else None)
-        # A lone array crosses the link to be updated, which beats only the disk.
-        lone = placement.unplaced(Array.GRAD) + placement.unplaced(*STATE)
+        # A lone array crosses PCIe to be updated, which beats only the disk.
+        lone = placement.unplaced(*GRADIENT) + placement.unplaced(*STATE)
         return room - placement.fill(Tier.DEVICE, singly(lone), room, self.shortage)
 
     def fill_device(self, budget: int) -> None:
-        room = budget - self.outbox - self.exchange
+        room = budget - self.grad_queue - self.exchange
         if room < max(self.weights.values()):
             raise DoesNotFit(Tier.DEVICE, budget - room + max(self.weights.values()))
-        self.slots = min(self.slots, room)
-        if self.shortage > room:  # Every byte of a slot would be a byte more on the disk.
-            self.slots = min(self.slots, _SCARCE_PREFETCH_BLOCKS * max(self.weights.values()))
-        room -= self.slots
+        self.prefetch = min(self.prefetch, room)
+        if (
+            self.shortage > room
+        ):  # Every byte of a prefetch buffer would be a byte more on the disk.
+            self.prefetch = min(self.prefetch, _SCARCE_PREFETCH_BLOCKS * max(self.weights.values()))
+        room -= self.prefetch
         if self.seat.shares_weights:
             room = self.state_to_device(room, only_shortage=True)
-        if sum(self.weights.values()) <= room + self.slots:
-            room, self.slots = room + self.slots, 0
+        if sum(self.weights.values()) <= room + self.prefetch:
+            room, self.prefetch = room + self.prefetch, 0
         blocks = blocks_that_fit(self.weights, room)
         nbytes = sum(self.weights[block] for block in blocks)
         if self.seat.shares_weights:
-            self.kept, self.slots = blocks, self.slots + nbytes
+            self.kept, self.prefetch = blocks, self.prefetch + nbytes
         else:
             items = self.placement.by_block(self.placement.unplaced(Array.WEIGHT))
             self.placement.put(Tier.DEVICE, (item for block in blocks for item in items[block]))
@@ -186,16 +207,16 @@ class _Planner:
         self.staging = min(self.staging, self.least_staging + spare)
         room = self.host - self.staging
         room -= self.weights_to_ram(room)
-        # Moments fill RAM from the front: the next forward pass can then start while the disk
+        # State fills RAM from the front: the next forward pass can then start while the disk
         # still works on the last blocks. Scales would make many small requests of it.
-        gradients = placement.unplaced(Array.GRAD)
-        state = [
-            *placement.unplaced(Array.SCALES),
-            *placement.unplaced(Array.LOW),
-            *placement.unplaced(Array.EXP_AVG, Array.EXP_AVG_SQ),
-        ]
+        state, cold = placement.by_use(placement.unplaced(*STATE))
+        tensors = placement.tensors
+        state.sort(
+            key=lambda it: (-tensors[it[0]].arrays[it[1]].elements_per_item, it[1] > Array.LOW)
+        )
+        gradients = placement.unplaced(*GRADIENT)
         wanted = state + gradients if self.budget.micro_batches == 1 else gradients + state
-        placement.fill(Tier.HOST, singly(wanted), room)
+        placement.fill(Tier.HOST, singly(wanted + cold), room)
         placement.put(Tier.SWAP, placement.unplaced(*Array))
 
 
@@ -216,15 +237,15 @@ def make_plan(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat = _ALONE
 def _place(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat) -> Plan:
     planner = _Planner(Placement(tensors, seat.rank), budget, seat)
     if seat.shares_weights:
-        planner.share_weights()
+        planner.share_values()
     if budget.device is not None:
         planner.fill_device(budget.device)
     planner.fill_ram()
     return Plan(
         tuple(tensors),
         tuple(planner.placement.tiers),
-        planner.slots,
-        planner.outbox,
+        planner.prefetch,
+        planner.grad_queue,
         planner.staging,
         seat,
         planner.exchange,

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fastoffload._planning import hardware
-from fastoffload._planning.layout import STATE, Array, Plan, Tier
+from fastoffload._planning.arrays import STATE, Array
+from fastoffload._planning.layout import Plan, Tier
 from fastoffload._planning.scenario import Forecast, Scenario, Work
 
 _GIGA = 1e9
@@ -67,7 +68,7 @@ def _weight_traffic(plans: Sequence[Plan], *, kept_too: bool) -> Traffic:
     traffic = Traffic()
     for index, tensor in enumerate(plans[0].tensors):
         tier = plans[0].tiers[index][Array.WEIGHT]
-        changed = kept_too and tensor.has_state
+        changed = kept_too and tensor.rule is not None
         fetchers = sum(changed or tensor.block not in plan.kept for plan in plans)
         if tier is not Tier.DEVICE and fetchers:
             traffic.to_gpu += fetchers * tensor.nbytes(Array.WEIGHT)
@@ -116,9 +117,9 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
     traffic, counts = Traffic(), Counter[str]()
     here = [plan.seat.rank for plan in forecast.plans]
     for plan in forecast.plans:
-        for tensor, tiers in zip(plan.tensors, plan.tiers, strict=True):
-            weight, swapped = tensor.nbytes(Array.WEIGHT), tiers[Array.WEIGHT] is Tier.SWAP
-            if not tensor.has_state:
+        for tensor, stored in zip(plan.tensors, plan.tiers, strict=True):
+            weight, swapped = tensor.nbytes(Array.WEIGHT), stored[Array.WEIGHT] is Tier.SWAP
+            if not tensor.rule:
                 continue
             if tensor.owner not in here and not plan.seat.local_rank:  # From another machine.
                 traffic += Traffic(from_gpu=weight, written=weight * swapped)
@@ -126,6 +127,7 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
                 continue
             if copies := forecast.scenario.machines - 1:
                 traffic += Traffic(to_gpu=weight, read=weight * swapped, sent=copies * weight)
+            tiers = {array: tier for array, tier in stored.items() if array is not Array.CARRY}
             on_gpu = forecast.scenario.on_gpu and all(
                 tier is Tier.DEVICE for array, tier in tiers.items() if array is not Array.WEIGHT
             )

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from fastoffload._planning.layout import STATE, Array, Plan, Tier
+from fastoffload._planning.arrays import GRADIENT, STATE, Array
+from fastoffload._planning.layout import Plan, Tier
 from fastoffload._sizes import format_size
 
 TYPICAL_ENDURANCE_TB = 1200  # A 2 TB consumer NVMe drive's rating.
@@ -18,8 +19,8 @@ def swap_written_per_step(plan: Plan) -> int:
         for tensor, tiers in zip(plan.tensors, plan.tiers, strict=True)
         for array, tier in tiers.items()
         if tier is Tier.SWAP
-        and (tensor.has_state or array is Array.GRAD)
-        and (array is not Array.WEIGHT or not plan.seat.local_rank)
+        and (tensor.rule or array is Array.GRAD)
+        and not (plan.seat.local_rank and array in tensor.value_arrays)
     )
 
 
@@ -27,12 +28,12 @@ def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[
     """A table for the ranks of one machine together, with a row for each tier in `labels`."""
     tensors, seat = plans[0].tensors, plans[0].seat
     total = sum(tensor.count for tensor in tensors)
-    trained = sum(tensor.count for tensor in tensors if tensor.has_state)
+    trained = sum(tensor.count for tensor in tensors if tensor.rule)
     rows = [["", "weights", "gradients", "optimizer", "buffers", "total", ""]]
     for tier, label in labels.items():
         sizes = [
             sum(plan.stored_nbytes(tier, *arrays) for plan in plans)
-            for arrays in ([Array.WEIGHT], [Array.GRAD], STATE)
+            for arrays in ([Array.WEIGHT], GRADIENT, STATE)
         ]
         everything = sum(plan.total_nbytes(tier) for plan in plans)
         sizes += [everything - sum(sizes), everything]

@@ -215,7 +215,17 @@ class Connection:
                     work = _listen(self.group, rank, _UNANSWERED_TAG + interface)
                     work.wait(timedelta(milliseconds=1))
 
-    def finish_collective(self, work: Any) -> None:
+    def check_running(self) -> None:
+        if cause := self._ended():
+            raise ConnectionError(cause)
+
+    def finish_collective(self, work: Any, check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called every second, and may raise."""
+
+        def loss() -> str | None:
+            check()
+            return self._ended()
+
         def is_done() -> bool:
             try:
                 work.wait(_SLICE)
@@ -225,7 +235,7 @@ class Connection:
                 work.wait()
             return True
 
-        _keep_waiting(is_done, self._ended)
+        _keep_waiting(is_done, loss)
 
     def finish_messages(self, works: Sequence[Any]) -> None:
         """These cannot be polled, and a wait that timed out would hang up: so a thread waits."""

@@ -30,7 +30,7 @@ class Transport:
         self.sent_nbytes = 0
         self.started_count = 0  # Of transfers. The same on all ranks, whenever they meet.
         self.has_reduce_scatter = device.type == "cuda"  # gloo makes it of an all-reduce.
-        self._device = device
+        self.device = device
         self._connection = Ranks.current().connection
         self._purpose = f"exchanging tensors of {self.model}"
         self._group = self._connection.group
@@ -40,7 +40,7 @@ class Transport:
             self._group = self._connection.gpu_group
 
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(count, dtype=dtype, device=self._device)
+        return torch.empty(count, dtype=dtype, device=self.device)
 
     def start(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> Transfer:
         """After all that is now queued on the current stream."""

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import pickle
+import sys
+import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fastoffload._planning.layout import Seat
+from fastoffload._ranks import requests
 from fastoffload._ranks.connection import Connection
 from fastoffload.errors import EngineError, FastOffloadError, UnsupportedError
 
 _T = TypeVar("_T")
 _VALUE_COUNT = 5
 _PIECE_NBYTES = 64 << 20
+_POLL_SECONDS = 0.5e-3
+_SUSPICIONS = 3  # About a second apart.
+_STAY_SECONDS = 10.0
+_SAME_CALLS = "Every rank must make the same steps, saves and edits, in the same order."
 
 
 def _machine_key() -> tuple[object, ...]:
@@ -33,12 +41,17 @@ def _machine_key() -> tuple[object, ...]:
     return os.environ.get("GROUP_RANK"), boot, spaces
 
 
+def _collective_count() -> int:
+    group: Any = dist.group.WORLD
+    return 0 if group is None else int(group._get_sequence_number_for_group())
+
+
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.view(-1).view(torch.uint8).split(_PIECE_NBYTES) if tensor.numel() else ()
 
 
 class Ranks:
-    """Every method but `send` and `receive` must be called by all ranks, in the same order.
+    """Every method but `ask`, `send` and `receive` must be called by all ranks, in the same order.
 
     Messages go through a gloo group of their own, so they neither wait for the GPU nor mix with
     the application's collectives.
@@ -50,8 +63,13 @@ class Ranks:
         self.rank = rank
         self.size = size
         self.serials = itertools.count(1)  # For what all ranks make together.
+        self._meeting_count = 0
+        self._is_ending = False
+        self._changing_since: int | None = None
         if size > 1:
             self.connection = Connection()
+            self._addresses: list[requests.Address] = []
+            self._collectives_at_meeting = _collective_count()
         about = _machine_key(), os.sched_getaffinity(0), os.getpid()
         keys, cpus, pids = zip(*self.gather(about), strict=True)
         self.machines = [
@@ -66,6 +84,12 @@ class Ranks:
             self.connection.watch(
                 {other: pids[other] for other in self.neighbours if other != rank}
             )
+            self.requests = requests.Requests(
+                self._catch_up, across_machines=self.machine_count > 1
+            )
+            self.requests.serve(requests.PROGRESS, self._progress)
+            self._addresses = self.gather(self.requests.address)
+            atexit.register(self._stay, os.getpid())
 
     @classmethod
     def current(cls) -> Ranks:
@@ -93,7 +117,10 @@ class Ranks:
         """As `meet`. The block has the messages that the others then count on."""
         row = [zlib.crc32(purpose.encode()), *values, *[0] * (_VALUE_COUNT - len(values))]
         with self.connection.talking(purpose):
-            rows = [each.tolist() for each in self._all_gather(torch.tensor(row, device="cpu"))]
+            gathered = self._all_gather(torch.tensor(row, device="cpu"), self._watch_for(purpose))
+            rows = [each.tolist() for each in gathered]
+            self._meeting_count += 1
+            self._collectives_at_meeting = _collective_count()
             if all(each[0] == row[0] for each in rows):
                 yield [each[1 : 1 + len(values)] for each in rows]
                 return
@@ -101,9 +128,73 @@ class Ranks:
         other = next(rank for rank, each in enumerate(purposes) if each != purposes[0])
         raise UnsupportedError(
             f"The ranks have parted ways: rank 0 is {purposes[0]} while rank {other} is "
-            f"{purposes[other]}. Every rank must make the same steps, saves and edits of "
-            "weights, in the same order."
+            f"{purposes[other]}. {_SAME_CALLS}"
         )
+
+    def _progress(self, *_: int) -> torch.Tensor:
+        """Meetings, collectives in the default group since the last one, and whether it ends."""
+        since = _collective_count() - self._collectives_at_meeting
+        return torch.tensor([self._meeting_count, since, self._is_ending], device="cpu")
+
+    def _progress_of(self, rank: int) -> list[int]:
+        theirs = torch.tensor([0, 0, True], device="cpu")
+        with suppress(EngineError):  # It has ended, which the connection reports.
+            self.ask(rank, "its progress", theirs, requests.PROGRESS, 0, 0, 0, 0)
+        return theirs.tolist()
+
+    def _stay(self, pid: int) -> None:
+        """A script may end with rank 0 alone saving the optimizer, part of which is held here."""
+        self._is_ending, since = True, time.monotonic()
+        if pid != os.getpid() or hasattr(sys, "last_value"):  # Forked, or it has failed.
+            return
+        for rank in range(self.size):
+            while not self._progress_of(rank)[2]:
+                if time.monotonic() > max(since, self.requests.last_busy) + _STAY_SECONDS:
+                    return
+                time.sleep(20 * _POLL_SECONDS)
+
+    def _watch_for(self, purpose: str) -> Callable[[], None]:
+        """For a rank that went past this meeting into a collective, where it waits for this one."""
+        suspects: list[int] = []
+
+        def is_ahead(rank: int) -> bool:
+            theirs, mine = self._progress_of(rank), self._progress().tolist()
+            return bool(theirs[0] == mine[0] and theirs[1] > mine[1])
+
+        def check() -> None:
+            suspects.extend(filter(is_ahead, set(range(len(self._addresses))) - {self.rank}))
+            if suspects and suspects.count(suspects[-1]) >= _SUSPICIONS:
+                raise UnsupportedError(
+                    f"The ranks have parted ways: rank {self.rank} is {purpose} while rank "
+                    f"{suspects[-1]} waits in a collective of torch.distributed. {_SAME_CALLS}"
+                )
+
+        return check
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around a meeting and what this rank changes after it, which requests must wait for."""
+        outer = self._changing_since
+        try:
+            self._changing_since = self._meeting_count if outer is None else outer
+            yield
+        finally:
+            self._changing_since = outer
+
+    def _catch_up(self, meeting_count: int) -> None:
+        while (since := self._changing_since) is not None and since < meeting_count:
+            time.sleep(_POLL_SECONDS)
+
+    def ask(self, rank: int, what: str, out: torch.Tensor, *question: int) -> None:
+        """Fill `out` from what `rank` serves under a topic. This rank may call it alone."""
+        try:
+            address, check = self._addresses[rank], self.connection.check_running
+            requests.ask(address, out, check, self._meeting_count, *question)
+        except OSError as error:
+            raise EngineError(
+                f"Rank {self.rank} cannot read {what} from rank {rank}, which holds it ({error}). "
+                "Keep every rank running until then, as with torch.distributed.barrier()."
+            ) from error
 
     def barrier(self) -> None:
         self.meet("waiting for the others")
@@ -160,10 +251,12 @@ class Ranks:
                 self.connection.finish_messages([dist.irecv(on_cpu, source, self.connection.group)])
                 piece.copy_(on_cpu)
 
-    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+    def _all_gather(
+        self, tensor: torch.Tensor, check: Callable[[], None] = lambda: None
+    ) -> list[torch.Tensor]:
         # gloo's own thread writes the result, and would not share this one's inference mode.
         with torch.inference_mode(False):
             gathered = [torch.empty_like(tensor) for _ in range(self.size)]
             work = dist.all_gather(gathered, tensor.clone(), self.connection.group, async_op=True)
-            self.connection.finish_collective(work)
+            self.connection.finish_collective(work, check)
         return gathered

@@ -12,20 +12,16 @@ from typing import IO, NamedTuple
 import torch
 
 from fastoffload import _native
-from fastoffload._planning.layout import (
-    MOMENTS,
-    STATE,
-    Array,
-    Plan,
-    Tier,
-    checksums_nbytes,
-    scale_count,
-)
-from fastoffload._sizes import GIB, MIB, parse_size
+from fastoffload._planning.arrays import STATE, Array
+from fastoffload._planning.layout import Plan, Tier, checksums_nbytes
+from fastoffload._sizes import GIB, MIB, format_size, parse_size
 from fastoffload._store.record import Place, Record
+from fastoffload._system.limits import spared_nbytes
 from fastoffload._system.numa import Nodes
+from fastoffload._system.pages import file_memory
 from fastoffload._system.pinning import Pinner
 from fastoffload.config import _IO_BACKENDS, Config, _swap_dirs
+from fastoffload.errors import BudgetError
 
 ANY_NODE = -1
 _HOST_DEVICE = -1
@@ -63,16 +59,14 @@ class Extent(NamedTuple):
             yield self._replace(storage=storage, address=self.address + start)
             start += nbytes
 
+    def as_tensor(self, dtype: torch.dtype, count: int) -> torch.Tensor:
+        exact = self.storage[: count * dtype.itemsize]  # Savers take padding for a shared buffer.
+        return torch.empty(0, dtype=dtype, device=exact.device).set_(exact)
+
     def as_place(self, record: Record, array: Array, plan: Plan) -> Place:
-        dtype, shape = torch.int16 if array is Array.LOW else record.dtype, record.shape
-        if array is Array.SCALES:
-            dtype, shape = torch.int32, torch.Size([scale_count(shape.numel())])
-        elif array in MOMENTS:
-            dtype = torch.uint8 if plan.tensors[record.index].is_8bit else torch.float32
-        # Without the padding, which savers would take for a shared buffer.
-        exact = self.storage[: shape.numel() * dtype.itemsize]
-        tensor = torch.empty(0, dtype=dtype, device=exact.device).set_(exact)
-        return Place(tensor.view(shape).detach(), self.tier, self.node, self.address, self.swap)
+        dtype, shape = record.form(plan.tensors[record.index].arrays[array])
+        tensor = self.as_tensor(dtype, shape.numel()).view(shape).detach()
+        return Place(tensor, self.tier, self.node, self.address, self.swap)
 
 
 def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorage:
@@ -103,7 +97,7 @@ def sizes_in(tier: Tier, wanted: Sequence[Wanted], plan: Plan) -> list[int]:
 
 
 class Allocator:
-    """The core's resources, and homes made from them. Nothing here changes the model."""
+    """The core's resources, and the places made from them. Nothing here changes the model."""
 
     def __init__(
         self,
@@ -117,7 +111,7 @@ class Allocator:
         self.swap_dirs = _swap_dirs(config)
         self.swap_backend = ""
         self._config = config
-        self._torch_device = device
+        self.torch_device = device
         self.workers = _native.create_workers(topology, worker_count)
         self.device = _native.open_device(device.index if device.type == "cuda" else _HOST_DEVICE)
         self._nodes = Nodes(topology, self.workers, local_rank_count)
@@ -157,6 +151,20 @@ class Allocator:
         self.swap_backend = _native.swap_backend(swap)
         return Extent(_storage_at(_native.swap_view(swap), nbytes, swap), Tier.SWAP, 0, swap=swap)
 
+    def scratch(self, count: int, dtype: torch.dtype, purpose: str) -> torch.Tensor:
+        """For what user code makes necessary and no plan foresees. It goes to swap if it can."""
+        nbytes = count * dtype.itemsize
+        if nbytes >= MIB:
+            if self.swap_dirs:
+                return file_memory(self.swap_dirs[0], nbytes).view(dtype)
+            total, available, _ = _native.read_limits()
+            if nbytes > available - spared_nbytes(total, is_asked_for=True):
+                raise BudgetError(
+                    f"There is no room for {purpose}: it takes {format_size(nbytes)}, and "
+                    f"{format_size(available)} of RAM is free. Set swap_dir, or lower host_memory."
+                )
+        return torch.empty(count, dtype=dtype, device="cpu")
+
     def reserve_swap(self, wanted: Sequence[Wanted], plan: Plan) -> dict[Wanted, Extent]:
         """All at once, so that a disk that is too small is found before anything has moved."""
         swapped = [(e, array) for e, array in wanted if plan.tiers[e.index][array] is Tier.SWAP]
@@ -169,7 +177,7 @@ class Allocator:
     def supply(
         self, wanted: Sequence[Wanted], plan: Plan, reserved: dict[Wanted, Extent]
     ) -> Iterator[Place]:
-        """A home for each of `wanted`. A pool is made only when its first piece is asked for."""
+        """A place for each of `wanted`. A pool is made only when its first piece is asked for."""
         kinds = []
         sizes = defaultdict(list)
         for record, array in wanted:
@@ -177,7 +185,7 @@ class Allocator:
             enough = next((fill for below, fill in _SIZE_CLASSES.items() if nbytes < below), 0)
             kinds.append(_Kind(plan.tiers[record.index][array], array, enough))
             if array is Array.WEIGHT:  # These move a block at a time, and not in order.
-                kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=record.block)
+                kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=record.spec.block)
             elif array in STATE and kinds[-1].tier is Tier.HOST:
                 node = self._nodes.for_update(record.index, record.shape.numel())
                 kinds[-1] = kinds[-1]._replace(node=node)
@@ -194,7 +202,7 @@ class Allocator:
         tier = kind.tier
         for pool_sizes in pack(sizes, max(kind.pool_nbytes, sum(sizes) // _MOST_POOLS)):
             if tier is Tier.DEVICE:
-                memory = torch.zeros(sum(pool_sizes), dtype=torch.uint8, device=self._torch_device)
+                memory = torch.zeros(sum(pool_sizes), dtype=torch.uint8, device=self.torch_device)
                 extent = Extent(memory.untyped_storage(), tier, memory.data_ptr())
             else:
                 pool, extent = self.in_ram(sum(pool_sizes), near=kind.node)

@@ -1,8 +1,10 @@
-"""The split master weight, between torch tensors and the core's kernels."""
+"""The fp32 master weight, which is stored as a 16-bit weight and a 16-bit low half."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fastoffload import _native
 
@@ -13,17 +15,18 @@ BYTES_CODE = 3
 # The low half's name in optimizer state. It means nothing beside a weight of another dtype.
 LOW_KEYS = {torch.float16: "master_low_fp16", torch.bfloat16: "master_low_bf16"}
 
-_PIECE_COUNT = 1 << 21  # Bounds the temporaries, whatever the tensor's size and device.
+PIECE_COUNT = 1 << 21  # Bounds the temporaries, whatever the tensor's size and device.
+_LEAST_EXACT_FP16 = 2.0**-16
 
 
-def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching flat slices of tensors of one size. They are views of those that are contiguous."""
     flat = [tensor.reshape(-1) for tensor in tensors]
-    for start in range(0, flat[0].numel(), _PIECE_COUNT):
-        yield tuple(tensor[start : start + _PIECE_COUNT] for tensor in flat)
+    for start in range(0, flat[0].numel(), PIECE_COUNT):
+        yield tuple(tensor[start : start + PIECE_COUNT] for tensor in flat)
 
 
-def split(master: torch.Tensor, weight: torch.Tensor, low: torch.Tensor) -> None:
+def split(master: Tensor, weight: Tensor, low: Tensor) -> None:
     """Write `master`, of any floating-point dtype, into the contiguous `weight` and `low`."""
     for source, weight_piece, low_piece in pieces(master, weight, low):
         exact = source.to("cpu", torch.float32).contiguous()
@@ -36,12 +39,42 @@ def split(master: torch.Tensor, weight: torch.Tensor, low: torch.Tensor) -> None
         low_piece.copy_(rest)
 
 
-def join(weight: torch.Tensor, low: torch.Tensor | None) -> torch.Tensor:
-    """The master weight, as a new fp32 tensor on the CPU."""
+def join(weight: Tensor, low: Tensor | None, device: torch.device | str = "cpu") -> Tensor:
+    """The master weight, as a new fp32 tensor."""
     if low is None:
-        return weight.to("cpu", torch.float32, copy=True)
-    master = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
-    for exact, weight_piece, low_piece in pieces(master, weight, low):
+        return weight.to(device, torch.float32, copy=True)
+    master = torch.empty(weight.shape, dtype=torch.float32, device=device)
+    for target, weight_piece, low_piece in pieces(master, weight, low):
+        exact = target if target.is_cpu else torch.empty_like(target, device="cpu")
         high, rest = weight_piece.cpu().contiguous(), low_piece.cpu().contiguous()
         _native.join_master(DTYPE_CODES[weight.dtype], exact, high, rest)
+        target.copy_(exact)
     return master
+
+
+class TinyValues(NamedTuple):
+    """The few elements of a loaded weight that fp16's two halves round, by at most 2^-40.
+
+    With them a weight that is never trained reads back exactly as it was loaded.
+    """
+
+    positions: Tensor  # In order.
+    exact: Tensor
+    rounded: Tensor
+
+    @classmethod
+    def find(cls, first: int, master: Tensor, weight: Tensor, low: Tensor) -> "TinyValues":
+        """In a flat piece that starts at element `first`, and has just been split."""
+        master = master.to("cpu", torch.float32)
+        tiny = ((master.abs() < _LEAST_EXACT_FP16) & (master != 0)).nonzero().view(-1)
+        exact, rounded = master[tiny], join(weight[tiny], low[tiny])
+        differs = exact != rounded
+        return cls(tiny[differs] + first, exact[differs], rounded[differs])
+
+    def restore(self, first: int, master: Tensor) -> None:
+        """Into a flat piece that was just joined. An element that has changed is left."""
+        bounds = torch.tensor([first, first + len(master)], device="cpu")
+        start, stop = torch.searchsorted(self.positions, bounds).tolist()
+        positions, exact, rounded = (each[start:stop].to(master.device) for each in self)
+        found = master[positions - first]
+        master[positions - first] = torch.where(found == rounded, exact, found)

@@ -1,18 +1,21 @@
-"""Moving a model into the homes of its first plan. On several ranks, rank 0's model is the one."""
+"""Moving a model into the places of its first plan. On several ranks, rank 0's model is the one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastoffload import _native
-from fastoffload._planning.layout import MOMENTS, Array, Plan, Tier
+from fastoffload._planning.arrays import GRADIENT, RULE_STATE, Array
+from fastoffload._planning.layout import Plan
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import MIB
 from fastoffload._store import masters, swap_mapping
 from fastoffload._store.allocate import Allocator, Wanted
+from fastoffload._store.masters import TinyValues
 from fastoffload._store.record import Record
 from fastoffload._store.shared_memory import SharedMemory
 from fastoffload._system.pages import MappedFiles, Trimmer, drop_file_pages, return_freed_memory
@@ -20,18 +23,33 @@ from fastoffload._system.pages import MappedFiles, Trimmer, drop_file_pages, ret
 _WORTH_RETURNING_NBYTES = MIB // 4
 
 
-def _copy_in(source: Tensor, old_low: Tensor | None, weight: Tensor, low: Tensor | None) -> None:
+class Remainder(NamedTuple):
+    """What an earlier engine held of a parameter beside its 16-bit weight."""
+
+    low: Tensor
+    tiny_values: TinyValues | None
+
+
+def _copy_in(record: Record, remainder: Remainder | None, low: Tensor | None) -> None:
+    source, weight = record.param.data, record.weight
     # A weight that stays as it is must not be rounded again: ties could go the other way.
-    if old_low is not None and (low is not None or source.dtype != weight.dtype):
-        source = masters.join(source, old_low)
-    if low is not None and source.dtype != weight.dtype:
-        for piece, high, rest in masters.pieces(source, weight, low):
-            masters.split(piece, high, rest)
-            drop_file_pages(piece)
-    else:
+    if remainder and (low is not None or source.dtype != weight.dtype):
+        source = masters.join(source, remainder.low)
+        if remainder.tiny_values:
+            remainder.tiny_values.restore(0, source.view(-1))
+    if low is None or source.dtype == weight.dtype:
         for piece, high in masters.pieces(source, weight):
             high.copy_(piece)
             drop_file_pages(piece)
+        return
+    tiny = []
+    for index, (piece, high, rest) in enumerate(masters.pieces(source, weight, low)):
+        masters.split(piece, high, rest)
+        if record.spec.keeps_master and record.dtype == torch.float16:
+            tiny.append(TinyValues.find(index * masters.PIECE_COUNT, piece, high, rest))
+        drop_file_pages(piece)
+    if any(len(each.positions) for each in tiny):
+        record.tiny_values = TinyValues(*map(torch.cat, zip(*tiny, strict=True)))
 
 
 class MoveIn:
@@ -47,99 +65,97 @@ class MoveIn:
         # Each weight frees its source, those that hold memory before those that map a file, so the
         # model is never held twice.
         files = MappedFiles()
-        order = sorted(records, key=lambda record: (record.param.is_cpu, files.back(record.param)))
+        with torch._C.DisableTorchFunctionSubclass():  # An earlier engine may still have them.
+            order = sorted(records, key=lambda each: (each.param.is_cpu, files.back(each.param)))
         self._order = [records[i] for i in ranks.gather([record.index for record in order])[0]]
-        self._shared = SharedMemory(allocator, plan, self._order, ranks) if ranks.size > 1 else None
-        private = [array for array in Array if array is not Array.WEIGHT or not self._shared]
+        shared = [(r, array) for r in self._order for array in r.spec.value_arrays]
+        self._shared = SharedMemory(allocator, plan, shared, ranks) if ranks.size > 1 else None
         with ranks.together():
-            self._reserved = allocator.reserve_swap(self._wanted(records, *private), plan)
+            self._reserved = allocator.reserve_swap(self._private(records, *Array), plan)
 
     @property
     def commons(self) -> _native.Pool | None:
         return self._shared.commons if self._shared else None
 
-    def _wanted(self, records: Sequence[Record], *arrays: Array) -> list[Wanted]:
-        return [(e, a) for e in records for a in arrays if a in self._plan.tiers[e.index]]
+    def _is_shared(self, record: Record, array: Array) -> bool:
+        return self._shared is not None and array in record.spec.value_arrays
 
-    def run(self, old_lows: dict[nn.Parameter, Tensor]) -> None:
-        """`old_lows`, which is emptied, has this rank's low halves from an earlier engine."""
-        ranks, plan = self._ranks, self._plan
+    def _private(self, records: Sequence[Record], *arrays: Array) -> list[Wanted]:
+        planned = ((r, a) for r in records for a in arrays if a in self._plan.tiers[r.index])
+        return [each for each in planned if not self._is_shared(*each)]
+
+    def run(self, remainders: dict[nn.Parameter, Remainder]) -> None:
+        """`remainders`, which is emptied, has those that this rank holds."""
+        ranks, plan, records = self._ranks, self._plan, self._records
         if ranks.rank:
-            for record in self._records:
+            for record in records:
                 record.param.data = torch.zeros((), dtype=record.dtype).expand(record.shape)
             return_freed_memory()
-        self._fill_weights(old_lows)
-        old_lows.clear()
-        for swap in {place.swap for record in self._records for place in record.places.values()}:
+        self._fill_weights(remainders)
+        remainders.clear()
+        for swap in {place.swap for record in records for place in record.places.values()}:
             if swap is not None:
                 _native.sync_swap_view(swap)
-        ranks.barrier()
+        tiny_values = ranks.gather([record.tiny_values for record in records])[0]
+        for record, values in zip(records, tiny_values, strict=True):
+            record.tiny_values = values
         with ranks.together():
             if self._shared:
                 self._shared.pin()
-            wanted = self._wanted(self._records, Array.GRAD, *MOMENTS)
+            wanted = self._private(records, *GRADIENT, *RULE_STATE)
             for (record, array), place in zip(
                 wanted, self._allocator.supply(wanted, plan, self._reserved), strict=True
             ):
                 record.places[array] = place
 
-    def _fill_weights(self, old_lows: dict[nn.Parameter, Tensor]) -> None:
-        plan, order = self._plan, self._order
-        held = self._ranks.gather([e.index for e in order if e.param in old_lows])
-        holders = {index: rank for rank, indices in enumerate(held) for index in indices}
-        cast = self._ranks.gather({e.index for e in order if e.param.dtype != e.dtype})[0]
-        lows = self._allocator.supply(self._wanted(order, Array.LOW), plan, self._reserved)
-        weights = (
-            self._shared.supply()
-            if self._shared
-            else self._allocator.supply(self._wanted(order, Array.WEIGHT), plan, self._reserved)
-        )
-        swaps = any(Tier.SWAP in tiers.values() for tiers in plan.tiers)
-        trimmer = Trimmer(self._allocator.swap_dirs) if swaps else None
-        for record, place in zip(order, weights, strict=True):
-            record.places[Array.WEIGHT] = place
-            if Array.LOW in plan.tiers[record.index]:
-                record.places[Array.LOW] = next(lows)
-            old_low = self._to_first(record, old_lows.pop(record.param, None), holders)
-            # Otherwise it is zeros, as a new home is.
-            has_low = plan.tensors[record.index].nbytes(Array.LOW) > 0 and (
-                record.index in cast or record.index in holders
-            )
-            self._fill(record, old_low, has_low=has_low)
-            if self._ranks.local_rank == 0:
-                swap_mapping.seal(record, record.places[Array.WEIGHT])
-            if has_low and Array.LOW in record.places:
-                swap_mapping.seal(record, record.places[Array.LOW])
+    def _fill_weights(self, remainders: dict[nn.Parameter, Remainder]) -> None:
+        plan, order, ranks = self._plan, self._order, self._ranks
+        held = ranks.gather([r.index for r in order if r.param in remainders])
+        holders = {i: rank for rank in reversed(range(ranks.size)) for i in held[rank]}
+        cast = ranks.gather({r.index for r in order if r.param.dtype != r.dtype})[0]
+        shared = self._shared.supply() if self._shared else iter(())
+        private = self._private(order, Array.WEIGHT, Array.LOW)
+        own = self._allocator.supply(private, plan, self._reserved)
+        trimmer = Trimmer(self._allocator.swap_dirs) if plan.uses_swap else None
+        for record in order:
+            arrays = [a for a in (Array.WEIGHT, Array.LOW) if a in plan.tiers[record.index]]
+            for array in arrays:
+                record.places[array] = next(shared if self._is_shared(record, array) else own)
+            remainder = self._to_first(record, remainders.pop(record.param, None), holders)
+            # Otherwise it is zeros, as a new place is.
+            has_low = record.index in cast or record.index in holders
+            self._fill(record, remainder, has_low=has_low and Array.LOW in record.spec.arrays)
+            for array in arrays[: 1 + has_low]:
+                if not (ranks.local_rank and self._is_shared(record, array)):
+                    swap_mapping.seal(record.name, record.places[array])
             record.param.data = record.weight
-            if record.weight.nbytes >= _WORTH_RETURNING_NBYTES:
+            if record.nbytes >= _WORTH_RETURNING_NBYTES:
                 return_freed_memory()
         del trimmer
 
     def _to_first(
-        self, record: Record, low: Tensor | None, holders: dict[int, int]
-    ) -> Tensor | None:
+        self, record: Record, remainder: Remainder | None, holders: dict[int, int]
+    ) -> Remainder | None:
         """Bring an old low half to rank 0."""
         holder = holders.get(record.index, 0)
-        if holder and low is not None:
-            self._ranks.send(low, 0)
+        if holder and holder == self._ranks.rank and remainder:
+            self._ranks.send(remainder.low, 0)
         elif holder and self._ranks.rank == 0:
-            low = torch.empty(record.shape, dtype=torch.int16, device="cpu")
-            self._ranks.receive(low, holder)
-        return low
+            remainder = Remainder(torch.empty(record.shape, dtype=torch.int16, device="cpu"), None)
+            self._ranks.receive(remainder.low, holder)
+        return remainder
 
-    def _fill(self, record: Record, old_low: Tensor | None, *, has_low: bool) -> None:
-        ranks = self._ranks
-        low = record.low if has_low else None
-        if ranks.rank:
-            if ranks.local_rank == 0:
-                ranks.receive(record.weight, 0)
-            if low is not None:
-                ranks.receive(low, 0)
-            return
-        if has_low and record.owner:
-            low = torch.zeros(record.shape, dtype=torch.int16, device="cpu")
-        _copy_in(record.param.data, old_low, record.weight, low)
-        for machine in ranks.machines[1:]:
-            ranks.send(record.weight, machine[0])
-        if low is not None and record.owner:
-            ranks.send(low, record.owner)
+    def _fill(self, record: Record, remainder: Remainder | None, *, has_low: bool) -> None:
+        ranks, low = self._ranks, record.low if has_low else None
+        firsts = [machine[0] for machine in ranks.machines]
+        holders = firsts if record.spec.keeps_master else [record.spec.owner]
+        if ranks.rank == 0:
+            if has_low and low is None:
+                low = torch.zeros(record.shape, dtype=torch.int16, device="cpu")
+            _copy_in(record, remainder, low)
+        for tensor, targets in ((record.weight, firsts), (low, holders)):
+            for target in targets:
+                if tensor is not None and target and ranks.rank == 0:
+                    ranks.send(tensor, target)
+                elif tensor is not None and target and ranks.rank == target:
+                    ranks.receive(tensor, 0)

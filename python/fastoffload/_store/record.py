@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from fastoffload import _native
-from fastoffload._planning.layout import Array, Tier
+from fastoffload._planning.arrays import Array, ArraySpec
+from fastoffload._planning.layout import TensorSpec, Tier
+from fastoffload._store.masters import TinyValues
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """An array, as torch and as the core see it. The tensor has a storage of its own."""
+    """Where an array is stored, as torch and as the core see it."""
 
-    tensor: torch.Tensor
+    tensor: torch.Tensor  # It has a storage of its own.
     tier: Tier
     node: int
     address: int
@@ -29,24 +29,18 @@ class Record:
     index: int  # In the pipeline.
     name: str
     param: nn.Parameter
-    dtype: torch.dtype
+    dtype: torch.dtype  # Of forward and backward.
+    user_dtype: torch.dtype  # Of the parameter outside them: fp32 if it was loaded so.
     shape: torch.Size
-    block: int
     layer: int  # Its block, were no layer split to fit the device.
-    owner: int = 0  # The rank that holds its gradient and state, and writes its weight.
-    has_grad: bool = False  # On its owner.
-    is_trained: bool = False  # Its owner has optimizer state for it.
-    has_state: bool = False  # This rank has, or will by the first step: see Engine.require_state.
+    spec: TensorSpec
     places: dict[Array, Place] = field(default_factory=dict)
-    # The guarded views that user code holds, by id.
-    aliases: defaultdict[Array, WeakValueDictionary[int, torch.Tensor]] = field(
-        default_factory=lambda: defaultdict(WeakValueDictionary)
-    )
+    tiny_values: TinyValues | None = None
 
     @property
     def nbytes(self) -> int:
         """Of its weight, or of its gradient."""
-        return self.shape.numel() * self.dtype.itemsize
+        return self.spec.count * self.dtype.itemsize
 
     @property
     def weight(self) -> torch.Tensor:
@@ -55,3 +49,10 @@ class Record:
     @property
     def low(self) -> torch.Tensor | None:
         return self.places[Array.LOW].tensor if Array.LOW in self.places else None
+
+    def form(self, spec: ArraySpec) -> tuple[torch.dtype, torch.Size]:
+        """Of any of its arrays, whichever rank holds that."""
+        dtype = getattr(torch, spec.dtype) if spec.dtype else self.dtype
+        if spec.elements_per_item == 1:
+            return dtype, self.shape
+        return dtype, torch.Size([spec.item_count(self.spec.count)])

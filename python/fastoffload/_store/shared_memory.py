@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import IO
 
 from fastoffload import _native
-from fastoffload._planning.layout import ALIGNMENT, Array, Plan, Tier, checksums_nbytes, round_up
+from fastoffload._planning.layout import ALIGNMENT, Plan, Tier, checksums_nbytes, round_up
 from fastoffload._ranks.descriptors import from_first_rank
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import GIB
-from fastoffload._store.allocate import Allocator, Extent, pack, sizes_in
-from fastoffload._store.record import Place, Record
+from fastoffload._store.allocate import Allocator, Extent, Wanted, pack, sizes_in
+from fastoffload._store.record import Place
 from fastoffload.errors import EngineError
 
 _POOLS_WANTED = 16  # Each takes a descriptor for a while.
@@ -41,17 +41,16 @@ def _create(sizes: Sequence[int], dirs: Sequence[Path]) -> list[IO[bytes]]:
 
 
 class SharedMemory:
-    """Made by all ranks together, each with the same `order` of entries."""
+    """Made by all ranks together, each with the same arrays `wanted`, in one order."""
 
     def __init__(
-        self, allocator: Allocator, plan: Plan, order: Sequence[Record], ranks: Ranks
+        self, allocator: Allocator, plan: Plan, wanted: Sequence[Wanted], ranks: Ranks
     ) -> None:
         self._allocator = allocator
         self._plan = plan
-        self._order = order
+        self._wanted = wanted
         self._is_first = ranks.local_rank == 0
         self._pools: list[_native.Pool] = []
-        wanted = [(record, Array.WEIGHT) for record in order]
         in_ram = sizes_in(Tier.HOST, wanted, plan)
         self._pool_sizes = list(pack(in_ram, min(sum(in_ram) // _POOLS_WANTED, GIB)))
         swapped = sizes_in(Tier.SWAP, wanted, plan)
@@ -95,11 +94,11 @@ class SharedMemory:
             yield from extent.cut(sizes)
 
     def supply(self) -> Iterator[Place]:
-        """Each weight's home in turn. Memory is taken only as the first rank asks for it."""
+        """Each array's place in turn. Memory is taken only as the first rank asks for it."""
         sources = {Tier.HOST: self._in_ram(), Tier.SWAP: self._swapped}
-        for record in self._order:
-            extent = next(sources[self._plan.tiers[record.index][Array.WEIGHT]])
-            yield extent.as_place(record, Array.WEIGHT, self._plan)
+        for record, array in self._wanted:
+            extent = next(sources[self._plan.tiers[record.index][array]])
+            yield extent.as_place(record, array, self._plan)
 
     def pin(self) -> None:
         """Once the first rank has filled them: pinning would fault in what it has not."""

@@ -1,22 +1,24 @@
 """Swapped arrays as torch touches them: through a mapping, past the core and its checksums.
 
-An array is verified before it is first touched. One that may have been written is summed anew
-before the core next uses the file.
+A piece is verified before it is first touched. One that may have been written is summed anew before
+the core next uses the file.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fastoffload import _native
 from fastoffload._planning.layout import ALIGNMENT, round_up
 from fastoffload._sizes import MIB
-from fastoffload._store.record import Place, Record
+from fastoffload._store.record import Place
 from fastoffload.errors import EngineError
 
-_PIECE_NBYTES = 64 * MIB  # Ctrl-C is heard between pieces.
+WHOLE = slice(None)
+_PIECE_NBYTES = MIB
 
 
 @contextmanager
@@ -28,48 +30,59 @@ def naming(name: str) -> Iterator[None]:
         raise EngineError(f"{name}: {error}") from None
 
 
-def _scan(scan: Callable[[_native.Swap, int, int], None], record: Record, place: Place) -> None:
+class _Piece(NamedTuple):
+    swap: _native.Swap
+    nbytes: int
+    offset: int
+
+
+def _pieces(place: Place, span: slice) -> Iterator[_Piece]:
     if place.swap is None:
         return
-    nbytes = round_up(place.tensor.nbytes, ALIGNMENT)
-    with naming(record.name):
-        for start in range(0, nbytes, _PIECE_NBYTES):
-            scan(place.swap, min(nbytes - start, _PIECE_NBYTES), place.address + start)
+    start, stop, _ = span.indices(place.tensor.numel())
+    itemsize, end = place.tensor.itemsize, round_up(place.tensor.nbytes, ALIGNMENT)
+    first = start * itemsize // _PIECE_NBYTES * _PIECE_NBYTES
+    for offset in range(first, stop * itemsize, _PIECE_NBYTES):
+        yield _Piece(place.swap, min(end - offset, _PIECE_NBYTES), place.address + offset)
 
 
-def seal(record: Record, place: Place) -> None:
-    """Vouch for what has been written to `home`, if that is in swap."""
-    _scan(_native.seal_swap_view, record, place)
+def seal(name: str, place: Place) -> None:
+    """Vouch for what has been written to `place`, if that is in swap."""
+    with naming(name):
+        for piece in _pieces(place, WHOLE):
+            _native.seal_swap_view(*piece)
 
 
 class SwapMappings:
     def __init__(self) -> None:
-        self._trusted: set[tuple[_native.Swap, int]] = set()
-        self._unsealed: dict[tuple[_native.Swap, int], tuple[Record, Place]] = {}
-        self._swaps: set[_native.Swap] = set()
+        self.swaps: set[_native.Swap] = set()  # Those that have been touched.
+        self._trusted: set[_Piece] = set()
+        self._unsealed: dict[_Piece, str] = {}
         self._lock = threading.RLock()  # Autograd has a thread for the GPU and one for the CPU.
 
-    def __bool__(self) -> bool:
-        return bool(self._swaps)
+    @property
+    def nbytes(self) -> int:
+        """The most that the mappings hold of RAM."""
+        return len(self._trusted) * _PIECE_NBYTES
 
-    def enter(self, record: Record, place: Place, *, verify: bool, may_write: bool) -> None:
-        assert place.swap is not None
-        key = place.swap, place.address
-        with self._lock:
-            self._swaps.add(place.swap)
-            if verify and key not in self._trusted:
-                _scan(_native.verify_swap_view, record, place)
-            self._trusted.add(key)
-            if may_write:
-                self._unsealed[key] = record, place
+    def enter(self, name: str, place: Place, span: slice, *, verify: bool, write: bool) -> None:
+        with self._lock, naming(name):
+            for piece in _pieces(place, span):
+                self.swaps.add(piece.swap)
+                if verify and piece not in self._trusted:
+                    _native.verify_swap_view(*piece)
+                self._trusted.add(piece)
+                if write:
+                    self._unsealed[piece] = name
 
     def leave(self) -> None:
         """Write out and drop all that was touched. After an interrupt, it can be called again."""
         with self._lock:
-            for key, (record, place) in list(self._unsealed.items()):
-                seal(record, place)
-                del self._unsealed[key]
+            for piece, name in list(self._unsealed.items()):
+                with naming(name):
+                    _native.seal_swap_view(*piece)
+                del self._unsealed[piece]
             self._trusted.clear()
-            for swap in list(self._swaps):
+            for swap in list(self.swaps):
                 _native.sync_swap_view(swap)
-                self._swaps.remove(swap)
+                self.swaps.remove(swap)

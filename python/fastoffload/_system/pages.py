@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import tempfile
 import threading
 import time
 import weakref
@@ -14,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastoffload._sizes import MIB
+from fastoffload._sizes import MIB, format_size
 from fastoffload._system.threads import starting_thread
+from fastoffload.errors import BudgetError
 
 _MADV_PAGEOUT = 21  # Linux 5.4. Unlike MADV_DONTNEED it never discards data, so races are harmless.
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin")
@@ -103,11 +105,27 @@ def map_file(path: str, nbytes: int, *, shared: bool) -> torch.Tensor:
     return mapped
 
 
+def file_memory(directory: Path, nbytes: int) -> torch.Tensor:
+    """Bytes that a nameless file backs, so that they can leave RAM."""
+    try:
+        with tempfile.TemporaryFile(dir=directory) as file:
+            # Reserved now: a full disk under a mapping is a SIGBUS, not an error.
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+            return map_file(f"/proc/self/fd/{file.fileno()}", nbytes, shared=True)
+    except OSError as error:
+        raise BudgetError(
+            f"swap_dir={str(directory)!r} cannot take {format_size(nbytes)} more of the model "
+            f"({error.strerror}). Free some space, add a directory or raise host_memory."
+        ) from error
+
+
 def drop_file_pages(tensor: torch.Tensor) -> None:
     """If `tensor` maps a file, stop holding its pages. No other thread may be writing near it."""
     if not tensor.is_cpu or not tensor.numel() or tensor.untyped_storage().resizable():
         return
     storage, start = tensor.untyped_storage(), tensor.data_ptr()
+    if storage in made_here:
+        return
     if storage not in _mapping_of:
         found = (addresses for addresses, _ in _file_mappings() if start in addresses)
         _mapping_of[storage] = next(found, range(0))

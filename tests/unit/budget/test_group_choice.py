@@ -36,13 +36,13 @@ on_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.fixture
 def groups(monkeypatch):
     """The sizes of those that have run."""
-    sizes, run_group = [], Engine.run_group
+    sizes, run_group = [], Engine.run_microbatches
 
     def recorded(engine, steps, model):
         sizes.append(len(steps))
         return run_group(engine, steps, model)
 
-    monkeypatch.setattr(Engine, "run_group", recorded)
+    monkeypatch.setattr(Engine, "run_microbatches", recorded)
     return sizes
 
 

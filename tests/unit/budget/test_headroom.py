@@ -74,8 +74,8 @@ def test_repeated_inference_keeps_as_many_weights_as_fit(gpu):
     with torch.no_grad():
         for batch in gpu.data(*[SHORT] * 5):
             losses.append(model(batch).item())
-            engine.pipeline.wait()
-            fetched.append(engine.pipeline.traffic()[0])
+            engine.store.pipeline.wait()
+            fetched.append(engine.store.pipeline.traffic()[0])
     assert fetched[0] > 0
     assert fetched[2] == fetched[4]
     assert len(set(losses)) == 1

@@ -17,8 +17,9 @@ from fastoffload import _native
 from fastoffload._engine.prepare import engines_of
 from fastoffload._forecast import dry_run
 from fastoffload._frontends import skeleton
+from fastoffload._planning.arrays import Array
 from fastoffload._planning.hardware import CARDS
-from fastoffload._planning.layout import Array, Tier
+from fastoffload._planning.layout import Tier
 from fastoffload._sizes import GIB, KIB, MIB
 from fastoffload._system import limits
 from support import arguments
@@ -175,7 +176,7 @@ def test_the_plan_is_what_trainer_does(
     trainer.train()
     (engine,) = engines_of(trainer.model)
     swap, stats = answer["tiers"]["swap"], change_between(*seen)
-    assert swap["gradient_bytes"] == engine.plan.stored_nbytes(Tier.SWAP, Array.GRAD)
+    assert swap["gradient_bytes"] == engine.store.plan.stored_nbytes(Tier.SWAP, Array.GRAD)
     assert (swap["gradient_bytes"] > 0) == swaps_gradients
     assert swap["total_bytes"] > 0
     assert_as_planned(answer, [stats])
@@ -215,11 +216,11 @@ def test_the_plan_is_what_the_engine_settles_on_once_it_has_measured(plan, small
 
     class Gauge:
         def allocated(self):
-            return engine.plan.stored_nbytes(Tier.DEVICE) + engine.weights.prefetch_nbytes()
+            return engine.store.plan.stored_nbytes(Tier.DEVICE) + engine.blocks.held_nbytes()
 
         def peak(self):
-            held = engine.plan.stored_nbytes(Tier.DEVICE) + engine.plan.prefetch_nbytes
-            return held + workload.peak_with(engine.plan.grad_queue_nbytes)
+            held = engine.store.plan.stored_nbytes(Tier.DEVICE) + engine.store.plan.prefetch_nbytes
+            return held + workload.peak_with(engine.store.plan.grad_queue_nbytes)
 
         def reset_peak(self):
             pass

@@ -56,7 +56,7 @@ def trained(model, optimizer, data):
 def test_a_pass_larger_than_the_gpu_gives_the_same_bits(job, reentrant):
     expected = trained(*job.reference(reentrant), job.data)
     model, optimizer = job.prepare()
-    spilling = optimizer._engine.activation_budget.spill
+    spilling = optimizer._engine.activation_budget.offload
     assert_same_bits(trained(model, optimizer, job.data), expected)
     assert spilling.most_nbytes > 0.4 * job.gpu.total
     assert spilling.nbytes == 0
@@ -68,7 +68,7 @@ def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
         halves = job.data[0].chunk(2)
         for _ in range(2):
             steps = [partial(lambda half: model(half).backward(), half) for half in halves]
-            optimizer._engine.run_group(steps, model)
+            optimizer._engine.run_microbatches(steps, model)
         found = [param.grad.cpu().clone() for param in model.parameters()]
         fastoffload.release(model)
         return found
@@ -89,7 +89,7 @@ def test_a_first_pass_leaves_room_for_its_logits(job):
 
     model.head.register_forward_hook(count_logits)
     train(model, optimizer, job.data[:1])
-    assert optimizer._engine.activation_budget.spill.most_nbytes > boundaries / 2
+    assert optimizer._engine.activation_budget.offload.most_nbytes > boundaries / 2
 
 
 def test_spilling_stays_within_host_memory(job):
@@ -131,5 +131,5 @@ def test_tensors_that_are_more_than_their_bytes_give_torchs_gradients(tmp_path, 
     model, optimizer = offload(reference, torch.device("cpu"), tmp_path, "ram")
     for each in (reference, model):
         each(x).backward()
-    assert optimizer._engine.activation_budget.spill.most_nbytes
+    assert optimizer._engine.activation_budget.offload.most_nbytes
     assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))

@@ -1,14 +1,14 @@
 """Neighbours' gradients go to the core together, and nobody can tell but by the count of calls."""
 
-import threading
 import weakref
 
 import pytest
 import torch
 from torch import nn
 
-from fastoffload._compute import grad_leaves
-from fastoffload._store.pipeline import Pipeline
+from fastoffload import _native
+from fastoffload._compute import bundles
+from fastoffload._grads.gradients import Gradients
 from support import Net, assert_close_weights, batches, offload, stock, train
 
 
@@ -17,11 +17,11 @@ def calls(monkeypatch):
     """The names of the gradients in each call to the core."""
     seen = []
 
-    def put_grads(self, grads, *, accumulate, real=Pipeline.put_grads):
-        seen.append(sorted(entry.name for entry in grads))
-        real(self, grads, accumulate=accumulate)
+    def put(self, grads, real=Gradients.put):
+        seen.append(sorted(record.name for record in grads))
+        real(self, grads)
 
-    monkeypatch.setattr(Pipeline, "put_grads", put_grads)
+    monkeypatch.setattr(Gradients, "put", put)
     return seen
 
 
@@ -48,7 +48,7 @@ def test_a_layers_gradients_leave_in_one_call(reentrant, calls, device, tmp_path
 def test_a_large_gradient_does_not_wait_for_the_rest_of_its_layer(
     calls, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(grad_leaves, "_BUNDLE_NBYTES", 16 * 32 * 4)
+    monkeypatch.setattr(bundles, "_BUNDLE_NBYTES", 16 * 32 * 4)
     model, _ = offload(wide_net(), device, tmp_path, "ram")
     model(*batches(1, device)).backward()
     assert calls[0] == ["layers.2.3.bias", "layers.2.3.weight"]
@@ -75,7 +75,7 @@ def test_a_hook_sees_its_own_gradient_at_once(placement, device, tmp_path):
 
 @pytest.mark.parametrize("ending", ["grad", "clip", "step", "zero_grad"])
 @pytest.mark.parametrize("placement", ["ram", "device-state"])
-def test_gradients_that_waited_for_a_neighbour_in_vain_count(placement, ending, device, tmp_path):
+def test_the_gradients_of_a_pass_that_broke_off_count(placement, ending, device, tmp_path):
     def end(model, optimizer, clip):
         if ending == "clip":
             return clip(1e-3).item(), gradients_of(model)
@@ -83,66 +83,36 @@ def test_gradients_that_waited_for_a_neighbour_in_vain_count(placement, ending, 
             getattr(optimizer, ending)()
         return gradients_of(model)
 
-    def note(name):
-        arrived.append(name)
-        if len(arrived) == 3:  # Half of the last layer's.
-            raise KeyboardInterrupt
+    def interrupt(_):
+        raise KeyboardInterrupt
 
-    arrived, (model, optimizer) = [], offload(wide_net(), device, tmp_path, placement)
-    for name, param in model.named_parameters():
-        param.register_post_accumulate_grad_hook(lambda _, name=name: note(name))
+    model, optimizer = offload(wide_net(), device, tmp_path, placement)
+    model.layers[2][1].weight.register_post_accumulate_grad_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         model(*batches(1, device)).backward()
     actual = end(model, optimizer, optimizer.clip_grad_norm_)
 
     reference, adam = stock(wide_net(), device)
-    reference(*batches(1, device)).backward(inputs=list(map(reference.get_parameter, arrived)))
+    reference(*batches(1, device)).backward(inputs=list(reference.layers[2].parameters()))
     expected = end(reference, adam, lambda x: nn.utils.clip_grad_norm_(reference.parameters(), x))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     assert_close_weights(model, reference)
 
 
-@pytest.mark.parametrize("clears", [False, True])
-def test_a_hook_waits_while_another_thread_sends_its_gradient(clears, tmp_path, monkeypatch):
-    def put_grads(self, grads, *, accumulate, real=Pipeline.put_grads):
-        if threading.current_thread() is sender:
-            sending.set()
-            looked.wait(0.2)  # In vain, unless the hook gets past the lock.
-        real(self, grads, accumulate=accumulate)
-
-    def hook(param):
-        if seen:
-            return
-        sender.start()
-        assert sending.wait(60)
-        if clears:
-            param.grad = None
-        seen.extend([param, param.grad is None])
-        looked.set()
-        sender.join()
-
-    monkeypatch.setattr(Pipeline, "put_grads", put_grads)
-    cpu, seen, sending, looked = torch.device("cpu"), [], threading.Event(), threading.Event()
-    model, optimizer = offload(wide_net(), cpu, tmp_path, "ram")
-    sender = threading.Thread(target=optimizer._engine.gradients.send_gathered)
-    for param in model.parameters():
-        param.register_post_accumulate_grad_hook(hook)
-    model(*batches(1, cpu)).backward()
-    first, was_none = seen
-    assert was_none == (first.grad is None) == clears
-
-
 def test_gradients_on_their_way_stay_within_their_room(device, tmp_path, monkeypatch):
     live, peaks = weakref.WeakSet(), []
 
-    def put_grads(self, grads, *, accumulate, real=Pipeline.put_grads):
+    def put(self, grads, real=Gradients.put):
         peaks.append(sum(storage.nbytes() for storage in live))
         live.update(grad.untyped_storage() for grad in grads.values())
-        real(self, grads, accumulate=accumulate)
+        real(self, grads)
 
-    monkeypatch.setattr(Pipeline, "put_grads", put_grads)
-    monkeypatch.setattr(Pipeline, "is_busy", lambda *_: True)  # A link that never catches up.
+    monkeypatch.setattr(Gradients, "put", put)
     model, optimizer = offload(Net(depth=12), device, tmp_path, "ram")
-    model(*batches(1, device)).backward()
-    room = optimizer._engine.plan.grad_queue_nbytes
+    try:
+        _native.set_jitter(20_000)  # So that PCIe never catches up.
+        model(*batches(1, device)).backward()
+    finally:
+        _native.set_jitter(0)
+    room = optimizer._engine.store.plan.grad_queue_nbytes
     assert room / 2 < max(peaks) <= room

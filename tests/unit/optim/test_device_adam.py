@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._planning.layout import CHUNK_COUNT
 from fastoffload._store.masters import LOW_KEYS
 from support import Net, adamw, batches, offload, train
 
@@ -84,7 +83,7 @@ def test_training_gives_the_same_bits(device, tmp_path, moments):
 def updated_in_chunks(device, tmp_path, placement, dtype, moments):
     """Three steps of tensors that span several pieces."""
     generator = torch.Generator().manual_seed(3)
-    counts = [70_000, CHUNK_COUNT, 2 * CHUNK_COUNT + 77, 333, CHUNK_COUNT + 64, 5000, 9000]
+    counts = [70_000, (1 << 19), 2 * (1 << 19) + 77, 333, (1 << 19) + 64, 5000, 9000]
     source = nn.ParameterList(torch.randn(count, generator=generator) for count in counts)
     model, optimizer = offload(source, device, tmp_path, placement, dtype=dtype, moments=moments)
     for _ in range(3):

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastoffload._planning.layout import STATE, Array, Seat, TensorSpec, Tier
+from fastoffload._planning.arrays import STATE, Array
+from fastoffload._planning.layout import Seat, TensorSpec, Tier
 from fastoffload._planning.owners import assign_owners
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
 from fastoffload._planning.summary import swap_written_per_step
@@ -18,7 +19,9 @@ def models(draw):
         block += draw(st.booleans())
         has_grad, has_state = draw(st.sampled_from([(False, False), (True, False), (True, True)]))
         count, itemsize = draw(st.integers(0, 50_000)), draw(st.sampled_from([2, 4]))
-        specs.append(TensorSpec(count, itemsize, block, has_grad, has_state, draw(st.booleans())))
+        rule = draw(st.sampled_from(["adam", "adam_8bit"])) if has_state else None
+        keeps_master, has_carry = (itemsize == 2 and draw(st.booleans()) for _ in range(2))
+        specs.append(TensorSpec(count, itemsize, block, has_grad, rule, keeps_master, has_carry))
     return specs
 
 
@@ -67,7 +70,7 @@ def opt_13b():
     layer = [width * width] * 4 + [4 * width * width] * 2 + [width] * 9 + [4 * width]
     blocks = [[50272 * width], [2050 * width], [width] * 2, *[layer] * 40]
     return [
-        TensorSpec(n, 2, index, True, True) for index, block in enumerate(blocks) for n in block
+        TensorSpec(n, 2, index, True, "adam") for index, block in enumerate(blocks) for n in block
     ]
 
 
@@ -97,7 +100,7 @@ def test_resident_layers_are_spread_over_the_model():
 
 
 def test_a_frozen_parameter_costs_its_weight_alone():
-    plan = make_plan([TensorSpec(MIB, 2, 0, False, False)], Budget(None, GIB, False, 32 * KIB, 1))
+    plan = make_plan([TensorSpec(MIB, 2, 0)], Budget(None, GIB, False, 32 * KIB, 1))
     assert plan.stored_nbytes(Tier.HOST) == 2 * MIB
 
 
@@ -131,11 +134,12 @@ def test_ranks_hold_each_array_once_and_stay_within_the_machine(tensors, budget,
         pytest.fail("the budgets that the refusals named were refused too")
 
     for index, tensor in enumerate(tensors):
-        allocator = [plan.tiers[index] for plan in plans]
-        assert {tiers[Array.WEIGHT] for tiers in allocator} in ({Tier.HOST}, {Tier.SWAP})
-        for rank, tiers in enumerate(allocator):
+        by_rank = [plan.tiers[index] for plan in plans]
+        for array in tensor.value_arrays:
+            assert {tiers[array] for tiers in by_rank} in ({Tier.HOST}, {Tier.SWAP})
+        for rank, tiers in enumerate(by_rank):
             arrays = {array for array in Array if tensor.nbytes(array)}
-            assert set(tiers) == (arrays if rank == tensor.owner else {Array.WEIGHT})
+            assert set(tiers) == (arrays if rank == tensor.owner else set(tensor.value_arrays))
     for first in range(0, size, local):
         assert (
             sum(plan.total_nbytes(Tier.HOST) for plan in plans[first : first + local])

@@ -9,7 +9,8 @@ from typing import Any
 
 from fastoffload._cli.plan.inputs import ASSUMED, DETECTED, MEASURED, Question
 from fastoffload._cli.plan.rates import RATES
-from fastoffload._planning.layout import STATE, Array, Tier
+from fastoffload._planning.arrays import GRADIENT, STATE, Array
+from fastoffload._planning.layout import Tier
 from fastoffload._planning.remedies import Change, find_remedies
 from fastoffload._planning.scenario import Forecast, total_nbytes
 from fastoffload._planning.step_time import Step, predict_step
@@ -17,7 +18,7 @@ from fastoffload._planning.summary import summarise
 from fastoffload._sizes import GIB, format_size
 
 _TIERS = {"gpu": Tier.DEVICE, "ram": Tier.HOST, "swap": Tier.SWAP}
-_KINDS = {"weight_bytes": [Array.WEIGHT], "gradient_bytes": [Array.GRAD], "optimizer_bytes": STATE}
+_KINDS = {"weight_bytes": [Array.WEIGHT], "gradient_bytes": GRADIENT, "optimizer_bytes": STATE}
 _SIZES = (
     *("ram", "disk_free", "process_memory"),
     *("host_memory", "gpu_memory", "activation_memory"),

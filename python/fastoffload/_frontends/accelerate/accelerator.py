@@ -11,13 +11,13 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of
 from fastoffload._frontends.companions import Companions
 from fastoffload._frontends.deepspeed import checkpoints as deepspeed
 from fastoffload._frontends.optimizers import offload, parameters_of
 from fastoffload._frontends.saving import load_checkpoint, save_checkpoint
 from fastoffload._optim.loss_scale import Hysteresis
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._ranks.world import Ranks
 from fastoffload.config import Config, _from_keywords
 from fastoffload.errors import ConfigError, UnsupportedError
@@ -125,7 +125,10 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     def _offload(self, model: nn.Module, optimizer: Any, steps: int | None) -> OffloadOptimizer:
         options = {"dtype": self.offload_dtype, "device": self.device, "accumulation_steps": steps}
         with self._companions.what_is_left(self.offload_config) as config:
-            return offload(model, optimizer, config, self._scale_rule, **options)
+            offloaded = offload(model, optimizer, config, self._scale_rule, **options)
+        if buffers := offloaded._engine.buffers:
+            buffers.is_on = getattr(self.ddp_handler, "broadcast_buffers", True) is not False
+        return offloaded
 
     def _place(self, model: nn.Module, evaluation_mode: bool) -> None:
         self._join([model])
@@ -173,9 +176,6 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
             )
         params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
         return self._offloaded.clip_grad_norm_(max_norm, parameters=params)
-
-    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
-        nn.utils.clip_grad_value_(parameters, clip_value * self._optimizers[0].loss_scale)
 
     def _parts(self) -> list[tuple[Any, ...]]:
         """The checkpoints of a saved state: what is trained, and then each other model."""

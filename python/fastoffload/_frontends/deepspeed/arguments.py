@@ -20,13 +20,13 @@ from accelerate.utils.deepspeed import HfDeepSpeedConfig as ConfigBase
 from torch import nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, HfTrainerDeepSpeedConfig
 
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._frontends import hooks
 from fastoffload._frontends.deepspeed import meaning, syntax
 from fastoffload._frontends.deepspeed.engine import DeepSpeedEngine
 from fastoffload._frontends.deepspeed.job import Job, Scheduler
 from fastoffload._frontends.deepspeed.reading import Reading, read, read_accelerate
 from fastoffload._frontends.deepspeed.schedules import Schedule
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload.config import Config
 from fastoffload.errors import ConfigError
 

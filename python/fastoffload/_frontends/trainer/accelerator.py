@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of, prepare
 from fastoffload._frontends.accelerate.accelerator import OffloadAccelerator
 from fastoffload._frontends.trainer.group_size import GroupSize
 from fastoffload._optim import in_backward
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload.errors import UnsupportedError
 
 

@@ -15,12 +15,12 @@ from torch import nn
 from transformers import trainer_utils
 
 from fastoffload._checkpoint import checks, state, state_files, stored
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of
 from fastoffload._files import manifest, paths, staging
 from fastoffload._files.files import reading, writing
 from fastoffload._frontends import model_files, schedule
 from fastoffload._frontends.deepspeed import checkpoints as deepspeed
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import format_size
 from fastoffload.config import _swap_dirs
@@ -260,8 +260,10 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             self._awaits_weights = directory
         else:  # The caller expects them now.
             if is_loose and not model_files.has_adapters(self.model):
+                # 16-bit weights must keep the dtype that their saved low halves belong to.
+                is_narrow = any(param.itemsize == 2 for param in self.model.parameters())
                 is_ours = self.is_in_train and has_manifest
-                dtype = self.accelerator.offload_dtype if is_ours else None
+                dtype = self.accelerator.offload_dtype if is_ours and is_narrow else None
                 self.accelerator.offload_for_inference(self.model, dtype)
             self._load_weights(directory)
 

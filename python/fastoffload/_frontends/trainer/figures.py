@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 
-from fastoffload._optim.optimizer import OffloadOptimizer
+from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import GIB
 

@@ -13,10 +13,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fastoffload._budget import group_size
-from fastoffload._compute import microbatch_checks, scope
+from fastoffload._compute import microbatch_checks
 from fastoffload._files import manifest, paths
 from fastoffload._files.files import damaged, reading, writing
 from fastoffload._ranks.world import Ranks
+from fastoffload._system.autograd import hooks_are_set
 from fastoffload.config import Config
 
 _SETTING, _LIMIT = "micro_batch_group", "group_elements"
@@ -53,7 +54,7 @@ def _is_known(code: Any) -> bool:
 def is_safe(trainer: Any, training_step: object) -> bool:
     """Other code may keep a micro-batch's values where the engine cannot see them shared."""
     modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
-    if modes or scope.hooks_are_set():  # They would not reach the threads of a group.
+    if modes or hooks_are_set():  # They would not reach the threads of a group.
         return False
     adapters = getattr(trainer.model, "peft_config", {}).values()
     if any(getattr(each, "alora_invocation_tokens", None) for each in adapters):
@@ -100,14 +101,16 @@ class GroupSize:
             return
         engine, batches, self._first_batches = trainer.optimizer._engine, self._first_batches, ()
         counts = [t.numel() for b in batches for t in _tensors(b) if not t.is_floating_point()]
-        best = group_size.best_size(engine, len(batches), max(counts, default=1))
+        best = group_size.best_size(
+            engine.store, engine.activation_budget, len(batches), max(counts, default=1)
+        )
         is_wanted = best > 1 and is_safe(trainer, trainer.training_step)
-        self.most = min(engine.ranks.gather(best if is_wanted else 1))
+        self.most = min(engine.store.ranks.gather(best if is_wanted else 1))
         if self.most == 1:
             return
-        self.elements = self.most * max(engine.ranks.gather(_elements(batches)))
-        group_size.make_room(engine, self.most)
-        if verbose and not engine.ranks.local_rank:
+        self.elements = self.most * max(engine.store.ranks.gather(_elements(batches)))
+        group_size.make_room(engine.store, engine.activation_budget, self.most)
+        if verbose and not engine.store.ranks.local_rank:
             print(
                 f"fastoffload: from the next step, {self.most} micro-batches pass each layer "
                 "together (micro_batch_group='auto').",

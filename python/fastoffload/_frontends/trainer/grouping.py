@@ -69,13 +69,15 @@ class GroupedSteps:
         batches = list(self._batches)[: self._size]
         steps = [partial(self._step, model, batch, *args, **kwargs) for batch in batches]
         engine, before = self._trainer.optimizer._engine, dict(vars(self._trainer))
-        gradient_count = engine.gradient_count
+        gradient_count = engine.gradients.arrival_count
         try:
-            losses: list[Any] = engine.run_group(steps, model)
+            losses: list[Any] = engine.run_microbatches(steps, model)
         except (UnsupportedError, torch.OutOfMemoryError) as error:
             if not is_chosen or len(steps) == 1:
                 raise
-            if engine.gradient_count != gradient_count:  # Only without one can it be redone.
+            if (
+                engine.gradients.arrival_count != gradient_count
+            ):  # Only without one can it be redone.
                 error.args = (
                     f"{error}\nfastoffload: micro_batch_group='auto' ran {len(steps)} "
                     "micro-batches together. Set micro_batch_group=1.",

@@ -17,6 +17,8 @@ from torch import nn
 from transformers.training_args import OptimizerNames
 
 from fastoffload._compute import scope
+from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._engine.prepare import engines_of
 from fastoffload._frontends import hooks
 from fastoffload._frontends.deepspeed import arguments as deepspeed
 from fastoffload._frontends.deepspeed.engine import DeepSpeedEngine
@@ -26,7 +28,6 @@ from fastoffload._frontends.trainer.checkpointing import Checkpointing
 from fastoffload._frontends.trainer.figures import Figures
 from fastoffload._frontends.trainer.group_size import GroupSize
 from fastoffload._load.loading import loading
-from fastoffload._optim.optimizer import OffloadOptimizer
 from fastoffload._ranks.connection import explaining_lost_ranks
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
@@ -200,7 +201,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.accelerator.offload_for_inference(self.model, dtype)
         settings.fp16_full_eval = settings.bf16_full_eval = False
         try:
-            with explaining_lost_ranks():
+            with explaining_lost_ranks(), ExitStack() as stack:
+                for engine in engines_of(self.model):
+                    if engine and engine.buffers:
+                        stack.enter_context(engine.buffers.paused())
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             settings.fp16_full_eval, settings.bf16_full_eval = flags

@@ -1,10 +1,12 @@
 """What a module hands out for a parameter during forward and backward."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from fastoffload._params.parameter import Link
 
 
 class DeviceWeight(Tensor):
@@ -12,14 +14,12 @@ class DeviceWeight(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    param: nn.Parameter
-    on_escape: Callable[[], None]
-    may_change_in_backward = False  # Autograd must then notice that through `.data` too.
+    link: Link
 
     @property
     def data(self) -> Tensor:
-        self.on_escape()  # An edit through `.data` bumps no version counter, so assume one.
-        return self.detach() if self.may_change_in_backward else super().data
+        """An edit through this is computed on the master weight, and this tensor follows it."""
+        return self.link.owner.view(self.link.record, in_pass=True)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -27,25 +27,18 @@ class DeviceWeight(Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        return self.param.grad
+        return self.link.record.param.grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        self.param.grad = value
+        self.link.record.param.grad = value
 
     def register_hook(self, hook: Callable[..., Any]) -> Any:
         """On the parameter, since each read of it makes another of these."""
-        return self.param.register_hook(hook)
+        return self.link.record.param.register_hook(hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:
-        return self.param.register_post_accumulate_grad_hook(hook)
+        return self.link.record.param.register_post_accumulate_grad_hook(hook)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.param.__reduce_ex__(protocol)
-
-
-def stand_in(param: nn.Parameter, weight: Tensor, on_escape: Callable[[], None]) -> DeviceWeight:
-    """Takes over `weight`, a tensor of its own."""
-    weight.__class__ = DeviceWeight
-    vars(weight).update(param=param, on_escape=on_escape)
-    return cast("DeviceWeight", weight)
+        return self.link.record.param.__reduce_ex__(protocol)

@@ -1,0 +1,106 @@
+"""One block's weights on the device: as they are stored there, or in a prefetch buffer.
+
+A buffer is an ordinary tensor from torch's allocator, and evicting it only drops our reference. So
+whoever still holds a view keeps it valid, and its memory is reused only by a later fetch.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fastoffload import _native
+from fastoffload._planning.arrays import Array
+from fastoffload._planning.layout import Tier
+from fastoffload._store.record import Record
+from fastoffload._store.store import Store
+from fastoffload.errors import UnsupportedError
+
+
+@cache
+def _buffer_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """torch's allocator keeps memory apart by stream, so buffers and activations do not cut up each
+    other's. Nothing runs on it: a fetch waits for the compute stream before it writes.
+
+    The other allocators need no such help, and would release a buffer in that idle stream's order.
+    """
+    settings = "".join(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
+    if device.type != "cuda" or "expandable_segments" in settings:
+        return None
+    return torch.cuda.Stream(device) if torch.cuda.get_allocator_backend() == "native" else None
+
+
+def allocate_buffer(nbytes: int, device: torch.device) -> Tensor:
+    # torch.empty would fill it in deterministic mode, on a stream that nothing waits for.
+    if stream := _buffer_stream(device):
+        with torch.cuda.stream(stream):
+            storage = torch.UntypedStorage(nbytes, device=device)
+    else:
+        storage = torch.UntypedStorage(nbytes, device=device)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+class Block:
+    def __init__(self, index: int, records: Sequence[Record], store: Store) -> None:
+        self.index = index
+        self.records = records
+        self.nbytes, self.offsets = _native.block_layout(store.pipeline.handle, index)
+        self.is_resident = False
+        self.buffer: Tensor | None = None
+        self.weights: dict[Record, Tensor] = {}  # Empty unless they are on the device.
+        self.is_in_flight = False  # They are being fetched, or updated in place.
+        self._store = store
+        self._pipeline = store.pipeline
+        self._dtypes = {record.dtype for record in records}
+        self._geometry = [
+            (record, record.weight.stride(), offset // record.dtype.itemsize)
+            for record, offset in zip(records, self.offsets, strict=True)
+        ]
+
+    def follow_store(self) -> None:
+        """After the weights have moved, while it has no buffer."""
+        self.is_resident = all(r.places[Array.WEIGHT].tier is Tier.DEVICE for r in self.records)
+        self.weights = {r: r.weight for r in self.records} if self.is_resident else {}
+
+    def fetch(self) -> Tensor:
+        pipeline = self._pipeline
+        with torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
+            buffer = allocate_buffer(self.nbytes, pipeline.device)
+            self.is_in_flight = True
+            _native.fetch_block(pipeline.handle, self.index, buffer, pipeline.submitting())
+            typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
+            # Through `.data`, each has a version counter of its own, which tells if it was edited.
+            self.weights = {
+                record: typed[record.dtype].as_strided(record.shape, stride, offset).data
+                for record, stride, offset in self._geometry
+            }
+        self.buffer = buffer
+        return buffer
+
+    def wait(self) -> None:
+        if self.is_in_flight:
+            with self._pipeline.stalls.on("gpu_update" if self.is_resident else "weights"):
+                _native.wait_block(self._pipeline.handle, self.index)
+            self.is_in_flight = False
+
+    def evict(self) -> None:
+        """A weight that a forward pass edited in place is stored, and no other."""
+        self.wait()
+        weights, self.weights, self.buffer = self.weights, {}, None
+        for record, weight in weights.items():
+            if weight._version:
+                self._store_edit(record, weight.view(-1))
+
+    def _store_edit(self, record: Record, edited: Tensor) -> None:
+        if self._store.ranks.size == 1:
+            # The low half stays, as it does when a resident weight is edited in the same way.
+            self._pipeline.claim(record, Array.WEIGHT, write=True).copy_(edited)
+            return
+        stored = self._pipeline.claim(record, Array.WEIGHT)
+        if not torch.equal(stored.cpu().view(torch.uint8), edited.cpu().view(torch.uint8)):
+            raise UnsupportedError(
+                f"The forward pass changed {record.name} in place, but the ranks share one copy of "
+                "it. Make the change through `.data` on every rank, or train on one GPU."
+            )

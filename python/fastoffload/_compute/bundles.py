@@ -1,0 +1,150 @@
+"""The weights' place in autograd, since a gradient never reaches the parameter itself.
+
+Each weight has a sink: a tensor of its shape in one element of memory, where autograd sums all of
+its uses in the order that it would for the parameter. A call into autograd costs more than a kernel
+launch, so the sinks of a bundle of neighbours are the outputs of one node, which gets all of their
+gradients at once.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from fastoffload._compute import microbatch_threads
+from fastoffload._compute.blocks import Blocks
+from fastoffload._compute.saved_tensors import released_error
+from fastoffload._grads.gradients import GradientSink
+from fastoffload._sizes import MIB
+from fastoffload._store.record import Record
+from fastoffload._system.autograd import run_as_soon_as_ready
+
+_BUNDLE_NBYTES = 64 * MIB  # Of gradients that may wait on the device for a neighbour's.
+
+Bundle = tuple[Record, ...]
+
+
+def find_bundles(records: Iterable[Record]) -> list[Bundle]:
+    found: list[list[Record]] = []
+    nbytes = largest = 0
+    for record in records:
+        size = record.nbytes
+        nbytes, largest = nbytes + size, max(largest, size)
+        is_neighbour = found and found[-1][0].spec.block == record.spec.block
+        if not is_neighbour or nbytes - largest > _BUNDLE_NBYTES:
+            found.append([])
+            nbytes = largest = size
+        found[-1].append(record)
+    return list(map(tuple, found))
+
+
+class _Sinks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, bundle: Bundle, owner: "Bundles") -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        # Weakly, since the collector cannot see through autograd's graph.
+        ctx.first, ctx.owner, ctx.is_released = bundle[0].index, weakref.ref(owner), False
+        return tuple([anchor.new_zeros((), dtype=r.dtype).expand(r.shape).data for r in bundle])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None, None]:
+        if ctx.is_released:
+            raise released_error()
+        if owner := ctx.owner():
+            owner.receive(ctx.first, grads)
+        return None, None, None
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return weights  # Wrapped, or autograd would return views that forbid in-place edits.
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *grads
+
+
+class _GraftAcrossDevices(_Graft):
+    @staticmethod
+    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
+        ctx.device = sinks[0].device
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return None, *(grad.to(ctx.device) for grad in grads)
+
+
+class Bundles:
+    def __init__(self, blocks: Blocks, device: torch.device, sink: GradientSink) -> None:
+        self.sink = sink
+        self._blocks = blocks
+        self._device = device
+        self._records = [record for block in blocks.all for record in block.records]
+        self.of = {record: each for each in find_bundles(self._records) for record in each}
+        # Each micro-batch of a group has its own, since one yields in the middle of a node.
+        self._sinks: dict[tuple[int, Record], Tensor] = {}
+        self._wanted: set[Record] | None = None
+
+    def sinks(self, records: Sequence[Record]) -> list[Tensor]:
+        """Of records of one bundle."""
+        member = microbatch_threads.current()
+        number = member.index if member else 0
+        if (number, records[0]) not in self._sinks:
+            bundle = self.of[records[0]]
+            with torch.inference_mode(False), torch.enable_grad():
+                anchor = torch.zeros((), device=self._device, requires_grad=True)
+                made = _Sinks.apply(anchor, bundle, self)  # type: ignore[no-untyped-call]
+            run_as_soon_as_ready(next(sink.grad_fn for sink in made if sink.grad_fn))
+            self._sinks.update(zip([(number, r) for r in bundle], made, strict=True))
+        return [self._sinks[number, record] for record in records]
+
+    def graft(
+        self, records: Sequence[Record], weights: Mapping[Record, Tensor]
+    ) -> Sequence[Tensor]:
+        """An alias of each weight of one bundle, whose gradient flows to its sink."""
+        aliases = tuple([weights[record].detach() for record in records])
+        return _Graft.apply(aliases, *self.sinks(records))  # type: ignore[no-untyped-call,no-any-return]
+
+    def graft_stored(self, record: Record, weight: Tensor) -> Tensor:
+        """The same for a weight that is used where it is stored, outside a pass."""
+        return _GraftAcrossDevices.apply((weight,), *self.sinks([record]))[0]  # type: ignore[no-untyped-call,no-any-return]
+
+    @contextmanager
+    def only(self, records: Iterable[Record]) -> Iterator[None]:
+        """For `backward(inputs=...)`, which would fill their neighbours' gradients too."""
+        try:
+            self._wanted = set(records)
+            yield
+        finally:
+            self._wanted = None
+
+    def receive(self, first: int, grads: Sequence[Tensor | None]) -> None:
+        records, found = self.of[self._records[first]], {}
+        self._blocks.reach(self._blocks.all[records[0].spec.block])
+        with DisableTorchFunctionSubclass():
+            hooks = [record.param._backward_hooks for record in records]
+        for record, given, own_hooks in zip(records, grads, hooks, strict=True):
+            if given is None or (self._wanted is not None and record not in self._wanted):
+                continue
+            grad = given
+            for hook in list(own_hooks.values()) if own_hooks else ():
+                grad = replaced if (replaced := hook(grad)) is not None else grad
+            is_plain = grad.layout is torch.strided and not grad.requires_grad
+            found[record] = (grad if is_plain else grad.detach().to_dense()).contiguous()
+        if found:
+            self.sink.put(found)
+
+    def close(self) -> None:
+        for sink in self._sinks.values():
+            if node := sink.grad_fn:
+                node.is_released = True  # type: ignore[attr-defined]
+        self._sinks.clear()
+        self._records, self.of = [], {}
+        del self.sink, self._blocks

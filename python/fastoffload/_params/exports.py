@@ -1,0 +1,117 @@
+"""Memory for code that goes past torch's dispatcher: numpy, `data_ptr()` and `other.data = ...`.
+
+It gets a copy. For as long as anyone holds the copy of a weight, what is written to it reaches the
+weight before that is next used, and the copy follows the weight.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastoffload._compute.blocks import Inputs, PassObserver
+from fastoffload._params.sources import Source, WeightSource, copy_of
+from fastoffload._store import masters
+from fastoffload._store.record import Record
+from fastoffload._store.store import Store
+
+
+def snapshot(source: Source, device: torch.device) -> Tensor:
+    count, purpose = source.shape.numel(), f"a copy of {source.record.name}"
+    with torch.inference_mode(False):
+        if device.type == "cpu":
+            return copy_of(source, source.store.allocator.scratch(count, source.dtype, purpose))
+        return copy_of(source, torch.empty(count, dtype=source.dtype, device=device))
+
+
+def _checksums(values: Tensor) -> list[int]:
+    return [zlib.crc32(p.cpu().view(torch.uint8).numpy().data) for (p,) in masters.pieces(values)]
+
+
+def _holder_count(values: Tensor) -> int:
+    return int(torch._C._storage_Use_Count(values.untyped_storage()._cdata))
+
+
+@dataclass(slots=True)
+class _Export:
+    source: WeightSource
+    values: Tensor
+    checksums: list[int]
+    own_holders: int
+    is_kept: bool = False  # Until the next pass or step, though nobody holds it.
+
+
+class Exports(PassObserver):
+    def __init__(self, store: Store) -> None:
+        self._exports: dict[tuple[Record, torch.dtype, torch.device], _Export] = {}
+        self._is_busy = False
+        store.copies.append(self)
+
+    def of(self, source: WeightSource, device: torch.device, *, keep: bool = False) -> Tensor:
+        """The whole weight, flat."""
+        key = source.record, source.dtype, device
+        if key not in self._exports:
+            self._drop_unheld(even_kept=False)
+            values = snapshot(source, device)
+            self._exports[key] = _Export(source, values, _checksums(values), _holder_count(values))
+        self._exports[key].is_kept |= keep
+        return self._exports[key].values.data
+
+    def forget(self, record: Record) -> None:
+        """Its copies keep the values that they have."""
+        self.flush(record)
+        self._exports = {key: each for key, each in self._exports.items() if key[0] is not record}
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        try:
+            self._is_busy = True
+            yield
+        finally:
+            self._is_busy = False
+
+    def _store_edits(self, export: _Export) -> None:
+        if self._is_busy or (checksums := _checksums(export.values)) == export.checksums:
+            return
+        source, step = export.source, masters.PIECE_COUNT
+        with self._busy(), source.editing():
+            for index, (old, new) in enumerate(zip(export.checksums, checksums, strict=True)):
+                if old != new and source.is_written_here:
+                    span = slice(index * step, (index + 1) * step)
+                    source.write(span, export.values[span])
+        self._refresh([source.record])
+
+    def _refresh(self, records: Sequence[Record]) -> None:
+        changed = set(records) if self._exports and not self._is_busy else ()
+        for export in [each for each in self._exports.values() if each.source.record in changed]:
+            with self._busy():
+                export.checksums = _checksums(copy_of(export.source, export.values))
+
+    def _drop_unheld(self, *, even_kept: bool) -> None:
+        for key, export in list(self._exports.items()):
+            is_held = _holder_count(export.values) > export.own_holders
+            if not (is_held or (export.is_kept and not even_kept)):
+                self._store_edits(export)
+                del self._exports[key]
+
+    def flush(self, record: Record) -> None:
+        for export in [each for each in self._exports.values() if each.source.record is record]:
+            self._store_edits(export)
+
+    def flush_all(self) -> None:
+        self._drop_unheld(even_kept=True)
+        for export in list(self._exports.values()):
+            self._store_edits(export)
+
+    def begin_pass(self, inputs: Inputs) -> None:
+        self.flush_all()
+
+    @contextmanager
+    def outdating(self, records: Sequence[Record]) -> Iterator[None]:
+        yield
+        self._refresh(records)

@@ -1,0 +1,195 @@
+"""What user code gets for `.data`, `.grad`, a slice of a weight, or a value of a state dict."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from fastoffload._params import operations
+from fastoffload._params.exports import Exports, snapshot
+from fastoffload._params.operations import Stored
+from fastoffload._params.sources import DetachedSource, Source, WeightSource
+from fastoffload._store.swap_mapping import WHOLE
+from fastoffload.errors import UnsupportedError
+
+_REBINDING = frozenset(("set_", "resize_", "resize_as_"))
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class LikePlainTensor(Tensor):
+    """The methods for which torch wants a tensor's memory, and asks no subclass."""
+
+    def as_view(self) -> View:
+        raise NotImplementedError
+
+    def plain(self) -> Tensor:
+        """Its values now, in an ordinary tensor that must not be written."""
+        view = self.as_view()
+        view.source.note_copy()
+        if view.source.is_stored_as_shown:
+            return view.select_from(view.source.read(WHOLE, view.source.dtype, view.device))
+        if view.is_whole():
+            return view.select_from(snapshot(view.source, torch.device("cpu")))
+        return view.detach().clone()
+
+    def tolist(self) -> Any:
+        return self.plain().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        view = self.as_view()
+        if not force and (self.requires_grad or not view.is_cpu):
+            torch.empty_like(view, requires_grad=self.requires_grad).numpy()  # torch's own error.
+        array = view.exported().numpy(force=force)
+        if not isinstance(view.source, WeightSource | DetachedSource):
+            array.flags.writeable = False  # It is a copy that nothing watches.
+        return array
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return (
+            self.as_view().exported().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+        )
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._as_snapshot(super().cpu(*args, **kwargs))
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        moved = super().to(*args, **kwargs)
+        places = [a for a in (*args, *kwargs.values()) if isinstance(a, str | torch.device)]
+        return self._as_snapshot(moved) if "cpu" in map(str, places) else moved
+
+    def _as_snapshot(self, moved: Tensor) -> Tensor:
+        """Beside a GPU, moving to the CPU is how people take a copy."""
+        is_beside_gpu = self.as_view().source.compute_device.type != "cpu"
+        return moved.clone() if moved is self and is_beside_gpu else moved
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.as_view().detach().clone())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
+
+
+class View(Stored, LikePlainTensor):
+    """Every operation on it reads the finished step, and every edit reaches the stored array."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    exports: Exports
+    _has_memory = False
+
+    @classmethod
+    def of(cls, source: Source, exports: Exports, device: torch.device | None = None) -> View:
+        with torch.inference_mode(False):
+            view: View = Tensor._make_wrapper_subclass(
+                cls, source.shape, dtype=source.dtype, device=device or source.device
+            )
+        view.source, view.exports = source, exports
+        return view
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # Inference mode sends the operations that autograd would have taken apart.
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            return func.decompose(*args, **kwargs)
+        if not (func.is_view or torch.Tag.inplace_view in func.tags):
+            return operations.run(operations.Call(func, args, kwargs))
+        if func._opname in _REBINDING:
+            if func._opname != "set_" and list(args[0].shape) == list(args[1]):
+                return args[0]
+            name = next(each for each in args if isinstance(each, View)).source.record.name
+            raise UnsupportedError(
+                f"{func._opname}() needs the memory of {name}, which the engine manages. Use "
+                "copy_() or clone(), or call fastoffload.release(model) first."
+            )
+        base = args[0]
+        with torch._C._DisableTorchDispatch(), torch.inference_mode(base.is_inference()):
+            return tree_map_only(Tensor, base._with_geometry, func(*args, **kwargs))
+
+    def _with_geometry(self, shaped: Tensor) -> View:
+        if shaped is self:
+            return self
+        view: View = Tensor._make_subclass(View, shaped)
+        view.source, view.exports = self.source, self.exports
+        return view
+
+    def as_view(self) -> View:
+        return self
+
+    def select_from(self, values: Tensor) -> Tensor:
+        """Its elements of `values`, a flat tensor of all of its source's."""
+        typed = values.view(self.dtype)
+        offset = typed.storage_offset() + self.storage_offset()
+        return typed.as_strided(self.shape, self.stride(), offset)
+
+    def exported(self, *, keep: bool = False) -> Tensor:
+        """An ordinary tensor with its values, whose memory others may use."""
+        source = self.source
+        if isinstance(source, WeightSource):
+            source.store.flush(source.record)
+            return self.select_from(self.exports.of(source, self.device, keep=keep))
+        if isinstance(source, DetachedSource):
+            return self.select_from(source.read(WHOLE, source.dtype, self.device))
+        return self.select_from(snapshot(source, self.device))
+
+    def take_memory(self) -> None:
+        """From here on it holds the memory of an export."""
+        _set_data(self, self.exported())
+        self._has_memory = True
+
+    def _is_in_place(self) -> bool:
+        return self.source.is_stored_as_shown and self.source.device == self.device
+
+    def data_ptr(self) -> int:
+        if self._is_in_place():
+            return self.plain().data_ptr()
+        self.take_memory()
+        return super().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Savers ask for it to find tied weights, which must not copy any."""
+        if self._is_in_place():
+            return self.plain().untyped_storage()
+        storage = super().untyped_storage()
+        if not self._has_memory:
+            storage.data_ptr = self.source.record.weight.data_ptr  # type: ignore[method-assign]
+        return storage
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if self.is_whole() and self.shape == value.shape and type(self.source) is not WeightSource:
+            self.data.copy_(value.detach().clone())  # As in `p.grad.data = clipped`.
+            return
+        values = value.detach().clone() if isinstance(value, LikePlainTensor) else value.detach()
+        values = values.contiguous()
+        self.source = Source(self.source.store, self.source.record, self.source.array, value.dtype)
+        DetachedSource.take_over(self.source, values)
+        _set_data(self, View.of(self.source, self.exports).view(value.shape))
+
+
+def _before_rebinding(target: Tensor, source: Tensor) -> Any:
+    """`target.data = source` takes the memory of `source`, and tells it only through this call."""
+    if isinstance(source, View) and not isinstance(target, LikePlainTensor):
+        source.take_memory()
+    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# This key is dispatched to only for tensors that have a __torch_dispatch__.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _before_rebinding, "PythonTLSSnapshot")

@@ -1,0 +1,45 @@
+"""What the engine needs to know of autograd, which torch offers only through private calls."""
+
+from collections.abc import Callable
+
+import torch
+from torch.autograd.graph import disable_saved_tensors_hooks
+
+backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass.
+
+
+def in_backward() -> bool:
+    """True for the recomputation of a checkpoint too, on whichever thread autograd runs it."""
+    return backward_id() != -1
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Of the outermost one: a reentrant checkpoint runs a backward pass of its own."""
+
+    def ended() -> None:
+        if (node := torch._C._current_autograd_node()) is None:
+            callback()
+            return
+
+        def node_ended(*_: object) -> None:
+            hook.remove()
+            at_end_of_backward(callback)
+
+        hook = node.register_hook(node_ended)
+
+    torch.autograd.Variable._execution_engine.queue_callback(ended)
+
+
+def run_as_soon_as_ready(node: torch.autograd.graph.Node) -> None:
+    """As autograd runs the nodes that fill `.grad`. Otherwise the oldest node goes last."""
+    node._set_sequence_nr(2**64 - 1)  # type: ignore[attr-defined]
+
+
+def hooks_are_set() -> bool:
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return top(True) is not None
+    try:  # Before torch 2.8 the only way to ask is this slow one.
+        with disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
