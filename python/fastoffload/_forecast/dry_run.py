@@ -41,7 +41,7 @@ class _Fitting(Fitting):
 
 
 def host_nbytes(scenario: Scenario) -> int:
-    """As `budgets.host_budget` decides, once the processes have started."""
+    """As `limits.host_budget` decides, once the processes have started."""
     total = scenario.ram
     asked = resolve_size("host_memory", scenario.host_memory, total or 0)
     if total is None:
@@ -85,7 +85,7 @@ class _Rank:
 
     def choose_group(self) -> int:
         s = self._scenario
-        tokens, card = s.batch * s.seq_len, hardware.CARDS[s.gpu]
+        tokens, card = s.batch * s.seq_len, s.card
         free = s.disk_free and s.disk_free - s.gpus * self.settle(1)[0].total_nbytes(Tier.SWAP)
         return cheapest_size(self._records, s.accumulate, tokens, card, free, self._plan_for_group)
 

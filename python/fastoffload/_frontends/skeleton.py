@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from fastoffload._compute import partition
+from fastoffload._forecast import config_limits
 from fastoffload._forecast.meta_pass import trace
 from fastoffload._planning.scenario import Scenario, Workload, workload_by_formula
 from fastoffload.errors import ConfigError
@@ -37,9 +38,15 @@ def _read_config(name: str) -> Any:
         raise ConfigError(
             f"{name!r} does not exist. Give a hub name, a directory or a config.json."
         )
+    file = path / "config.json" if path.is_dir() else path
+    if file.is_file() and file.stat().st_size > config_limits.MOST_FILE_NBYTES:
+        raise ConfigError(f"{str(file)!r} is too large for a config.json. Give the model's own.")
     try:
         source = str(path) if path.exists() else name
+        config_limits.check_counts(name, transformers.PretrainedConfig.get_config_dict(source)[0])
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except ConfigError:
+        raise
     except Exception as error:  # Many libraries check its fields, each with its own errors.
         raise ConfigError(
             f"cannot read the configuration of {name!r}: {_first_line(error)}. Give a hub name, a "
@@ -88,7 +95,7 @@ class Skeleton:
         if dtype not in self._models:
             try:
                 cls = _model_class(self._config)  # Its import can fail on the meta device.
-                with torch.device("meta"):
+                with torch.device("meta"), config_limits.bounded_modules():
                     model = cls._from_config(self._config, dtype=torch.float32)
             except Exception as error:
                 raise ConfigError(

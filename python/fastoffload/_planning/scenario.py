@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fastoffload._planning import hardware
 from fastoffload._planning.hardware import CARDS, NO_GPU
@@ -35,6 +36,9 @@ class Scenario:
     gpu: str
     gpus: int
     share_gpu: bool
+    pcie: str | None  # As "4x8". None: the best that the card can do.
+    gpus_per_switch: int
+    nvlink: bool
     machines: int
     ram: int | None
     disk_free: int | None
@@ -51,11 +55,22 @@ class Scenario:
 
     card_nbytes: int | None
     ram_in_use: int  # By other programs.
+    known_card: Mapping[str, float]  # Fields of a Card, in place of the listed ones.
     known_rates: Mapping[str, float]
 
     @property
     def on_gpu(self) -> bool:
         return self.gpu != NO_GPU
+
+    @property
+    def card(self) -> hardware.Card:
+        figures: dict[str, Any] = dict(self.known_card)
+        return replace(CARDS[self.gpu], **figures)
+
+    @property
+    def switch_sharers(self) -> int:
+        """The GPUs that divide one link to RAM."""
+        return min(self.gpus_per_switch, self.gpus // self.sharers)
 
     @property
     def ranks(self) -> int:
@@ -86,10 +101,11 @@ class Scenario:
 
     @property
     def rates(self) -> Rates:
-        card = CARDS[self.gpu]
+        card = self.card
         peak = card.fp32_tflops if self.dtype == "fp32" else card.tflops
-        link = self.known_rates.get("link_rate", card.link_rate)
-        reduction = link * hardware.REDUCTION_SHARE
+        slot = min(card.link_rate, hardware.pcie_rate(self.pcie)) if self.pcie else card.link_rate
+        link = self.known_rates.get("link_rate", slot)
+        reduction = hardware.NVLINK_RATE if self.nvlink else link * hardware.REDUCTION_SHARE
         if self.machines > 1:
             reduction = min(reduction, hardware.NETWORK_RATE * self.sharers / self.gpus)
         per_parameter = hardware.GPU_UPDATE_NBYTES[self.moments][self.dtype]

@@ -146,10 +146,11 @@ def _update_traffic(forecast: Forecast) -> tuple[Traffic, Counter[str]]:
 
 def _busy(scenario: Scenario, work: Work, traffic: Traffic) -> dict[str, float]:
     rates, devices = scenario.rates, scenario.gpus // scenario.sharers
+    links = devices / scenario.switch_sharers
     return {
         "compute": work.flops * scenario.sharers / (rates.gpu_tflops * 1e12),
         "python": work.operations * hardware.OPERATION_SECONDS,
-        "link": max(traffic.to_gpu, traffic.from_gpu) / devices / (rates.link_rate * _GIGA),
+        "link": max(traffic.to_gpu, traffic.from_gpu) / links / (rates.link_rate * _GIGA),
         "disk": (traffic.read + traffic.written) / (rates.disk_rate * _GIGA),
         "reduction": traffic.sent / devices / (rates.reduction_rate * _GIGA),
     }

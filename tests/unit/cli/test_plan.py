@@ -15,7 +15,7 @@ import fastoffload
 from fastoffload import _cli as cli
 from fastoffload import _native
 from fastoffload._engine.prepare import engines_of
-from fastoffload._forecast import dry_run
+from fastoffload._forecast import config_limits, dry_run
 from fastoffload._frontends import skeleton
 from fastoffload._planning.arrays import Array
 from fastoffload._planning.hardware import CARDS
@@ -431,11 +431,12 @@ def test_it_reads_what_bench_prints(plan, small, tmp_path):
     [
         ("Tesla V100-SXM2-32GB", "v100", "detected"),
         ("NVIDIA GeForce RTX 4090", "rtx4090", "detected"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000ada", "detected"),
         ("NVIDIA RTX A1000", "a100", "assumed"),
     ],
 )
 def test_this_machines_gpus_are_found(plan, small, monkeypatch, name, card, source):
-    properties = SimpleNamespace(name=name, total_memory=10 * GIB)
+    properties = SimpleNamespace(name=name, total_memory=10 * GIB, uuid="0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
@@ -448,10 +449,61 @@ def test_this_machines_gpus_are_found(plan, small, monkeypatch, name, card, sour
 def test_a_described_gpu_has_nearly_the_memory_it_is_sold_with(plan, small):
     sold = {"t4": 16, "v100": 32, "v100-16gb": 16, "rtx3090": 24, "rtx4090": 24}
     sold |= {"a100": 80, "a100-40gb": 40, "h100": 80, "h200": 141}
+    sold |= {"rtx4080": 16, "rtx5080": 16, "rtx5090": 32, "a10": 24, "l4": 24, "b200": 180}
+    sold |= {"a40": 48, "l40s": 48, "rtxa6000": 48, "rtx6000ada": 48, "rtxpro6000": 96}
     assert sold.keys() == CARDS.keys() - {"none"}
     for name, gib in sold.items():
-        budget = plan(small, f"--gpu {name} --ram 64GiB")["budgets"]["gpu_bytes"]
-        assert gib - 2.5 < budget / GIB < gib, name
+        assert 0.9 * gib < CARDS[name].nbytes / GIB < gib, name
+    assert 29 * GIB < plan(small, "--gpu v100 --ram 64GiB")["budgets"]["gpu_bytes"] < 31 * GIB
+
+
+def test_any_card_can_be_described_by_its_numbers(plan, large):
+    card = CARDS["l40s"]
+    flags = f"--gpu-capacity {card.nbytes} --gpu-peak-tflops {card.tflops} --gpu-bandwidth 864"
+    described, listed = (plan(large, f"--ram 64GiB {each}") for each in (flags, "--gpu l40s"))
+    assert (described["budgets"], described["step"]) == (listed["budgets"], listed["step"])
+
+
+def test_narrow_slots_a_shared_switch_and_nvlink_set_the_rates(plan, large):
+    def busy(more=""):
+        step = plan(large, f"--gpu v100-16gb --gpus 2 --ram 64GiB {more}")["step"]
+        return step, step["phases"][-1]["busy_seconds"]
+
+    (step, alone), (on_switch, shared) = busy(), busy("--gpus-per-switch 2")
+    assert shared["link"] == busy("--pcie 3x8")[1]["link"] == pytest.approx(2 * alone["link"])
+    assert busy("--pcie 5x16")[1] == alone  # The card is the limit.
+    assert busy("--nvlink")[1]["reduction"] < alone["reduction"] / 5
+    assert step["seconds_on_shared_switch"] == on_switch["seconds"]
+
+
+def test_remedies_on_this_hardware_come_first_fastest_first_with_code_that_runs(plan, large):
+    flags = "--gpu t4 --ram 12GiB --threads 4 --batch 7"
+    remedies = plan(large, flags)["remedies"]
+    order = [(each["needs_hardware"], -each["tokens_per_second"]) for each in remedies]
+    assert order == sorted(order)
+    assert [order[0][0], order[-1][0]] == [False, True]
+    assert remedies[0]["arguments"] == ["--moments", "8bit"]
+    assert remedies[1]["arguments"] == ["--swap-dir", "DIR", "--gradient-checkpointing"]
+    for remedy in remedies:
+        assert remedy["exact"] == ("--moments" not in remedy["arguments"])
+    calls = {}
+    names = {
+        "fastoffload": SimpleNamespace(enable=calls.update),
+        "TrainingArguments": lambda _, **job: calls.update(job),
+    }
+    exec("\n".join(remedies[1]["code"]), names)
+    assert calls == {"threads": 4, "swap_dir": "DIR", "gradient_checkpointing": True}
+
+
+def test_accumulation_is_suggested_only_where_it_multiplies_tokens_a_second(plan, large):
+    flags = "--gpu t4 --host-memory 12GiB --swap-dir /no/such"
+    answer = plan(large, flags)
+    accumulating = [each for each in answer["speedups"] if "--accumulate" in each["arguments"]]
+    assert accumulating
+    assert not any(each["exact"] for each in accumulating)
+    rate = plan(large, flags, *accumulating[0]["arguments"])["step"]["tokens_per_second"]
+    assert rate == accumulating[0]["tokens_per_second"] > 2 * answer["step"]["tokens_per_second"]
+    assert plan(large, "--gpu h100 --ram 64GiB --batch 16")["speedups"] == []
 
 
 def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, capsys):
@@ -463,7 +515,7 @@ def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, c
         assert words in text
     assert os.listdir(tmp_path) == [large.name]
     assert cli.main(command) == 1
-    assert "  --swap-dir DIR " in capsys.readouterr().out
+    assert "  --swap-dir DIR\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -474,6 +526,7 @@ def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, c
         ("--ram 50%", "'50%' is not a size"),
         ("--disk-rate 2GB/s", "with no unit"),
         ("--link-rate nan", "'nan' is not a number"),
+        ("--pcie 4", "such as 4x8"),
         ("--gpu voodoo", "invalid choice"),
         ("--host-memory plenty", "host_memory='plenty' is not a size"),
         ("--moments 4bit", "Use 'fp32' or '8bit'"),
@@ -507,6 +560,10 @@ def test_a_bad_flag_is_named(small, monkeypatch, capsys, flags, message):
         ('{"model_type": "unheard-of"}', "cannot read the configuration"),
         ('{"model_type": "opt", "hidden_size": 100}', "divisible"),
         ('{"model_type": "opt", "quantization_config": {"bits": 4}}', "is quantized"),
+        ('{"model_type": "llama", "num_hidden_layers": 1000000}', "1,024 at most"),
+        ('{"model_type": "llama", "num_labels": 1e9}', "200,000 at most"),
+        ('{"model_type": "llava", "text_config": {"num_local_experts": 99999}}', "65,536 at most"),
+        ('{"model_type": "swin", "depths": [2, 99999]}', "1,024 at most"),
     ],
 )
 def test_a_bad_model_is_named(tmp_path, capsys, content, message):
@@ -516,3 +573,9 @@ def test_a_bad_model_is_named(tmp_path, capsys, content, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert str(tmp_path) in line
+
+
+def test_counts_that_multiply_are_stopped_while_the_model_is_built(small, monkeypatch, capsys):
+    monkeypatch.setattr(config_limits, "MOST_MODULES", 20)
+    assert cli.main(["plan", str(small)]) == 2
+    assert "more than 20 modules" in capsys.readouterr().err

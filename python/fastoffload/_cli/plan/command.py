@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from fastoffload import _native
 from fastoffload._cli.plan import rates
-from fastoffload._planning.hardware import CARDS
+from fastoffload._cli.plan.advice import SETTINGS
+from fastoffload._planning.hardware import CARDS, PCIE_RATES
 from fastoffload._planning.summary import TYPICAL_ENDURANCE_TB
 from fastoffload._sizes import MIB, parse_size
 from fastoffload.config import Config
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
 SUMMARY = "predict whether a model fits, its RAM and its step time, from config.json"
 
 EXIT_DOES_NOT_FIT = 1
-SETTINGS = (
-    *("host_memory", "gpu_memory", "activation_memory"),
-    *("moments", "micro_batch_group", "update_in_backward", "threads"),
-)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -50,13 +47,13 @@ def main(argv: Sequence[str]) -> int:
     question = inputs.Question(args, config, measured, total, available)
     if reading:
         meaning.check_dtype(reading, question.scenario.dtype)
-    report = report.Report(question, args.ssd_endurance)
+    answer = report.Report(question, args.ssd_endurance)
     if args.json:
         extra = {"deepspeed": asdict(reading)} if reading else {}
-        print(json.dumps(report.as_json() | extra, indent=2))
+        print(json.dumps(answer.as_json() | extra, indent=2))
     else:
-        print(*([*reading.lines(), ""] if reading else []), report.as_text(), sep="\n")
-    return 0 if report.forecast.fits else EXIT_DOES_NOT_FIT
+        print(*([*reading.lines(), ""] if reading else []), answer.as_text(), sep="\n")
+    return 0 if answer.forecast.fits else EXIT_DOES_NOT_FIT
 
 
 def _take_deepspeed(args: argparse.Namespace) -> "Reading":
@@ -101,6 +98,12 @@ def _size(text: str) -> int:
     return size
 
 
+def _pcie(text: str) -> str:
+    if text not in [f"{gen}x{lanes}" for gen in PCIE_RATES for lanes in (1, 2, 4, 8, 16)]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a generation and lanes, such as 4x8.")
+    return text
+
+
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastoffload plan",
@@ -117,6 +120,7 @@ def _make_parser() -> argparse.ArgumentParser:
         return {"type": partial(_count, most), "metavar": "N"}
 
     size = {"type": _size, "metavar": "SIZE"}
+    number = {"type": _positive, "metavar": "X"}
     switch = {"action": "store_true", "default": None}
     groups: dict[str, dict[str, tuple[str, dict]]] = {  # type: ignore[type-arg]
         "the job": {
@@ -140,8 +144,14 @@ def _make_parser() -> argparse.ArgumentParser:
                 f"one of {', '.join(CARDS)}",
                 {"type": str.lower, "choices": CARDS, "metavar": "NAME"},
             ),
+            "gpu-capacity": ("the card's memory, for one that is not listed", size),
+            "gpu-peak-tflops": ("its data sheet's dense TFLOP/s in 16 bits", number),
+            "gpu-bandwidth": ("its memory's GB/s", number),
             "gpus": ("GPUs in each machine, with a rank each", count(64)),
             "share-gpu": ("those ranks all use one GPU, and divide its rates", switch),
+            "pcie": ("each slot's generation and lanes", {"type": _pcie, "metavar": "4x8"}),
+            "gpus-per-switch": ("GPUs that share one PCIe link to the CPU", count(64)),
+            "nvlink": ("the GPUs have NVLink between them", switch),
             "machines": ("machines, all alike (default: 1)", count(1024)),
             "ram": ("each machine's RAM, for the whole job", size),
             "process-memory": ("the RAM that each rank needs beside the engine's", size),
@@ -162,7 +172,7 @@ def _make_parser() -> argparse.ArgumentParser:
                 {"type": Path, "metavar": "FILE", "action": "append", "default": []},
             ),
             **{
-                name.replace("_", "-"): (f"{unit} {what}", {"type": _positive, "metavar": "X"})
+                name.replace("_", "-"): (f"{unit} {what}", number)
                 for name, (unit, what) in rates.RATES.items()
             },
         },

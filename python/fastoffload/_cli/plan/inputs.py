@@ -9,17 +9,23 @@ import torch
 
 from fastoffload import _native
 from fastoffload._cli.plan import rates as _plan_rates
-from fastoffload._cli.plan.command import SETTINGS
+from fastoffload._cli.plan.advice import SETTINGS
 from fastoffload._forecast.dry_run import dry_run
 from fastoffload._frontends.skeleton import Skeleton
 from fastoffload._planning.hardware import CARDS, NO_GPU, USUAL_CARD, card_like
 from fastoffload._planning.scenario import Forecast, Scenario
+from fastoffload._system import pcie
 from fastoffload._system.cpus import worker_count
 from fastoffload._system.limits import free_swap_nbytes
 from fastoffload.config import Config
 from fastoffload.errors import ConfigError
 
 GIVEN, DETECTED, MEASURED, ASSUMED = "given", "detected", "measured", "assumed"
+CARD_FIGURES = {
+    "gpu_capacity": "nbytes",
+    "gpu_peak_tflops": "tflops",
+    "gpu_bandwidth": "memory_rate",
+}
 _USUAL_SEQ_LEN = 1024
 _T = TypeVar("_T")
 
@@ -36,7 +42,8 @@ class Question:
         self.sources: dict[str, str] = {}
         self._args = args
         self._config = config
-        machine = self._gpu() | self._ram(total_ram, available_ram) | self._disk()
+        self._uuids: list[str] = []  # Of this machine's GPUs, if the job is to use those.
+        machine = self._gpu() | self._links() | self._ram(total_ram, available_ram) | self._disk()
         self.skeleton = Skeleton(args.model)
         job = self._job(machine["gpu"])
         self.scenario = Scenario(
@@ -53,6 +60,10 @@ class Question:
         model = self.skeleton.model(scenario.dtype)
         return dry_run(model, scenario, self.skeleton.workload(scenario))
 
+    def given_settings(self) -> dict[str, Any]:
+        names = (name for name in ("swap_dir", *SETTINGS) if self.sources[name] == GIVEN)
+        return {name: getattr(self.scenario, name) for name in names}
+
     def _take(self, name: str, otherwise: _T, source: str = ASSUMED) -> _T:
         value: _T | None = getattr(self._args, name)
         self.sources[name] = source if value is None else GIVEN
@@ -62,10 +73,13 @@ class Question:
         args, budget = self._args, self._config.gpu_memory
         name, count, nbytes, source = NO_GPU, 1, None, DETECTED
         if args.gpu is not None:
-            nbytes = CARDS[args.gpu].nbytes
+            nbytes = args.gpu_capacity or CARDS[args.gpu].nbytes
+        elif args.gpu_capacity:
+            name, nbytes, source = USUAL_CARD, args.gpu_capacity, ASSUMED
         elif torch.cuda.is_available():
             card = torch.cuda.get_device_properties(0)
             count, nbytes = torch.cuda.device_count(), card.total_memory
+            self._uuids = [str(torch.cuda.get_device_properties(i).uuid) for i in range(count)]
             listed = card_like(card.name)
             name, source = (listed, DETECTED) if listed else (USUAL_CARD, ASSUMED)
             if isinstance(budget, int) and budget > nbytes:  # It describes a larger card.
@@ -75,10 +89,28 @@ class Question:
         elif args.gpus is not None or budget != "auto":
             raise ConfigError(
                 "this machine has no GPU to take the size from. Describe one with --gpu v100 or "
-                "--gpu-memory 30GiB, or pass --gpu none to compute on the CPU."
+                "--gpu-capacity 24GiB, or pass --gpu none to compute on the CPU."
             )
-        gpus = self._take("gpus", count, DETECTED if nbytes and args.gpu is None else ASSUMED)
-        return {"gpu": self._take("gpu", name, source), "gpus": gpus, "card_nbytes": nbytes}
+        gpus = self._take("gpus", count, DETECTED if nbytes and self._uuids else ASSUMED)
+        figures = {field: getattr(args, flag) for flag, field in CARD_FIGURES.items()}
+        self.sources |= {flag: GIVEN for flag in CARD_FIGURES if getattr(args, flag)}
+        return {
+            "gpu": self._take("gpu", name, source),
+            "gpus": gpus,
+            "card_nbytes": nbytes,
+            "known_card": {field: value for field, value in figures.items() if value},
+        }
+
+    def _links(self) -> dict[str, Any]:
+        uuids = self._uuids[: self._args.gpus]
+        found = pcie.detect(uuids) if uuids else pcie.Topology([], has_nvlink=False)
+        source = DETECTED if found.slots else ASSUMED
+        link = found.slowest_link
+        return {
+            "pcie": self._take("pcie", link, source if link else ASSUMED),
+            "gpus_per_switch": self._take("gpus_per_switch", found.gpus_per_switch, source),
+            "nvlink": self._take("nvlink", found.has_nvlink, source),
+        }
 
     def _ram(self, total: int, available: int) -> dict[str, Any]:
         if self._args.ram is not None or isinstance(self._config.host_memory, int):

@@ -12,7 +12,7 @@ Row = Mapping[str, Any]
 
 RATES = {
     "gpu_tflops": ("TFLOP/s", "that a GPU sustains in forward and backward"),
-    "link_rate": ("GB/s", "one way between RAM and each GPU"),
+    "link_rate": ("GB/s", "one way between RAM and a GPU that has its link to itself"),
     "reduction_rate": ("GB/s", "that each GPU sends to other ranks"),
     "disk_rate": ("GB/s", "read and written together, over all swap directories"),
     "cpu_adam_rate": ("Gparam/s", "that a machine's CPUs update"),

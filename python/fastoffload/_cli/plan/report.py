@@ -1,58 +1,37 @@
 """The answer of ``fastoffload plan``, as text and as JSON."""
 
-import shlex
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
-from fastoffload._cli.plan.inputs import ASSUMED, DETECTED, MEASURED, Question
+from tqdm import tqdm
+
+from fastoffload._cli.plan import advice
+from fastoffload._cli.plan.advice import SIZES, format_seconds
+from fastoffload._cli.plan.inputs import ASSUMED, CARD_FIGURES, DETECTED, MEASURED, Question
 from fastoffload._cli.plan.rates import RATES
 from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import Tier
-from fastoffload._planning.remedies import Change, find_remedies
-from fastoffload._planning.scenario import Forecast, total_nbytes
+from fastoffload._planning.remedies import Search, tokens_per_second
+from fastoffload._planning.scenario import Forecast, Scenario, total_nbytes
 from fastoffload._planning.step_time import Step, predict_step
 from fastoffload._planning.summary import summarise
-from fastoffload._sizes import GIB, format_size
+from fastoffload._sizes import format_size
 
 _TIERS = {"gpu": Tier.DEVICE, "ram": Tier.HOST, "swap": Tier.SWAP}
 _KINDS = {"weight_bytes": [Array.WEIGHT], "gradient_bytes": GRADIENT, "optimizer_bytes": STATE}
-_SIZES = (
-    *("ram", "disk_free", "process_memory"),
-    *("host_memory", "gpu_memory", "activation_memory"),
-)
 _RESOURCES = {
     "compute": "computing",
     "python": "Python's launches",
-    "link": "the GPU's link",
+    "link": "PCIe",
     "disk": "the disk",
     "reduction": "traffic between ranks",
     "cpu_adam": "Adam on the CPU",
 }
 _SHORT_OF = {"gpu": "GPU memory", "ram": "RAM", "disk": "disk space"}
 _DAY_SECONDS = 86400
-
-
-def _arguments(change: Change) -> list[str]:
-    words = []
-    for name, value in change.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif value is False:
-            words += [flag, "false"]
-        elif name == "swap_dir":
-            words += [flag, *value]
-        elif name not in ("ram_in_use", "card_nbytes"):
-            is_size = name in _SIZES and isinstance(value, int)
-            words += [flag, f"{value // GIB}GiB" if is_size else str(value)]
-    return words
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
 
 
 def _wrapped(text: str) -> str:
@@ -65,20 +44,36 @@ class Report:
     def __init__(self, question: Question, endurance_tb: float) -> None:
         self._question = question
         self._endurance_nbytes = int(endurance_tb * 10**12)
-        self.forecast = forecast = question.foresee(question.scenario)
+        self._given = question.given_settings()
         self._model = question.skeleton.model(question.scenario.dtype)
+        # Only a terminal shows it.
+        with tqdm(desc="Planning", unit=" plans", disable=None, leave=False) as progress:
+
+            def foresee(scenario: Scenario) -> Forecast:
+                progress.update()
+                return question.foresee(scenario)
+
+            self.forecast = forecast = foresee(question.scenario)
+            search = Search(forecast, foresee)
+            self._remedies = [] if forecast.fits else search.remedies()
+            bases = [{}] if forecast.fits else [remedy.change for remedy in self._remedies[:1]]
+            self._speedups = [remedy for base in bases for remedy in search.speedups(base)]
         self._step = predict_step(forecast) if forecast.fits else None
-        self._remedies = [] if forecast.fits else find_remedies(forecast, question.foresee)
 
     def _inputs(self) -> dict[str, Any]:
         scenario = self.forecast.scenario
         values = asdict(scenario) | asdict(scenario.rates)
+        values |= {flag: getattr(scenario.card, field) for flag, field in CARD_FIGURES.items()}
         values["process_memory"] = scenario.process_nbytes
         return {name: values[name] for name in sorted(self._question.sources)}
 
-    def _tokens_per_second(self, step: Step) -> float:
-        s = self.forecast.scenario
-        return s.ranks * s.accumulate * s.batch * s.seq_len / step.seconds
+    def _on_shared_switch(self) -> Step | None:
+        """Where nobody knows how several GPUs are connected."""
+        scenario = self.forecast.scenario
+        shared = replace(scenario, gpus_per_switch=2)
+        if self._question.sources["gpus_per_switch"] != ASSUMED or shared.switch_sharers == 1:
+            return None
+        return predict_step(replace(self.forecast, scenario=shared))
 
     def _life(self, step: Step) -> tuple[int, float] | None:
         """In steps and in days, if each swap directory has a drive of its own."""
@@ -120,15 +115,8 @@ class Report:
                 {"resource": s.resource, "needed_bytes": s.needed, "available_bytes": s.available}
                 for s in forecast.shortages
             ],
-            "remedies": [
-                {
-                    "arguments": _arguments(change),
-                    "step_seconds": predict_step(after).seconds,
-                    "peak_ram_bytes": after.peak_ram,
-                    "peak_swap_bytes": after.peak_swap,
-                }
-                for change, after in self._remedies
-            ],
+            "remedies": [advice.as_json(remedy, self._given) for remedy in self._remedies],
+            "speedups": [advice.as_json(remedy, self._given) for remedy in self._speedups],
         }
 
     def _tier_json(self, tier: Tier) -> dict[str, int]:
@@ -142,9 +130,11 @@ class Report:
 
     def _step_json(self, step: Step) -> dict[str, Any]:
         steps, days = self._life(step) or (None, None)
+        shared = self._on_shared_switch()
         return {
             "seconds": step.seconds,
-            "tokens_per_second": self._tokens_per_second(step),
+            "tokens_per_second": tokens_per_second(self.forecast),
+            "seconds_on_shared_switch": shared and shared.seconds,
             "bottleneck": step.bottleneck,
             "micro_batch_group": self.forecast.group,
             "phases": [
@@ -171,6 +161,8 @@ class Report:
         if forecast.plans:
             parts.append(list(self._memory_lines()))
         parts.append(list(self._step_lines(self._step) if self._step else self._remedy_lines()))
+        if self._speedups:
+            parts.append(list(self._speedup_lines()))
         parts.append(list(self._source_lines()))
         return "\n\n".join("\n".join(lines) for lines in parts)
 
@@ -206,15 +198,17 @@ class Report:
 
     def _step_lines(self, step: Step) -> Iterator[str]:
         yield (
-            f"A step takes about {_seconds(step.seconds)}, for "
-            f"{self._tokens_per_second(step):,.0f} tokens/s. "
+            f"A step takes about {format_seconds(step.seconds)}, for "
+            f"{tokens_per_second(self.forecast):,.0f} tokens/s. "
             f"The bottleneck is {_RESOURCES[step.bottleneck]}."
         )
         for name, phases in groupby(step.phases, lambda phase: phase.name):
             part = Step(list(phases))
             count = sum(phase.count for phase in part.phases)
             label = name.replace("_", " ") + f" x {count}" * (count > 1)
-            yield f"  {label:<22}{_seconds(part.seconds):>9}  {_RESOURCES[part.bottleneck]}"
+            yield f"  {label:<22}{format_seconds(part.seconds):>9}  {_RESOURCES[part.bottleneck]}"
+        if shared := self._on_shared_switch():
+            yield f"If two GPUs share a PCIe switch, it takes {format_seconds(shared.seconds)}."
         if self.forecast.group > 1:
             yield f"Each pass is of a group of up to {self.forecast.group} micro-batches."
         if life := self._life(step):
@@ -238,10 +232,16 @@ class Report:
         if not self._remedies:
             yield "No change was found that makes it fit."
             return
-        yield "It fits with any one of these:" if len(self._remedies) > 1 else "It fits with:"
-        flags = [shlex.join(_arguments(change)) for change, _ in self._remedies]
-        for words, (_, after) in zip(flags, self._remedies, strict=True):
-            yield f"  {words:<{max(map(len, flags))}}  {_outcome(after)}"
+        for is_bought, remedies in groupby(self._remedies, lambda remedy: remedy.needs_hardware):
+            machine = "with more hardware" if is_bought else "on this hardware"
+            yield f"\nIt fits {machine}, with any one of these. The fastest is first."
+            for remedy in remedies:
+                yield from advice.as_lines(remedy, self._given)
+
+    def _speedup_lines(self) -> Iterator[str]:
+        yield "It trains more tokens a second with:"
+        for remedy in self._speedups:
+            yield from advice.as_lines(remedy, self._given)
 
     def _source_lines(self) -> Iterator[str]:
         scenario, inputs = self.forecast.scenario, self._inputs()
@@ -253,6 +253,9 @@ class Report:
             yield "Disk space is not checked: give --disk-free."
         idle = {
             "share_gpu": True,
+            "pcie": scenario.pcie is None,
+            "gpus_per_switch": scenario.gpus == scenario.sharers,
+            "nvlink": scenario.gpus == scenario.sharers,
             "update_in_backward": True,
             "micro_batch_group": scenario.asked_group == 1,
             "disk_rate": not scenario.swap_dir,
@@ -276,16 +279,8 @@ class Report:
             value = f"{value:.3g} {RATES[name][0]}"
         elif name == "ram" and (in_use := self.forecast.scenario.ram_in_use):
             value = f"{format_size(value)} ({format_size(value - in_use)} free)"
-        elif name in _SIZES and isinstance(value, int):
+        elif name in SIZES and isinstance(value, int):
             value = format_size(value)
         elif isinstance(value, bool):
             value = "on" if value else "off"
         return f"{name.replace('_', '-')} {value or 'none'}"
-
-
-def _outcome(forecast: Forecast) -> str:
-    swap = forecast.peak_swap
-    return (
-        f"{_seconds(predict_step(forecast).seconds)} a step, "
-        f"{format_size(forecast.peak_ram)} of RAM" + f", {format_size(swap)} of swap" * bool(swap)
-    )
