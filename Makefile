@@ -191,7 +191,7 @@ wheel-check: $(EXTENSION) $(VENV)/test.installed
 	    echo "$$tool is not on PATH. Install micromamba, bubblewrap and qemu-user." >&2; \
 	    exit 1; }; done
 	$(MAKE) wheel
-	$(BIN)/python -m pytest -m slow tests/packaging/test_wheel.py tests/c/test_core.py $(ARGS)
+	$(BIN)/python -m pytest -m slow tests/packaging tests/c/test_core.py $(ARGS)
 
 clean:
 	rm -rf build dist python/*.egg-info $(EXTENSION)

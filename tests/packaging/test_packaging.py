@@ -109,6 +109,7 @@ def test_without_the_libraries_it_runs_with_no_compiler_and_names_its_fallbacks(
     assert "built without liburing" in insisted.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     len(run("scripts/probe_features.sh").stdout.splitlines()) < 2,
     reason="it needs the headers of liburing and libnuma",

@@ -9,12 +9,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import fastoffload
 from fastoffload import _cli as cli
 from fastoffload import _native, errors
 from fastoffload._cli.doctor import findings as _findings
-from fastoffload._cli.doctor import gpu, host
+from fastoffload._cli.doctor import gpu, host, trial, trials
+from fastoffload._system import pcie
 from support.paths import ROOT
 
 NO_KERNELS = """
@@ -46,7 +48,7 @@ def doctor(tmp_path, monkeypatch, capsys):
             return open_device(-1)
 
         monkeypatch.setattr(_native, "open_device", open_stand_in)
-        code = cli.main(["doctor", "--json", *map(str, args)])
+        code = cli.main(["doctor", "--json", "--quick", *map(str, args)])
         report = json.loads(capsys.readouterr().out)
         assert report["ok"] == (code == 0)
         assert all(bool(row["remedy"]) == (row["status"] != "ok") for row in report["findings"])
@@ -63,9 +65,94 @@ def test_this_machine_can_train_and_nothing_is_left_behind(tmp_path, capsys):
     assert cli.main(["doctor", "--swap-dir", str(tmp_path)]) == 0
     text = capsys.readouterr().out
     checks = set(re.findall(r"^(?:ok|warning) +(\w+)", text, re.MULTILINE))
-    assert {"cpu", "memory", "driver", "torch", "transformers", "swap"} <= checks
+    assert {"cpu", "memory", "driver", "torch", "transformers", "swap", "training"} <= checks
+    assert f"fastoffload {fastoffload.__version__}" in text
     assert text.endswith("Nothing blocks training.\n")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_every_tier_gives_the_cpus_bits(device, tmp_path):
+    if device.type == "cpu":
+        pytest.skip("the test above has run it")
+    finding = trials.check_tiers([str(device)], tmp_path)
+    assert finding.status == "ok", finding.detail
+
+
+def test_one_wrong_bit_fails_the_trial(monkeypatch, capsys, tmp_path):
+    def flipped(*args, real=trial._train, **settings):
+        outcome = real(*args, **settings)
+        assert outcome.norms.isfinite().all()
+        if settings.get("swap_dir"):
+            outcome.weights.view(torch.int32)[3, -1] ^= 1
+        return outcome
+
+    monkeypatch.setattr(trial, "_train", flipped)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    assert trial.main("training", "", str(tmp_path), "cpu") == 1
+    stage, result = capsys.readouterr().out.splitlines()[-2:]
+    assert stage.endswith("in swap")
+    assert "1 of 2,097,200 weights differ" in result
+
+
+def test_two_ranks_exchange_and_train(device, tmp_path, monkeypatch):
+    def on_one_gpu(rank, real=trials._environment):
+        return real(rank) | {"NCCL_HOSTID": f"rank-{rank}"}
+
+    monkeypatch.setattr(trials, "_environment", on_one_gpu)
+    finding = trials.check_ranks([str(device)] * 2, tmp_path)
+    assert finding.status == "ok", finding.detail
+    assert "training gave the right values on 2 ranks" in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("fate", "seconds", "cause"),
+    [("time.sleep(600)", 1, "no answer in 1 s"), ("os.abort()", 600, "crashed with signal 6")],
+)
+def test_a_rank_that_hangs_or_crashes_is_a_blocker(tmp_path, monkeypatch, fate, seconds, cause):
+    (tmp_path / "stuck.py").write_text(
+        "import os, resource, time\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        f"{fate} if os.environ['RANK'] == '1' else time.sleep(600)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(trials, "_PROGRAM", "stuck")
+    monkeypatch.setattr(trials, "TIMEOUT_SECONDS", seconds)
+    finding = trials.check_ranks(["cpu", "cpu"], tmp_path)
+    assert finding.status == "blocker"
+    assert cause in finding.detail
+    assert "NCCL_P2P_DISABLE" in finding.remedy
+
+
+def test_a_shared_switch_a_narrow_slot_and_nvlink_are_found(tmp_path, monkeypatch):
+    switch = "0000:00:01.0/0000:01:00.0"
+    gpus = [f"{switch}/0000:02:08.0/0000:03:00.0", f"{switch}/0000:02:10.0/0000:04:00.0"]
+    gpus += ["0000:80:01.0/0000:8a:00.0", "0000:c0:00.0"]
+    odd = {"0000:80:01.0": ("8.0 GT/s PCIe", 8), "0000:c0:00.0": ("Unknown", 255)}
+    (tmp_path / "bus/pci/devices").mkdir(parents=True)
+    for path in gpus:
+        hop = tmp_path / "devices"
+        for name in path.split("/"):
+            hop /= name
+            hop.mkdir(parents=True, exist_ok=True)
+            speed, lanes = odd.get(name, ("16.0 GT/s PCIe", 16))
+            (hop / "max_link_speed").write_text(f"{speed}\n")
+            (hop / "current_link_width").write_text(f"{lanes}\n")
+            (hop / "max_link_width").write_text("16\n")
+        (tmp_path / "bus/pci/devices" / hop.name).symlink_to(hop)
+    listing = "".join(f"{i}, GPU-u{i}, 0000{path[-12:].upper()}\n" for i, path in enumerate(gpus))
+    matrix = "\tGPU0\tGPU1\tGPU2\nGPU0\t X \tNV2\tSYS\nGPU1\tNV2\t X \tSYS\nGPU2\tSYS\tSYS\t X \n"
+    monkeypatch.setattr(pcie, "_ask", lambda first, _: matrix if first == "topo" else listing)
+
+    def summary(*uuids):
+        found = pcie.detect(uuids, tmp_path)
+        return found.slowest_link, found.gpus_per_switch, found.has_nvlink
+
+    assert summary("u0", "u1") == ("4x16", 2, True)
+    assert summary("u1", "u2") == ("3x8", 1, False)
+    assert summary("u3") == (None, 1, False)
+    overview, narrow, shared = gpu.check_pcie(pcie.detect(None, tmp_path))
+    assert "0000:8a:00.0 has PCIe 3 x8, about 6 GB/s" in overview.detail
+    assert narrow.detail == "0000:8a:00.0 has 8 of its 16 lanes"
+    assert "2 GPUs share one PCIe switch" in shared.detail
 
 
 def test_no_gpu_and_no_swap_are_only_warnings(doctor):

@@ -16,10 +16,11 @@ class Finding:
     remedy: str | None = None
 
 
+_REBUILD = "In the source folder, run scripts/install_system_packages.sh && pip install ."
 # For the core's messages that have no remedy of their own, by a phrase in them.
 _REMEDIES = {
-    "without liburing": "Install liburing-dev and build again, or use the wheel.",
-    "without libnuma": "Install libnuma-dev and build again, or use the wheel.",
+    "without liburing": _REBUILD,
+    "without libnuma": _REBUILD,
     "uses threads": "In Docker, use a seccomp profile that allows io_uring. Elsewhere, use Linux "
     "5.6 or later with kernel.io_uring_disabled=0.",
     "NUMA": "With several sockets, allow NUMA calls: in Docker, --cap-add SYS_NICE.",

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -14,7 +15,9 @@ from typing import Any
 from fastoffload import _native
 from fastoffload._cli.doctor.findings import Finding, attempt
 from fastoffload._cli.doctor.host import PROBE_NBYTES, make_pool
+from fastoffload._planning.hardware import pcie_rate
 from fastoffload._sizes import format_size
+from fastoffload._system import pcie
 
 _TIMEOUT_SECONDS = 120  # A first import from a network file system can take a minute.
 _TORCH_INDEXES = "https://download.pytorch.org/whl"
@@ -43,7 +46,8 @@ class _Gpu:
     capability: tuple[int, ...]  # Empty if the driver is too old to say.
 
 
-def check() -> Iterator[Finding]:
+def check(devices: list[str]) -> Iterator[Finding]:
+    """Adds the devices that torch can compute on to `devices`."""
     gpus = _list_gpus()
     driver = attempt("driver", lambda: _try_driver(gpus))
     works = driver[-1].status != "blocker"
@@ -58,7 +62,8 @@ def check() -> Iterator[Finding]:
         yield Finding("driver", "warning", detail, remedy)
     if works:
         yield from attempt("pinning", _try_pinning)
-    yield _check_torch(gpus, needs_gpu=works or (bool(gpus) and not hidden))
+        yield from check_pcie(pcie.detect())
+    yield _check_torch(gpus, devices, needs_gpu=works or (bool(gpus) and not hidden))
     yield from map(_check_library, ("transformers", "accelerate"))
 
 
@@ -98,13 +103,37 @@ def _list_gpus() -> list[_Gpu]:
 
 def _try_driver(gpus: list[_Gpu]) -> str:
     _native.open_device(0)
-    names = ", ".join(dict.fromkeys(gpu.name for gpu in gpus))
+    names = ", ".join(f"{n} x {name}" for name, n in Counter(gpu.name for gpu in gpus).items())
     return f"{gpus[0].driver}, with {names}" if gpus else "it opens a GPU"
 
 
 def _try_pinning() -> str:
     _native.pin_pool(make_pool(_native.open_device(0)))
     return f"{format_size(PROBE_NBYTES)} of RAM was pinned"
+
+
+def check_pcie(topology: pcie.Topology) -> Iterator[Finding]:
+    def describe(slot: pcie.Slot) -> str:
+        if not slot.link:
+            return f"{slot.address} does not show its link"
+        rate = f"about {pcie_rate(slot.link):.3g} GB/s"
+        return f"{slot.address} has PCIe {slot.generation} x{slot.lanes}, {rate}"
+
+    slots = topology.slots
+    parts = [describe(slot) for slot in slots]
+    if len(slots) > 1:
+        parts.append("NVLink joins them" if topology.has_nvlink else "not all have NVLink")
+    if slots:
+        yield Finding("pcie", "ok", "; ".join(parts))
+    for slot in slots:
+        if slot.lanes and slot.most_lanes and slot.lanes < slot.most_lanes:
+            detail = f"{slot.address} has {slot.lanes} of its {slot.most_lanes} lanes"
+            remedy = "Move it to a wider slot, if the board has one. Otherwise accumulate more."
+            yield Finding("pcie", "warning", detail, remedy)
+    if topology.gpus_per_switch > 1:
+        detail = f"{topology.gpus_per_switch} GPUs share one PCIe switch, and its rate to RAM"
+        remedy = "With GPUs to spare, choose ones on different switches. `lspci -t` shows them."
+        yield Finding("pcie", "warning", detail, remedy)
 
 
 def _install_torch(gpus: list[_Gpu]) -> str:
@@ -122,7 +151,7 @@ def _install_torch(gpus: list[_Gpu]) -> str:
     return f"{command} --index-url {_TORCH_INDEXES}/{variant}"
 
 
-def _check_torch(gpus: list[_Gpu], *, needs_gpu: bool) -> Finding:
+def _check_torch(gpus: list[_Gpu], devices: list[str], *, needs_gpu: bool) -> Finding:
     def blocker(detail: str, remedy: str = _install_torch(gpus)) -> Finding:
         return Finding("torch", "blocker", detail, remedy)
 
@@ -134,6 +163,7 @@ def _check_torch(gpus: list[_Gpu], *, needs_gpu: bool) -> Finding:
     if _numbers(version) < _numbers(_OLDEST["torch"]):
         return blocker(f"torch {version} is older than {_OLDEST['torch']}")
     if not needs_gpu:
+        devices.append("cpu")
         return Finding("torch", "ok", f"{version} loads")
     for index, error in enumerate(probe["errors"]):
         if error is not None:
@@ -141,6 +171,7 @@ def _check_torch(gpus: list[_Gpu], *, needs_gpu: bool) -> Finding:
             if re.search("out of memory|busy or unavailable", error):
                 return blocker(detail, "End the job that holds it, which nvidia-smi shows.")
             return blocker(detail)
+    devices += (f"cuda:{index}" for index in range(len(probe["errors"])))
     return Finding("torch", "ok", f"{version} runs a kernel on each visible GPU")
 
 

@@ -7,12 +7,13 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastoffload import _native
+from fastoffload import __version__, _native
 from fastoffload._cli.demo.command import _file_system
 from fastoffload._cli.doctor.findings import Finding, attempt
 from fastoffload._sizes import GIB, MIB, format_size
@@ -28,10 +29,15 @@ _NETWORK_FILE_SYSTEMS = (
     *("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "afs"),
     *("9p", "virtiofs", "fuse."),
 )
+_SHOWN_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+    *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"),
+)
 _LOCAL_SSD = "Choose a directory on a local SSD."
 
 
 def check_machine() -> Iterator[Finding]:
+    yield Finding("system", "ok", _describe_system())
     yield from attempt("numa", _try_nodes)  # First, since the others take its fallback too.
     yield from attempt("cpu", _try_adam)
     if platform.machine() == "x86_64" and "avx2" not in _native.supported_isas():
@@ -39,6 +45,23 @@ def check_machine() -> Iterator[Finding]:
         yield Finding("cpu", "warning", "there is no AVX2, so Adam is slower", remedy)
     yield from attempt("memory", _read_memory)
     yield from attempt("allocation", _try_allocating)
+
+
+def _describe_system() -> str:
+    """What a bug report needs, and no host or user name."""
+    system = os.uname()
+    parts = [
+        f"fastoffload {__version__}",
+        f"Python {platform.python_version()}",
+        f"Linux {system.release} on {system.machine}",
+        " ".join(platform.libc_ver()).strip(),
+    ]
+    with contextlib.suppress(OSError):
+        parts.append(platform.freedesktop_os_release()["PRETTY_NAME"])
+    with contextlib.suppress(OSError):
+        parts += re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+    parts += (f"{name}={os.environ[name]}" for name in _SHOWN_VARIABLES if name in os.environ)
+    return ", ".join(filter(None, parts))
 
 
 def make_pool(device: _native.Device | None = None) -> _native.Pool:
@@ -88,7 +111,8 @@ def _try_allocating() -> str:
     return "a pool can be mapped, with transparent huge pages allowed"
 
 
-def check_swap(swap_dir: str | None) -> Iterator[Finding]:
+def check_swap(swap_dir: str | None, usable: list[Path]) -> Iterator[Finding]:
+    """Adds the directories that work to `usable`."""
     directories: list[Path] = []
     backend = "auto"
 
@@ -109,7 +133,6 @@ def check_swap(swap_dir: str | None) -> Iterator[Finding]:
         remedy = "Pass --swap-dir with a directory on a local SSD to try it."
         yield Finding("swap", "warning", "no directory is set, so a job must fit in memory", remedy)
 
-    usable = []
     for directory in directories:
         findings = attempt("swap", functools.partial(_try_directory, directory))
         yield from findings
