@@ -19,8 +19,9 @@ from fastoffload.errors import UnsupportedError
 TRIED = {"transformers": ("4.57", "5.27"), "accelerate": ("1.4", "1.16"), "torch": ("2.7", "2.14")}
 
 # All that the front ends replace in other libraries, until disable() or the end of a save.
-# Beside these, `deepspeed/modules.py` answers `import deepspeed`. The layers below replace nothing:
-# they change the classes of a prepared model's own modules and parameters.
+# Beside these, `deepspeed/modules.py` answers `import deepspeed`. The layers below change the
+# classes of a prepared model's own modules and parameters, and `_system/attention.py` wraps
+# transformers' `use_gqa_in_sdpa` for good.
 PATCHES = {
     "transformers:Trainer.__init__": "adds the mixin",
     "transformers:TrainingArguments.__post_init__": "reads deepspeed= and fsdp=",

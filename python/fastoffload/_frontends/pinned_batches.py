@@ -1,18 +1,17 @@
 """Data loaders do without pinned memory where the driver has refused the engine more of it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fastoffload._system.pinning import Pinner
 from fastoffload.errors import _warn_fallbacks
 
 
-def stop_if_refused(accelerator: Any, trainer: Any) -> None:
+def stop_if_refused(loaders: Iterable[Any]) -> None:
     """Or the first batch would fail with "CUDA error: out of memory"."""
     if not Pinner.any_refused:
         return
-    if trainer is not None:
-        trainer.args.dataloader_pin_memory = False  # For the loaders that it has yet to make.
-    for wrapper in accelerator._dataloaders:
+    for wrapper in loaders:
         loader = getattr(wrapper, "base_dataloader", wrapper)
         if loader.pin_memory:
             loader.pin_memory = False

@@ -13,6 +13,7 @@ from torch import nn
 
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of
+from fastoffload._frontends import pinned_batches
 from fastoffload._frontends.companions import Companions
 from fastoffload._frontends.deepspeed import checkpoints as deepspeed
 from fastoffload._frontends.optimizers import offload, parameters_of
@@ -88,7 +89,9 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
             else arg
             for arg in args
         )
-        return super().prepare(*args, device_placement=device_placement)
+        prepared = super().prepare(*args, device_placement=device_placement)
+        pinned_batches.stop_if_refused(self._dataloaders)
+        return prepared
 
     def prepare_optimizer(
         self, optimizer: Any, device_placement: Any = None, models: Sequence[nn.Module] = ()
@@ -139,6 +142,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         self._place(model, evaluation_mode)
+        pinned_batches.stop_if_refused(self._dataloaders)
         # What remains of it is autocast: evaluation mode leaves out the DDP wrapper.
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
