@@ -9,7 +9,8 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast campaigns frameworks lint check-gcc8 format bench wheel wheel-check develop clean FORCE
+.PHONY: help demo test test-fast campaigns frameworks lint check-gcc8 format ptx bench wheel \
+        wheel-check develop clean FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 
@@ -22,6 +23,7 @@ help:
 	@echo 'make lint         Run ruff, mypy, clang-format and clang-tidy'
 	@echo 'make check-gcc8   Compile the core with GCC 8, which micromamba installs'
 	@echo 'make format       Apply ruff and clang-format'
+	@echo 'make ptx          Compile the GPU kernels again, after a change in csrc/kernels'
 	@echo 'make bench        Build build/fastoffload-bench, which needs no Python'
 	@echo 'make wheel        Build an sdist and a wheel that carries liburing and libnuma, in dist/'
 	@echo 'make wheel-check  Build them, and try the wheel on a bare system and on older CPUs'
@@ -36,6 +38,7 @@ BENCH_SOURCES := $(wildcard bench/*.c)
 TEST_SOURCES := $(wildcard tests/c/*.c)
 SUPPORT_SOURCES := $(wildcard tests/c/support/*.c)
 HEADERS := $(wildcard include/*.h csrc/*/*.h bench/*.h)
+PTX := csrc/kernels/gpu.ptx
 C_SOURCES := $(CORE_SOURCES) $(BINDING_SOURCES) $(BENCH_SOURCES) $(TEST_SOURCES) $(SUPPORT_SOURCES)
 C_FILES := $(C_SOURCES) $(HEADERS) $(wildcard tests/c/*.h tests/c/support/*.h scripts/probes/*.c)
 
@@ -82,7 +85,7 @@ $(FEATURES): FORCE | $(if $(filter build/%,$(MAKECMDGOALS)),,$(SYSTEM_PACKAGES))
 	    [ -e $@ ] && [ "$$found" = "$$(cat $@)" ] || echo "$$found" > $@
 
 EXTENSION := python/fastoffload/_native.abi3.so
-$(EXTENSION): $(CORE_SOURCES) $(BINDING_SOURCES) $(BENCH_SOURCES) $(HEADERS) setup.py \
+$(EXTENSION): $(CORE_SOURCES) $(BINDING_SOURCES) $(BENCH_SOURCES) $(HEADERS) $(PTX) setup.py \
               $(FEATURES) $(VENV)/dependencies.installed | $(PACKAGED_CUDA_H)
 	PYTHONPATH=$(abspath $(CUDA_PACKAGE)) $(PIP_INSTALL) --no-deps --no-build-isolation --editable .
 	@touch $@
@@ -117,6 +120,8 @@ $(OUT)/obj/%.o: %.c $(FEATURES) Makefile | $(if $(wildcard $(CUDA_H)),,$(CUDA_H)
 	@mkdir -p $(@D)
 	$(CC) $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -g $(WERROR) $(SANITIZE_FLAGS) $(CFLAGS) \
 	    -MMD -MP -c -o $@ $<
+
+$(call objects,csrc/kernels/launch.c): $(PTX)
 
 $(OUT)/libfastoffload.a: $(call objects,$(CORE_SOURCES))
 	@rm -f $@
@@ -167,6 +172,9 @@ lint: $(VENV)/lint.installed $(FEATURES) | $(if $(wildcard $(CUDA_H)),,$(CUDA_H)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	@echo $(PTX)
+	@scripts/build_ptx.sh > build/gpu.ptx
+	@cmp -s build/gpu.ptx $(PTX) || { echo '$(PTX) is out of date. Run: make ptx' >&2; exit 1; }
 	@echo clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	@echo clang-tidy
@@ -176,6 +184,12 @@ lint: $(VENV)/lint.installed $(FEATURES) | $(if $(wildcard $(CUDA_H)),,$(CUDA_H)
 check-gcc8: $(FEATURES) | $(BIN)/pip $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
 	scripts/compile_with_gcc8.sh $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -isystem $(PYTHON_INCLUDE) \
 	    -DPy_LIMITED_API=0x030A0000
+
+# It is committed, so that building needs no compiler for the GPU.
+ptx:
+	@mkdir -p build
+	scripts/build_ptx.sh > build/gpu.ptx
+	cp build/gpu.ptx $(PTX)
 
 format: $(VENV)/lint.installed
 	$(BIN)/ruff check --fix-only

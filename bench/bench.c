@@ -8,10 +8,8 @@ static const struct {
     unsigned bit;
     int (*measure)(bench_run *run);
 } benchmarks[] = {
-    {BENCH_RAM, bench_ram},
-    {BENCH_LINK, bench_link},
-    {BENCH_SWAP, bench_swap},
-    {BENCH_ADAM, bench_adam},
+    {BENCH_RAM, bench_ram},   {BENCH_LINK, bench_link}, {BENCH_SWAP, bench_swap},
+    {BENCH_ADAM, bench_adam}, {BENCH_GPU, bench_gpu},
 };
 
 static int measure_selected(bench_run *run)

@@ -40,7 +40,8 @@ static inline uint64_t bench_round_down(uint64_t value, uint64_t unit)
 #define BENCH_LINK 2U
 #define BENCH_SWAP 4U
 #define BENCH_ADAM 8U
-#define BENCH_ALL (BENCH_RAM | BENCH_LINK | BENCH_SWAP | BENCH_ADAM)
+#define BENCH_GPU 16U
+#define BENCH_ALL (BENCH_RAM | BENCH_LINK | BENCH_SWAP | BENCH_ADAM | BENCH_GPU)
 
 typedef struct bench_options {
     unsigned benchmarks; /* Bit set. */
@@ -97,6 +98,10 @@ FO_MUST_CHECK int bench_ram(bench_run *run);
 FO_MUST_CHECK int bench_link(bench_run *run);
 FO_MUST_CHECK int bench_swap(bench_run *run);
 FO_MUST_CHECK int bench_adam(bench_run *run);
+FO_MUST_CHECK int bench_gpu(bench_run *run);
+
+/* The GPU of --device, or host memory as a stand-in if there is none. */
+FO_MUST_CHECK int bench_open_device(bench_run *run, fo_device **out);
 
 /* ---- swap.c and tune.c ---------------------------------------------------------------------- */
 

@@ -102,19 +102,19 @@ static int measure_device(bench_run *run, link_state *link)
     return status;
 }
 
-static int open_device(bench_run *run, link_state *link)
+int bench_open_device(bench_run *run, fo_device **out)
 {
     unsigned ordinal = run->options.device;
-    int rc = fo_device_open(&link->device, (int)ordinal, &run->report);
+    int rc = fo_device_open(out, (int)ordinal, &run->report);
     if (rc == -ENODEV && ordinal > 0)
         return BENCH_FAIL(BENCH_BAD_INPUT,
                           "--device %u is not a GPU here; choose another, or leave it out (%s)",
                           ordinal, run->report.error);
     if (rc == -ENODEV) {
-        bench_fallback(run, "no GPU: link measures host memory as a stand-in, not a real link (%s)",
+        bench_fallback(run,
+                       "no GPU: host memory is a stand-in for it, so there is no real link (%s)",
                        run->report.error);
-        link->stand_in = true;
-        rc = fo_device_open(&link->device, FO_HOST_DEVICE, &run->report);
+        rc = fo_device_open(out, FO_HOST_DEVICE, &run->report);
     }
     return bench_check(run, rc, &run->report);
 }
@@ -122,9 +122,11 @@ static int open_device(bench_run *run, link_state *link)
 int bench_link(bench_run *run)
 {
     link_state link = {0};
-    int status = open_device(run, &link);
-    if (status == BENCH_OK)
+    int status = bench_open_device(run, &link.device);
+    if (status == BENCH_OK) {
+        link.stand_in = fo_device_ordinal(link.device) == FO_HOST_DEVICE;
         status = measure_device(run, &link);
+    }
     fo_device_close(link.device);
     return status;
 }

@@ -21,17 +21,19 @@ const char bench_usage[] =
     "  link               Pinned RAM to the GPU, back, and both at once\n"
     "  swap DIR [DIR...]  Swap striped over the directories: read, write, mixed\n"
     "  adam               Adam per instruction set and dtype, against read-modify-write\n"
-    "  all [DIR...]       All of these, swap only if given a directory (the default)\n"
+    "  gpu                Adam and the gradient sum on the GPU, against its memory's bandwidth\n"
+    "  all [DIR...]       All of these (the default), but swap needs a directory and gpu a GPU\n"
     "\n"
     "options:\n"
     "  --json             Print one JSON object instead of tables\n"
     "  --seconds S        Time for each row (default: 1)\n"
     "  --threads N        Workers for ram and adam (default: one per usable CPU)\n"
     "  --size SIZE        Bytes to work through, such as 4GiB or 512MB (default: far more than\n"
-    "                     the caches for ram and adam, 256MiB for link, 2GiB for swap)\n"
+    "                     the caches for ram and adam, 256MiB for link, 2GiB for swap,\n"
+    "                     8GiB for gpu)\n"
     "  -h, --help         Show this text\n"
     "\n"
-    "link options:\n"
+    "link and gpu options:\n"
     "  --device N         CUDA device (default: 0; host memory stands in if there is no GPU)\n"
     "\n"
     "swap options:\n"
@@ -42,7 +44,7 @@ const char bench_usage[] =
     "\n"
     "adam options, which can be repeated (default: all that this CPU supports):\n"
     "  --isa NAME         portable, avx2, avx512, or auto for the one that training uses\n"
-    "  --dtype NAME       fp32, fp16 or bf16\n";
+    "  --dtype NAME       fp32, fp16 or bf16 (for gpu too)\n";
 
 const char *const bench_dtype_names[FO_BYTES] = {
     [FO_FP32] = "fp32", [FO_FP16] = "fp16", [FO_BF16] = "bf16"};
@@ -193,12 +195,12 @@ static const struct flag {
     {"--seconds", BENCH_ALL, set_seconds},
     {"--threads", BENCH_ALL, set_threads},
     {"--size", BENCH_ALL, set_size},
-    {"--device", BENCH_LINK, set_device},
+    {"--device", BENCH_LINK | BENCH_GPU, set_device},
     {"--block-size", BENCH_SWAP, set_block_size},
     {"--queue-depth", BENCH_SWAP, set_queue_depth},
     {"--backend", BENCH_SWAP, set_backend},
     {"--isa", BENCH_ADAM, add_isa},
-    {"--dtype", BENCH_ADAM, add_dtype},
+    {"--dtype", BENCH_ADAM | BENCH_GPU, add_dtype},
 };
 
 /* ---- The whole line ------------------------------------------------------------------------- */
@@ -209,8 +211,9 @@ typedef struct parser {
     bool flags_given[BENCH_COUNT(flags)];
 } parser;
 
-static const char *const command_names[] = {"ram", "link", "swap", "adam", "all"};
-static const unsigned command_bits[] = {BENCH_RAM, BENCH_LINK, BENCH_SWAP, BENCH_ADAM, BENCH_ALL};
+static const char *const command_names[] = {"ram", "link", "swap", "adam", "gpu", "all"};
+static const unsigned command_bits[] = {BENCH_RAM,  BENCH_LINK, BENCH_SWAP,
+                                        BENCH_ADAM, BENCH_GPU,  BENCH_ALL};
 
 /* Take "--flag VALUE" or "--flag=VALUE" at `argv[*index]`, leaving `*index` on its last word. */
 static int take_flag(parser *p, int argc, char **argv, int *index)

@@ -263,15 +263,18 @@ FO_MUST_CHECK int fo_swap_seal_view(fo_swap *swap, size_t nbytes, uint64_t offse
 typedef struct fo_device fo_device;
 typedef enum fo_direction { FO_H2D, FO_D2H } fo_direction;
 
-#define FO_HOST_DEVICE (-1) /* Host memory stands in for the GPU's, and threads do the copies. */
+#define FO_HOST_DEVICE (-1) /* Host memory stands in for the GPU's, and threads do its work. */
 
 /* Open CUDA device `ordinal` in its primary context, or FO_HOST_DEVICE, with one copy stream per
- * direction. Errors: -ENODEV without a driver or such a device. */
+ * direction and one for kernels. If the kernels do not load, as on a card older than the V100, the
+ * CPU does their work, and the fallback is reported.
+ * Errors: -ENODEV without a driver or such a device. */
 FO_MUST_CHECK int fo_device_open(fo_device **out, int ordinal, fo_report *report);
 void fo_device_close(fo_device *device);
 const char *fo_device_name(const fo_device *device);
 int fo_device_ordinal(const fo_device *device);
-int fo_device_node(const fo_device *device); /* FO_ANY_NODE if unknown. */
+int fo_device_node(const fo_device *device);         /* FO_ANY_NODE if unknown. */
+double fo_device_bandwidth(const fo_device *device); /* Its memory's peak in bytes/s, or 0. */
 
 /* Lock `pool` for DMA. Where that fails, copies still work: reports the fallback, returns false. */
 bool fo_device_pin(fo_device *device, fo_pool *pool, fo_report *report);
@@ -285,6 +288,15 @@ void fo_device_free(fo_device *device, uint64_t address);
 /* Copy on the stream of `direction`, and wait. The two directions run at once. */
 FO_MUST_CHECK int fo_device_copy(fo_device *device, fo_direction direction, uint64_t address,
                                  void *host, size_t nbytes, fo_report *report);
+
+/* As fo_master_split() and fo_master_join(), with the same bits, for arrays in device memory. The
+ * work takes its turn on `stream`, a CUstream, and may not have run when the call returns. */
+FO_MUST_CHECK int fo_device_master_split(fo_device *device, fo_dtype dtype, uint64_t master,
+                                         uint64_t weight, uint64_t low, size_t count, void *stream,
+                                         fo_report *report);
+FO_MUST_CHECK int fo_device_master_join(fo_device *device, fo_dtype dtype, uint64_t weight,
+                                        uint64_t low, uint64_t master, size_t count, void *stream,
+                                        fo_report *report);
 
 /* ---- The pipeline --------------------------------------------------------------------------- */
 
@@ -307,17 +319,11 @@ typedef struct fo_tensor {
     fo_place places[FO_ARRAY_COUNT];
 } fo_tensor;
 
-/* Work is cut into chunks of this many elements. A chunk with an array outside host memory passes
- * through one staging buffer. */
+/* Work is cut into chunks of this many elements. The device's kernels sum a gradient that lives on
+ * the device, and update a tensor whose state lives there (its gradient, if the rule has no state).
+ * They reach its other arrays in pinned memory. All other arithmetic is the workers', and the bits
+ * are the same. A chunk with an array out of its processor's reach takes one staging buffer. */
 #define FO_CHUNK_COUNT ((size_t)1 << 19)
-
-/* `count` elements of a tensor, from a multiple of FO_CHUNK_COUNT on. Where it takes an array that
- * lives in swap, it also ends at such a multiple, or at the tensor's end. */
-typedef struct fo_piece {
-    uint64_t first, count;
-    /* Each array's place on the device. 0 leaves that array out. */
-    uint64_t addresses[FO_ARRAY_COUNT];
-} fo_piece;
 
 /* The size of one staging buffer, when the largest tensor has `count` elements. */
 size_t fo_staging_nbytes(uint64_t count);
@@ -367,13 +373,6 @@ FO_MUST_CHECK int fo_pipeline_fetch(fo_pipeline *pipeline, const size_t *tensors
 FO_MUST_CHECK int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors,
                                          const uint64_t *addresses, size_t count, void *stream,
                                          fo_report *report);
-
-/* Copy a piece of `tensor` from its places to the device, or back. Between the two, a caller with
- * kernels of its own can update it there. Errors: -EINVAL for a piece that breaks its rules. */
-FO_MUST_CHECK int fo_pipeline_check_out(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece,
-                                        void *stream, fo_report *report);
-FO_MUST_CHECK int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece,
-                                       void *stream, fo_report *report);
 
 /* Put the gradient at each device address into its tensor's sum, which holds counts[i] gradients so
  * far, and take the result's sum of squares on the way. A count of 0 replaces the sum. Below
@@ -440,9 +439,11 @@ typedef enum fo_activity {
     FO_SPAN_SWAP_WRITE,
     FO_SPAN_GRADIENT, /* A worker adds a gradient or takes its norm. */
     FO_SPAN_UPDATE,
+    FO_SPAN_KERNEL, /* The device does either. */
 } fo_activity;
 
-/* Work on one chunk, in nanoseconds of CLOCK_MONOTONIC. A transfer starts when it is queued. */
+/* Work on one chunk, in nanoseconds of CLOCK_MONOTONIC. A transfer or a kernel starts when it is
+ * queued. */
 typedef struct fo_span {
     uint64_t start, end;
     uint32_t tensor;

@@ -36,6 +36,14 @@ void fo_inbox_close(fo_inbox *inbox)
     pthread_mutex_unlock(&inbox->lock);
 }
 
+struct timespec fo_time_after(clockid_t clock, int milliseconds)
+{
+    struct timespec time;
+    clock_gettime(clock, &time);
+    int64_t nanoseconds = time.tv_nsec + (int64_t)milliseconds * 1000000;
+    return (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
 void fo_latch_init(fo_latch *latch, size_t pending, fo_report *report)
 {
     *latch = (fo_latch){.lock = PTHREAD_MUTEX_INITIALIZER,
@@ -51,8 +59,19 @@ void fo_latch_done(void *context, int rc, const char *error)
     if (rc < 0 && latch->rc == 0)
         latch->rc = fo_fail(latch->report, rc, "%s", error);
     if (--latch->pending == 0)
-        pthread_cond_signal(&latch->opened);
+        pthread_cond_broadcast(&latch->opened);
     pthread_mutex_unlock(&latch->lock);
+}
+
+bool fo_latch_opens_within(fo_latch *latch, int milliseconds)
+{
+    struct timespec deadline = fo_time_after(CLOCK_REALTIME, milliseconds);
+    pthread_mutex_lock(&latch->lock);
+    if (latch->pending && milliseconds > 0)
+        pthread_cond_timedwait(&latch->opened, &latch->lock, &deadline);
+    bool is_open = !latch->pending;
+    pthread_mutex_unlock(&latch->lock);
+    return is_open;
 }
 
 int fo_latch_wait(fo_latch *latch)

@@ -4,6 +4,7 @@
 #define FO_BASE_REQUEST_H
 
 #include <pthread.h>
+#include <time.h>
 
 #include "base/util.h"
 #include "fastoffload.h"
@@ -30,6 +31,8 @@ void fo_inbox_put(fo_inbox *inbox, fo_link *link);
 fo_link *fo_inbox_take(fo_inbox *inbox, bool block);
 void fo_inbox_close(fo_inbox *inbox);
 
+struct timespec fo_time_after(clockid_t clock, int milliseconds);
+
 /* Turns requests into a blocking call: pass fo_latch_done and the latch as their callback. */
 typedef struct fo_latch {
     pthread_mutex_t lock;
@@ -41,6 +44,7 @@ typedef struct fo_latch {
 
 void fo_latch_init(fo_latch *latch, size_t pending, fo_report *report);
 void fo_latch_done(void *context, int rc, const char *error);
+bool fo_latch_opens_within(fo_latch *latch, int milliseconds);
 int fo_latch_wait(fo_latch *latch); /* Returns the first failure. */
 
 /* For race hunts: make every copy, transfer and task in the process sleep a random time of up to

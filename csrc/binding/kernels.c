@@ -141,27 +141,47 @@ static PyObject *adam_update(PyObject *Py_UNUSED(module), PyObject *args)
     return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
 }
 
+static int to_optional_device(PyObject *capsule, void *out)
+{
+    return capsule == Py_None || fo_py_to_device(capsule, out);
+}
+
 static PyObject *convert_master(PyObject *args, bool split)
 {
     int dtype = 0;
     fo_py_memory at[3] = {0};
-    if (!PyArg_ParseTuple(args, "iO&O&O&", &dtype, fo_py_to_memory, &at[0], fo_py_to_memory, &at[1],
-                          fo_py_to_memory, &at[2]))
+    fo_device *device = NULL;
+    void *stream = NULL;
+    if (!PyArg_ParseTuple(args, "iO&O&O&|O&O&", &dtype, fo_py_to_memory, &at[0], fo_py_to_memory,
+                          &at[1], fo_py_to_memory, &at[2], to_optional_device, &device,
+                          fo_py_to_stream, &stream))
         return NULL;
-    if (dtype != FO_FP16 && dtype != FO_BF16)
+    if (!fo_dtype_is_split((fo_dtype)dtype))
         return PyErr_Format(PyExc_ValueError, "dtype %d is not split: only 16-bit ones are", dtype);
     size_t count = at[0].nbytes / sizeof(float);
+    bool on_gpu = device && fo_device_ordinal(device) != FO_HOST_DEVICE && !at[0].in_ram &&
+                  !at[1].in_ram && !at[2].in_ram;
     for (size_t i = 0; i < FO_COUNT_OF(at); i++)
-        if (!fo_py_has_room(&at[i], count, sizeof(int16_t), true))
+        if (!fo_py_has_room(&at[i], count, sizeof(int16_t), !on_gpu))
             return NULL;
-    void *master = fo_pointer(at[0].address);
-    void *weight = fo_pointer(at[1].address);
-    void *low = fo_pointer(at[2].address);
-    if (split)
-        WITHOUT_GIL(fo_master_split(dtype, master, weight, low, count));
+    uint64_t master = at[0].address;
+    uint64_t weight = at[1].address;
+    uint64_t low = at[2].address;
+    fo_report report = {0};
+    int rc = 0;
+    if (on_gpu && split)
+        WITHOUT_GIL(rc = fo_device_master_split(device, dtype, master, weight, low, count, stream,
+                                                &report));
+    else if (on_gpu)
+        WITHOUT_GIL(
+            rc = fo_device_master_join(device, dtype, weight, low, master, count, stream, &report));
+    else if (split)
+        WITHOUT_GIL(
+            fo_master_split(dtype, fo_pointer(master), fo_pointer(weight), fo_pointer(low), count));
     else
-        WITHOUT_GIL(fo_master_join(dtype, weight, low, master, count));
-    Py_RETURN_NONE;
+        WITHOUT_GIL(
+            fo_master_join(dtype, fo_pointer(weight), fo_pointer(low), fo_pointer(master), count));
+    return fo_py_check(rc, &report) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *split_master(PyObject *Py_UNUSED(module), PyObject *args)

@@ -54,6 +54,7 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, fo_py_resource_methods) < 0 ||
+                   PyModule_AddFunctions(module, fo_py_copy_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_swap_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_work_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_block_methods) < 0 ||

@@ -108,40 +108,19 @@ static bool parse_step(call *c, const fo_tensor *tensor, PyObject *item, void *o
     return !tensor || !tensor->rule || fo_py_parse_step(item, tensor->rule, out);
 }
 
-static bool parse_array(call *c, PyObject *item, uint64_t nbytes, uint64_t *address)
+static bool parse_address(call *c, const fo_tensor *tensor, PyObject *item, void *out)
 {
     fo_py_memory memory;
     if (!fo_py_parse_memory(item, &c->owner, &memory))
         return false;
-    *address = memory.address;
-    return fo_py_has_room(&memory, nbytes, 1, c->self->device_is_ram);
-}
-
-static bool parse_address(call *c, const fo_tensor *tensor, PyObject *item, void *out)
-{
-    return !tensor || parse_array(c, item, fo_tensor_nbytes(tensor, FO_WEIGHT, tensor->count), out);
-}
-
-static bool parse_piece(call *c, const fo_tensor *tensor, PyObject *item, void *out)
-{
-    fo_piece *piece = out;
-    Py_ssize_t count = PyTuple_Check(item) ? PyTuple_Size(item) - 2 : 0;
-    if (count < 1 || count > FO_ARRAY_COUNT)
-        return PyErr_Format(PyExc_TypeError, "a piece is a tuple of first, count and places");
-    bool parsed = fo_py_to_u64(PyTuple_GetItem(item, 0), &piece->first) &&
-                  fo_py_to_u64(PyTuple_GetItem(item, 1), &piece->count);
-    for (Py_ssize_t i = 0; parsed && tensor && i < count; i++) {
-        PyObject *place = PyTuple_GetItem(item, 2 + i);
-        uint64_t nbytes = fo_tensor_nbytes(tensor, (size_t)i, fo_min(piece->count, tensor->count));
-        parsed = place == Py_None || parse_array(c, place, nbytes, &piece->addresses[i]);
-    }
-    return parsed;
+    *(uint64_t *)out = memory.address;
+    return !tensor || fo_py_has_room(&memory, fo_tensor_nbytes(tensor, FO_WEIGHT, tensor->count), 1,
+                                     c->self->device_is_ram);
 }
 
 static const list_form numbers = {parse_number, sizeof(uint64_t), false};
 static const list_form steps = {parse_step, sizeof(fo_step), false};
 static const list_form addresses = {parse_address, sizeof(uint64_t), true};
-static const list_form pieces = {parse_piece, sizeof(fo_piece), true};
 
 /* Fills in `*values`, and returns the items as a tuple. NULL after raising. */
 static PyObject *parse_list(call *c, const list_form *form, PyObject *list, void **values)
@@ -221,22 +200,6 @@ static int enqueue_put_weight(const call *c, fo_report *report)
                                   report);
 }
 
-/* The core takes pieces one at a time. */
-static size_t only_tensor(const call *c)
-{
-    return c->count == 1 ? c->tensors[0] : SIZE_MAX;
-}
-
-static int enqueue_check_out(const call *c, fo_report *report)
-{
-    return fo_pipeline_check_out(c->self->core, only_tensor(c), c->values[0], c->stream, report);
-}
-
-static int enqueue_check_in(const call *c, fo_report *report)
-{
-    return fo_pipeline_check_in(c->self->core, only_tensor(c), c->values[0], c->stream, report);
-}
-
 static int enqueue_put_grads(const call *c, fo_report *report)
 {
     if (!c->self->blocks)
@@ -279,8 +242,6 @@ static int enqueue_read_ahead(const call *c, fo_report *report)
 
 SUBMITTER(fetch, &addresses, NULL)
 SUBMITTER(put_weight, &addresses, NULL)
-SUBMITTER(check_out, &pieces, NULL)
-SUBMITTER(check_in, &pieces, NULL)
 SUBMITTER(put_grads, &addresses, &numbers)
 SUBMITTER(measure_grads, NULL, NULL)
 SUBMITTER(publish, NULL, NULL)
@@ -333,8 +294,6 @@ static PyObject *grad_sum_squares(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef fo_py_work_methods[] = {
     {"fetch", fetch, METH_VARARGS, NULL},
     {"put_weight", put_weight, METH_VARARGS, NULL},
-    {"check_out", check_out, METH_VARARGS, NULL},
-    {"check_in", check_in, METH_VARARGS, NULL},
     {"put_grads", put_grads, METH_VARARGS, NULL},
     {"measure_grads", measure_grads, METH_VARARGS, NULL},
     {"publish", publish, METH_VARARGS, NULL},

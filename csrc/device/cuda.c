@@ -9,7 +9,9 @@
 
 #include "base/os.h"
 #include "base/report.h"
+#include "base/util.h"
 #include "device/backend.h"
+#include "kernels/kernels.h"
 #include "memory/textfile.h"
 
 /* cuda.h renames many of these to versioned symbols, and the macros below follow it. */
@@ -35,6 +37,14 @@
     X(cuMemFree)                                                                                   \
     X(cuMemHostRegister)                                                                           \
     X(cuMemHostUnregister)                                                                         \
+    X(cuDeviceGetAttribute)                                                                        \
+    X(cuMemHostAlloc)                                                                              \
+    X(cuMemFreeHost)                                                                               \
+    X(cuMemHostGetDevicePointer)                                                                   \
+    X(cuModuleLoadData)                                                                            \
+    X(cuModuleUnload)                                                                              \
+    X(cuModuleGetFunction)                                                                         \
+    X(cuLaunchKernel)                                                                              \
     X(cuMemcpyHtoDAsync)                                                                           \
     X(cuMemcpyDtoHAsync)
 
@@ -46,7 +56,9 @@ struct fo_backend {
     ENTRY_POINTS(DECLARE)
     CUdevice device;
     CUcontext context;
-    CUstream streams[2];
+    CUstream streams[FO_STREAM_COUNT];
+    CUmodule module;
+    CUfunction kernels[FO_MAX_KERNELS];
 };
 
 static int check(const fo_backend *cuda, CUresult result, const char *call, fo_report *report)
@@ -106,11 +118,23 @@ static int find_node(const fo_backend *cuda)
     return fo_text_number(dir, "numa_node", NULL, &node) ? (int)node : FO_ANY_NODE;
 }
 
+/* The memory moves its bus's width of bits twice in each cycle. */
+static double find_bandwidth(const fo_backend *cuda)
+{
+    int kilohertz = 0;
+    int bits = 0;
+    cuda->cuDeviceGetAttribute(&kilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, cuda->device);
+    cuda->cuDeviceGetAttribute(&bits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, cuda->device);
+    return 2e3 * kilohertz * bits / 8;
+}
+
 static void cuda_close(fo_backend *cuda)
 {
-    for (size_t i = 0; i < 2; i++)
+    for (size_t i = 0; i < FO_STREAM_COUNT; i++)
         if (cuda->streams[i])
             (void)CALL(cuda, NULL, cuStreamDestroy, cuda->streams[i]);
+    if (cuda->module)
+        (void)CALL(cuda, NULL, cuModuleUnload, cuda->module);
     if (cuda->context)
         cuda->cuDevicePrimaryCtxRelease(cuda->device);
     fo_os_free(cuda);
@@ -131,7 +155,7 @@ static int attach(fo_backend *cuda, int ordinal, fo_report *report)
     int rc = check(cuda, cuda->cuDevicePrimaryCtxRetain(&cuda->context, cuda->device),
                    "cuDevicePrimaryCtxRetain", report);
     /* Non-blocking, or they would take turns with torch's default stream. */
-    for (size_t i = 0; rc == 0 && i < 2; i++)
+    for (size_t i = 0; rc == 0 && i < FO_STREAM_COUNT; i++)
         rc = CALL(cuda, report, cuStreamCreate, &cuda->streams[i], CU_STREAM_NON_BLOCKING);
     return rc;
 }
@@ -151,18 +175,20 @@ static int cuda_open(fo_backend **out, fo_device_facts *facts, int ordinal, fo_r
         return rc;
     }
     facts->node = find_node(cuda);
+    facts->bandwidth = find_bandwidth(cuda);
     *out = cuda;
     return 0;
 }
 
-static void *cuda_stream(fo_backend *cuda, fo_direction direction)
+static void *cuda_stream(fo_backend *cuda, unsigned number)
 {
-    return cuda->streams[direction];
+    return cuda->streams[number];
 }
 
 static int cuda_pin(fo_backend *cuda, void *base, size_t nbytes, fo_report *report)
 {
-    return CALL(cuda, report, cuMemHostRegister, base, nbytes, CU_MEMHOSTREGISTER_PORTABLE);
+    return CALL(cuda, report, cuMemHostRegister, base, nbytes,
+                CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
 }
 
 static void cuda_unpin(fo_backend *cuda, void *base)
@@ -193,6 +219,50 @@ static int cuda_copy(fo_backend *cuda, fo_direction direction, uint64_t address,
     return CALL(cuda, report, cuMemcpyDtoHAsync, host, address, nbytes, stream);
 }
 
+/* With unified addressing, which every 64-bit process has, the two addresses are one. */
+static int cuda_alloc_mapped(fo_backend *cuda, void **out, size_t nbytes, fo_report *report)
+{
+    void *memory = NULL;
+    int rc = CALL(cuda, report, cuMemHostAlloc, &memory, nbytes, CU_MEMHOSTALLOC_DEVICEMAP);
+    if (rc == 0 && memory)
+        *out = memset(memory, 0, nbytes);
+    return rc;
+}
+
+static void cuda_free_mapped(fo_backend *cuda, void *memory)
+{
+    (void)CALL(cuda, NULL, cuMemFreeHost, memory);
+}
+
+static int cuda_map(fo_backend *cuda, void **memory, fo_report *report)
+{
+    CUdeviceptr address = 0;
+    int rc = CALL(cuda, report, cuMemHostGetDevicePointer, &address, *memory, 0);
+    *memory = fo_pointer(address);
+    return rc;
+}
+
+/* The driver compiles the text for this card, and caches the result on disk. */
+static int cuda_load_kernels(fo_backend *cuda, fo_report *report)
+{
+    CUmodule module = NULL;
+    int rc = CALL(cuda, report, cuModuleLoadData, &module, fo_kernels_ptx);
+    cuda->module = rc == 0 ? module : NULL;
+    for (unsigned i = 0; rc == 0 && fo_kernel_name(i); i++)
+        rc = CALL(cuda, report, cuModuleGetFunction, &cuda->kernels[i], module, fo_kernel_name(i));
+    return rc;
+}
+
+static int cuda_launch(fo_backend *cuda, unsigned kernel, const fo_launch *launch,
+                       uint32_t most_blocks, void *stream, fo_report *report)
+{
+    unsigned blocks = (unsigned)fo_min(launch->tile_ends[launch->task_count - 1], most_blocks);
+    unsigned threads = fo_kernel_sums(kernel) ? FO_SUM_THREADS : FO_BLOCK_THREADS;
+    void *parameters[] = {(void *)launch}; /* The driver copies them before it returns. */
+    return CALL(cuda, report, cuLaunchKernel, cuda->kernels[kernel], blocks, 1, 1, threads, 1, 1, 0,
+                stream, parameters, NULL);
+}
+
 static int cuda_record(fo_backend *cuda, void **event, void *stream, fo_report *report)
 {
     int rc = 0;
@@ -205,8 +275,9 @@ static int cuda_record(fo_backend *cuda, void **event, void *stream, fo_report *
     if (rc == 0)
         rc = CALL(cuda, report, cuEventRecord, *event, stream);
     /* With no event to wait for, copies would be reported while they still use their buffers. */
-    if (rc < 0 && (stream == cuda->streams[FO_H2D] || stream == cuda->streams[FO_D2H]))
-        (void)CALL(cuda, NULL, cuStreamSynchronize, stream);
+    for (size_t i = 0; rc < 0 && i < FO_STREAM_COUNT; i++)
+        if (stream == cuda->streams[i])
+            (void)CALL(cuda, NULL, cuStreamSynchronize, stream);
     return rc;
 }
 
@@ -218,7 +289,8 @@ static int cuda_hold_stream(fo_backend *cuda, void *stream, void *event, fo_repo
 static int cuda_await(fo_backend *cuda, void *event, fo_report *report)
 {
     int rc = CALL(cuda, report, cuEventSynchronize, event);
-    for (size_t i = 0; rc < 0 && i < 2; i++) /* For the same reason as in cuda_record(). */
+    for (size_t i = 0; rc < 0 && i < FO_STREAM_COUNT;
+         i++) /* For the same reason as in cuda_record(). */
         (void)CALL(cuda, NULL, cuStreamSynchronize, cuda->streams[i]);
     return rc;
 }
@@ -238,6 +310,11 @@ const fo_backend_ops fo_backend_cuda = {
     .alloc = cuda_alloc,
     .free = cuda_free,
     .copy = cuda_copy,
+    .alloc_mapped = cuda_alloc_mapped,
+    .free_mapped = cuda_free_mapped,
+    .map = cuda_map,
+    .load_kernels = cuda_load_kernels,
+    .launch = cuda_launch,
     .record = cuda_record,
     .hold_stream = cuda_hold_stream,
     .await = cuda_await,

@@ -1,5 +1,6 @@
-/* One thread per direction feeds its stream and reports completions. Everything that depends on a
- * copy is therefore ordered on the host, and a compute stream never waits for one of ours. */
+/* Each stream has a thread that feeds it and reports completions. Everything that depends on a copy
+ * or a kernel is therefore ordered on the host, and a compute stream never waits for one of ours.
+ */
 #include "device/device.h"
 
 #include <errno.h>
@@ -9,20 +10,25 @@
 #include "base/os.h"
 #include "base/report.h"
 #include "device/backend.h"
+#include "kernels/kernels.h"
 
 /* Copies go out in batches that end in one event. Large ones amortise the driver's cost per call,
  * and keeping several in flight hides the time the thread takes to wake. */
 #define BATCH_NBYTES (8 * FO_MIB)
 #define BATCHES_IN_FLIGHT 4
+/* A batch of kernel calls is one launch, of about a large layer's elements. */
+#define LAUNCH_COUNT ((uint64_t)1 << 26)
+/* This many blocks keep PCIe busy. More would only take processors from compute. */
+#define BLOCKS_OVER_PCIE 32
 
 typedef struct batch {
-    fo_queue copies;
+    fo_queue requests;
     void *event;
 } batch;
 
 typedef struct channel {
     fo_device *device;
-    fo_direction direction;
+    unsigned number; /* Of its stream. */
     fo_inbox inbox;
     pthread_t thread;
     bool started;
@@ -30,7 +36,7 @@ typedef struct channel {
     /* The rest belongs to the thread. */
     batch batches[BATCHES_IN_FLIGHT];
     size_t issued, retired;
-    fo_copy *next;   /* Taken from the inbox, but left for the next batch. */
+    fo_link *next;   /* Taken from the inbox, but left for the next batch. */
     uint64_t passed; /* The serial of the fence that the stream last waited for. */
     int rc;          /* A stream that has failed stays failed. */
     fo_report failure;
@@ -42,7 +48,8 @@ struct fo_device {
     fo_device_facts facts;
     int ordinal;
     _Atomic uint64_t fence_count;
-    channel channels[2];
+    bool has_kernels;
+    channel channels[FO_STREAM_COUNT];
 };
 
 /* A back end gives only the cause. */
@@ -56,18 +63,34 @@ static int add_remedy(int rc, const fo_report *cause, fo_report *report)
                    cause->error);
 }
 
-static fo_copy *peek(channel *self, bool block)
+static fo_link *peek(channel *self, bool block)
 {
-    if (!self->next) {
-        fo_link *link = fo_inbox_take(&self->inbox, block);
-        self->next = link ? FO_CONTAINER_OF(link, fo_copy, request.link) : NULL;
-    }
+    if (!self->next)
+        self->next = fo_inbox_take(&self->inbox, block);
     return self->next;
 }
 
-static bool needs_new_fence(const channel *self, const fo_copy *copy)
+static fo_copy *as_copy(fo_link *link)
 {
-    return copy->fence && copy->fence->serial != self->passed;
+    return link ? FO_CONTAINER_OF(link, fo_copy, request.link) : NULL;
+}
+
+static fo_kernel_call *as_call(fo_link *link)
+{
+    return link ? FO_CONTAINER_OF(link, fo_kernel_call, request.link) : NULL;
+}
+
+/* Move what peek() has found into `group`, and look at what follows it. */
+static fo_link *advance(channel *self, batch *group)
+{
+    fo_queue_push(&group->requests, self->next);
+    self->next = NULL;
+    return peek(self, false);
+}
+
+static bool is_new(const channel *self, const fo_fence *fence)
+{
+    return fence && fence->serial != self->passed;
 }
 
 static bool continues(const fo_copy *run, const fo_copy *copy)
@@ -80,24 +103,13 @@ static void issue_run(channel *self, const fo_copy *run)
 {
     fo_jitter();
     if (self->rc == 0 && run->nbytes)
-        self->rc = self->device->ops->copy(self->device->backend, self->direction, run->address,
-                                           run->host, run->nbytes, &self->failure);
+        self->rc = self->device->ops->copy(self->device->backend, (fo_direction)self->number,
+                                           run->address, run->host, run->nbytes, &self->failure);
 }
 
-/* pre: peek() has found a copy. A batch has one fence, at its start, so that no copy's completion
- * is held back by compute that only a later one depends on. */
-static void issue_batch(channel *self)
+static void issue_copies(channel *self, batch *group)
 {
-    const fo_backend_ops *ops = self->device->ops;
-    fo_backend *backend = self->device->backend;
-    void *stream = ops->stream(backend, self->direction);
-    batch *group = &self->batches[self->issued++ % BATCHES_IN_FLIGHT];
-
-    fo_copy *copy = self->next;
-    if (self->rc == 0 && needs_new_fence(self, copy)) {
-        self->rc = ops->hold_stream(backend, stream, copy->fence->event, &self->failure);
-        self->passed = copy->fence->serial;
-    }
+    fo_copy *copy = as_copy(self->next);
     fo_copy run = {0};
     size_t nbytes = 0;
     do {
@@ -108,11 +120,55 @@ static void issue_batch(channel *self)
             run = *copy;
         }
         nbytes += copy->nbytes;
-        fo_queue_push(&group->copies, &copy->request.link);
-        self->next = NULL;
-        copy = peek(self, false);
-    } while (copy && nbytes + copy->nbytes <= BATCH_NBYTES && !needs_new_fence(self, copy));
+        copy = as_copy(advance(self, group));
+    } while (copy && nbytes + copy->nbytes <= BATCH_NBYTES && !is_new(self, copy->fence));
     issue_run(self, &run);
+}
+
+static void issue_launch(channel *self, batch *group, void *stream)
+{
+    const fo_device *device = self->device;
+    const fo_kernel_call *first = as_call(self->next);
+    const fo_kernel_call *call = first;
+    fo_launch launch = {0};
+    uint64_t count = 0;
+    do {
+        fo_task task = call->task;
+        for (size_t i = 0; self->rc == 0 && i < FO_ARRAY_COUNT; i++)
+            if (call->arrays_in_ram >> i & 1U)
+                self->rc = device->ops->map(device->backend, &task.arrays[i], &self->failure);
+        fo_launch_add(&launch, call->kernel, &task, call->sums);
+        count += task.count;
+        call = as_call(advance(self, group));
+    } while (call && launch.task_count < FO_LAUNCH_TASKS && count < LAUNCH_COUNT &&
+             call->kernel == first->kernel && call->arrays_in_ram == first->arrays_in_ram &&
+             !is_new(self, call->fence));
+    fo_jitter();
+    if (self->rc == 0)
+        self->rc = device->ops->launch(device->backend, first->kernel, &launch,
+                                       first->arrays_in_ram ? BLOCKS_OVER_PCIE : INT32_MAX, stream,
+                                       &self->failure);
+}
+
+/* pre: peek() has found work. A batch has one fence, at its start, so that no completion is held
+ * back by compute that only later work depends on. */
+static void issue_batch(channel *self)
+{
+    const fo_backend_ops *ops = self->device->ops;
+    fo_backend *backend = self->device->backend;
+    void *stream = ops->stream(backend, self->number);
+    batch *group = &self->batches[self->issued++ % BATCHES_IN_FLIGHT];
+
+    bool runs_kernels = self->number == FO_KERNEL_STREAM;
+    const fo_fence *fence = runs_kernels ? as_call(self->next)->fence : as_copy(self->next)->fence;
+    if (self->rc == 0 && is_new(self, fence)) {
+        self->rc = ops->hold_stream(backend, stream, fence->event, &self->failure);
+        self->passed = fence->serial;
+    }
+    if (runs_kernels)
+        issue_launch(self, group, stream);
+    else
+        issue_copies(self, group);
     /* Recorded after a failure too: the copies before it still own their buffers. */
     int rc = ops->record(backend, &group->event, stream, self->rc ? NULL : &self->failure);
     self->rc = self->rc ? self->rc : rc;
@@ -128,7 +184,7 @@ static void retire_batch(channel *self)
     }
     fo_report failure;
     add_remedy(self->rc, &self->failure, &failure);
-    for (fo_link *link; (link = fo_queue_pop(&group->copies));) {
+    for (fo_link *link; (link = fo_queue_pop(&group->requests));) {
         fo_request *request = FO_CONTAINER_OF(link, fo_request, link);
         request->done(request->context, self->rc, self->rc ? failure.error : NULL);
     }
@@ -152,7 +208,7 @@ int fo_device_open(fo_device **out, int ordinal, fo_report *report)
 {
     fo_device *device = fo_os_calloc(1, sizeof *device);
     if (!device)
-        return fo_fail_no_memory(report, "the copy streams");
+        return fo_fail_no_memory(report, "the device's streams");
     device->ordinal = ordinal;
     device->ops = ordinal == FO_HOST_DEVICE ? &fo_backend_host : &fo_backend_cuda;
     fo_report cause;
@@ -162,16 +218,22 @@ int fo_device_open(fo_device **out, int ordinal, fo_report *report)
         return rc == -ENODEV ? fo_fail(report, rc, "%s", cause.error)
                              : add_remedy(rc, &cause, report);
     }
-    for (fo_direction direction = FO_H2D; direction <= FO_D2H; direction++) {
-        channel *self = &device->channels[direction];
+    device->has_kernels = device->ops->load_kernels(device->backend, &cause) == 0;
+    if (!device->has_kernels)
+        fo_report_fallback(report,
+                           "the GPU kernels did not load, so the CPU does their work, which is "
+                           "slower. They need a V100 or a later card: %.300s",
+                           cause.error);
+    static const char *const names[FO_STREAM_COUNT] = {"fo-h2d", "fo-d2h", "fo-kernels"};
+    for (unsigned number = 0; number < FO_STREAM_COUNT; number++) {
+        channel *self = &device->channels[number];
         self->device = device;
-        self->direction = direction;
+        self->number = number;
         fo_inbox_init(&self->inbox);
-        rc = fo_os_thread_start(&self->thread, serve, self,
-                                direction == FO_H2D ? "fo-h2d" : "fo-d2h", NULL);
+        rc = fo_os_thread_start(&self->thread, serve, self, names[number], NULL);
         if (rc < 0) {
             fo_device_close(device);
-            return fo_fail(report, rc, "cannot start a copy thread (%s); raise `ulimit -u`",
+            return fo_fail(report, rc, "cannot start a stream's thread (%s); raise `ulimit -u`",
                            strerror(-rc));
         }
         self->started = true;
@@ -184,7 +246,7 @@ void fo_device_close(fo_device *device)
 {
     if (!device)
         return;
-    for (size_t i = 0; i < 2 && device->channels[i].started; i++) {
+    for (size_t i = 0; i < FO_STREAM_COUNT && device->channels[i].started; i++) {
         channel *self = &device->channels[i];
         fo_inbox_close(&self->inbox);
         fo_os_thread_join(self->thread);
@@ -208,6 +270,11 @@ int fo_device_ordinal(const fo_device *device)
 int fo_device_node(const fo_device *device)
 {
     return device->facts.node;
+}
+
+double fo_device_bandwidth(const fo_device *device)
+{
+    return device->facts.bandwidth;
 }
 
 bool fo_device_pin(fo_device *device, fo_pool *pool, fo_report *report)
@@ -235,6 +302,19 @@ void fo_device_free(fo_device *device, uint64_t address)
     device->ops->free(device->backend, address);
 }
 
+int fo_device_alloc_mapped(fo_device *device, void **out, size_t nbytes, fo_report *report)
+{
+    fo_report cause;
+    return add_remedy(device->ops->alloc_mapped(device->backend, out, nbytes, &cause), &cause,
+                      report);
+}
+
+void fo_device_free_mapped(fo_device *device, void *memory)
+{
+    if (memory)
+        device->ops->free_mapped(device->backend, memory);
+}
+
 int fo_fence_record(fo_device *device, fo_fence *fence, void *stream, fo_report *report)
 {
     fence->serial = atomic_fetch_add(&device->fence_count, 1) + 1;
@@ -253,17 +333,47 @@ void fo_device_submit(fo_device *device, fo_direction direction, fo_copy *copy)
     fo_inbox_put(&device->channels[direction].inbox, &copy->request.link);
 }
 
+int fo_device_copy_now(fo_device *device, fo_direction direction, const fo_copy *copy,
+                       fo_report *report)
+{
+    fo_latch latch;
+    fo_latch_init(&latch, 1, report);
+    fo_copy own = *copy;
+    own.request = (fo_request){.done = fo_latch_done, .context = &latch};
+    fo_device_submit(device, direction, &own);
+    return fo_latch_wait(&latch);
+}
+
 int fo_device_copy(fo_device *device, fo_direction direction, uint64_t address, void *host,
                    size_t nbytes, fo_report *report)
 {
     if (direction != FO_H2D && direction != FO_D2H)
         return fo_fail(report, -EINVAL, "direction %d is neither FO_H2D nor FO_D2H", direction);
-    fo_latch latch;
-    fo_latch_init(&latch, 1, report);
-    fo_copy copy = {.request = {.done = fo_latch_done, .context = &latch},
-                    .address = address,
-                    .host = host,
-                    .nbytes = nbytes};
-    fo_device_submit(device, direction, &copy);
-    return fo_latch_wait(&latch);
+    fo_copy copy = {.address = address, .host = host, .nbytes = nbytes};
+    return fo_device_copy_now(device, direction, &copy, report);
+}
+
+bool fo_device_has_kernels(const fo_device *device)
+{
+    return device->has_kernels;
+}
+
+bool fo_device_reaches(fo_device *device, void *host)
+{
+    return device->ops->map(device->backend, &host, NULL) == 0;
+}
+
+void fo_device_submit_kernel(fo_device *device, fo_kernel_call *call)
+{
+    fo_inbox_put(&device->channels[FO_KERNEL_STREAM].inbox, &call->request.link);
+}
+
+int fo_device_launch(fo_device *device, unsigned kernel, const fo_task *task, void *stream,
+                     fo_report *report)
+{
+    fo_launch launch = {0};
+    fo_launch_add(&launch, kernel, task, NULL);
+    fo_report cause;
+    int rc = device->ops->launch(device->backend, kernel, &launch, INT32_MAX, stream, &cause);
+    return add_remedy(rc, &cause, report);
 }

@@ -2,9 +2,10 @@
 #define FO_DEVICE_DEVICE_H
 
 #include "base/request.h"
+#include "kernels/task.h"
 
-/* A point in a compute stream that copies wait for. Zeroed, it can be recorded, and recorded again
- * once the copies that named it are done. */
+/* A point in a compute stream that copies and kernels wait for. Zeroed, it can be recorded, and
+ * recorded again once the work that named it is done. */
 typedef struct fo_fence {
     void *event;
     uint64_t serial;
@@ -26,5 +27,31 @@ typedef struct fo_copy {
 
 /* `done` is called once the bytes have arrived. */
 void fo_device_submit(fo_device *device, fo_direction direction, fo_copy *copy);
+/* The same with a request of its own, and wait. */
+int fo_device_copy_now(fo_device *device, fo_direction direction, const fo_copy *copy,
+                       fo_report *report);
+
+/* A kernel's work on one tensor, or on a part of one. pre: it has elements. */
+typedef struct fo_kernel_call {
+    fo_request request;
+    const fo_fence *fence; /* Optional. */
+    unsigned kernel;
+    fo_task task;
+    unsigned arrays_in_ram; /* A bit for each array that is given by its pinned host address. */
+    double *sums;           /* For a kernel that sums: mapped memory, with one for each chunk. */
+} fo_kernel_call;
+
+bool fo_device_has_kernels(const fo_device *device);
+bool fo_device_reaches(fo_device *device, void *host); /* Whether kernels can use this memory. */
+
+/* Run `call` on the kernels' stream, where neighbours in the queue share a launch. */
+void fo_device_submit_kernel(fo_device *device, fo_kernel_call *call);
+/* Queue a kernel that does not sum on the caller's own `stream`. */
+int fo_device_launch(fo_device *device, unsigned kernel, const fo_task *task, void *stream,
+                     fo_report *report);
+
+/* Zeroed host memory that kernels reach at the same address. */
+int fo_device_alloc_mapped(fo_device *device, void **out, size_t nbytes, fo_report *report);
+void fo_device_free_mapped(fo_device *device, void *memory); /* Accepts NULL. */
 
 #endif

@@ -1,5 +1,5 @@
-/* No GPU: device memory is host memory and a copy is over when it returns, so there is nothing
- * for streams and events to order. The copy threads still run it apart from compute. */
+/* No GPU: device memory is host memory and a copy or a kernel is over when it returns, so there is
+ * nothing for streams and events to order. Their threads still run them apart from compute. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,6 +8,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "device/backend.h"
+#include "kernels/kernels.h"
 
 static int host_open(fo_backend **out, fo_device_facts *facts, int ordinal, fo_report *report)
 {
@@ -22,9 +23,9 @@ static void host_close(fo_backend *backend)
     (void)backend;
 }
 
-static void *host_stream(fo_backend *backend, fo_direction direction)
+static void *host_stream(fo_backend *backend, unsigned number)
 {
-    (void)backend, (void)direction;
+    (void)backend, (void)number;
     return NULL;
 }
 
@@ -39,20 +40,51 @@ static void host_release(fo_backend *backend, void *handle)
     (void)backend, (void)handle;
 }
 
-static int host_alloc(fo_backend *backend, uint64_t *out, size_t nbytes, fo_report *report)
+static int host_alloc_mapped(fo_backend *backend, void **out, size_t nbytes, fo_report *report)
 {
     (void)backend;
-    void *memory = fo_os_calloc(nbytes, 1);
-    if (!memory)
-        return fo_fail_no_memory(report, "a device buffer of %zu bytes", nbytes);
-    *out = (uintptr_t)memory;
-    return 0;
+    *out = fo_os_calloc(nbytes, 1);
+    return *out ? 0 : fo_fail_no_memory(report, "a device buffer of %zu bytes", nbytes);
+}
+
+static void host_free_mapped(fo_backend *backend, void *memory)
+{
+    (void)backend;
+    fo_os_free(memory);
+}
+
+static int host_alloc(fo_backend *backend, uint64_t *out, size_t nbytes, fo_report *report)
+{
+    void *memory = NULL;
+    int rc = host_alloc_mapped(backend, &memory, nbytes, report);
+    if (rc == 0)
+        *out = (uintptr_t)memory;
+    return rc;
 }
 
 static void host_free(fo_backend *backend, uint64_t address)
 {
-    (void)backend;
-    fo_os_free(fo_pointer(address));
+    host_free_mapped(backend, fo_pointer(address));
+}
+
+static int host_map(fo_backend *backend, void **memory, fo_report *report)
+{
+    (void)backend, (void)memory, (void)report;
+    return 0;
+}
+
+static int host_load_kernels(fo_backend *backend, fo_report *report)
+{
+    (void)backend, (void)report;
+    return 0;
+}
+
+static int host_launch(fo_backend *backend, unsigned kernel, const fo_launch *launch,
+                       uint32_t most_blocks, void *stream, fo_report *report)
+{
+    (void)backend, (void)most_blocks, (void)stream, (void)report;
+    fo_launch_on_cpu(kernel, launch);
+    return 0;
 }
 
 static int host_copy(fo_backend *backend, fo_direction direction, uint64_t address, void *host,
@@ -93,6 +125,11 @@ const fo_backend_ops fo_backend_host = {
     .alloc = host_alloc,
     .free = host_free,
     .copy = host_copy,
+    .alloc_mapped = host_alloc_mapped,
+    .free_mapped = host_free_mapped,
+    .map = host_map,
+    .load_kernels = host_load_kernels,
+    .launch = host_launch,
     .record = host_record,
     .hold_stream = host_hold_stream,
     .await = host_await,

@@ -60,13 +60,18 @@ int fo_kernels_select(const fo_kernel **out, fo_isa isa, fo_report *report)
     return 0;
 }
 
+const fo_kernel *fo_best_kernels(void)
+{
+    return kernels_of(fo_isa_best());
+}
+
 static void convert(unsigned kernel, fo_dtype dtype, void *master, void *weight, void *low,
                     size_t count)
 {
     fo_task task = {.arrays = {[FO_WEIGHT] = weight, [FO_LOW] = low, [FO_MASTER] = master},
                     .count = count,
                     .dtype = dtype};
-    FO_IN_DEFAULT_FENV(kernels_of(fo_isa_best())[kernel](task));
+    FO_IN_DEFAULT_FENV(fo_best_kernels()[kernel](task));
 }
 
 void fo_master_split(fo_dtype dtype, const float *master, void *weight, int16_t *low, size_t count)

@@ -8,6 +8,7 @@
 #include "kernels/unzipped.h"
 
 #define LEVEL_SHIFT 20
+#define TWICE(half) ((half) * 0x10001U)
 
 typedef struct packed_moments {
     uint8_t *first, *second;
@@ -20,18 +21,27 @@ typedef struct moments {
     vu levels[BLOCK_VECTORS]; /* Of both, once they are updated. */
 } moments;
 
+/* pre: each half is below 2^15. */
+INLINE vu halves_that_are_set(vu x)
+{
+    if (PAIRS_ARE_FAST)
+        return (vu)((vh)x != 0);
+    return ((x + TWICE(0x7FFF)) >> 15 & TWICE(1)) * 0xFFFFU;
+}
+
 /* A sign and a level are the top bits of a bf16. */
 INLINE void load_moments(moments *out, packed_moments s, size_t start)
 {
     uint32_t scale = 0;
     __builtin_memcpy(&scale, element(s.scales, start / FO_SCALE_COUNT, sizeof scale), sizeof scale);
     for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
-        vh code = vec_load_u8(s.first + start + k * LANES);
-        vh size = code & 0x7F;
-        vh level = (size + (uint16_t)scale) & (vh)(size != 0);
-        from_halves(level << (LEVEL_SHIFT - 16) | (code << 8 & 0x8000), (vh){0}, &out->m[k]);
-        level = vec_load_u8(s.second + start + k * LANES) + (uint16_t)(scale >> 16);
-        from_halves(level << (LEVEL_SHIFT - 16), (vh){0}, &out->v[k]);
+        vu code = (vu)vec_load_u8(s.first + start + k * LANES);
+        vu size = code & TWICE(0x7F);
+        vu level = (size + TWICE(scale & 0xFFFF)) & halves_that_are_set(size);
+        vu signs = code << 8 & TWICE(0x8000);
+        from_halves((vh)(level << (LEVEL_SHIFT - 16) | signs), (vh){0}, &out->m[k]);
+        level = (vu)vec_load_u8(s.second + start + k * LANES) + TWICE(scale >> 16);
+        from_halves((vh)(level << (LEVEL_SHIFT - 16)), (vh){0}, &out->v[k]);
     }
 }
 
@@ -58,7 +68,7 @@ INLINE vu levels_of(vf m, vf v, vu random)
     vu first = ((vu)m & MAGNITUDE) + ((random << (LEVEL_SHIFT - 16) ^ upper) & fraction);
     vu second = ((vu)v & MAGNITUDE) + (upper & fraction);
     vu levels = first >> LEVEL_SHIFT | ((second >> (LEVEL_SHIFT - 16)) & 0xFFFF0000U);
-    return levels - vec_pair_excess(levels, (vu){0} + (QUIET_NAN >> LEVEL_SHIFT) * 0x10001U);
+    return levels - vec_pair_excess(levels, (vu){0} + TWICE(QUIET_NAN >> LEVEL_SHIFT));
 }
 
 INLINE vu codes_of(const moments *in, size_t k, vu offsets)

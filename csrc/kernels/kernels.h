@@ -4,7 +4,7 @@
 
 #include <fenv.h>
 
-#include "kernels/task.h"
+#include "kernels/launch.h"
 
 /* By value, so that stores cannot alias the argument. */
 typedef double (*fo_kernel)(fo_task task);
@@ -12,6 +12,17 @@ typedef double (*fo_kernel)(fo_task task);
 extern const fo_kernel fo_kernels_portable[], fo_kernels_avx2[], fo_kernels_avx512[];
 
 int fo_kernels_select(const fo_kernel **out, fo_isa isa, fo_report *report);
+const fo_kernel *fo_best_kernels(void);
+
+/* The same kernels for a GPU, and the name of each in that text. NULL past the last. */
+extern const char fo_kernels_ptx[] __attribute__((visibility("hidden")));
+const char *fo_kernel_name(unsigned kernel);
+#define FO_MAX_KERNELS 32
+
+/* pre: `launch` has room, and `task` has elements. */
+void fo_launch_add(fo_launch *launch, unsigned kernel, const fo_task *task, double *sums);
+/* What the GPU would do, on this thread. */
+void fo_launch_on_cpu(unsigned kernel, const fo_launch *launch);
 
 /* The kernel that puts a gradient into a sum of `count` others. */
 unsigned fo_sum_kernel(fo_dtype dtype, uint64_t count);

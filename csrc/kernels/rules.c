@@ -62,6 +62,14 @@ int fo_rule_check(const fo_rule *rule, const fo_step *step, fo_report *report)
     return fo_coef_make(&unused, rule, step, report);
 }
 
+#define NAME(name) "fo_run_" #name,
+
+const char *fo_kernel_name(unsigned kernel)
+{
+    static const char *const names[FO_MAX_KERNELS] = {FO_KERNELS(NAME) NULL};
+    return kernel < FO_MAX_KERNELS ? names[kernel] : NULL;
+}
+
 uint64_t fo_array_nbytes(fo_dtype dtype, const fo_rule *rule, size_t array, uint64_t count)
 {
     if (array == FO_WEIGHT || array == FO_GRAD)

@@ -38,7 +38,7 @@ INLINE void load_unzipped(fo_dtype dtype, const void *array, size_t i, vf out[2]
 INLINE void load_master_unzipped(fo_dtype dtype, const void *weight, const int16_t *low, size_t i,
                                  vf out[2])
 {
-    if (dtype == FO_BF16) { /* As in load_master(), a zero does not borrow. */
+    if (dtype == FO_BF16 && PAIRS_ARE_FAST) { /* As in load_master(), a zero does not borrow. */
         vh high = load_halves(weight, i);
         vh rest = load_halves(low, i);
         rest &= ~((vh)((high & 0x7FFF) == 0) & (vh)(rest > 0x7FFF));
@@ -53,7 +53,7 @@ INLINE void load_master_unzipped(fo_dtype dtype, const void *weight, const int16
 INLINE void store_master_unzipped(fo_dtype dtype, void *weight, int16_t *low, size_t i,
                                   vf master[2])
 {
-    if (dtype == FO_BF16) {
+    if (dtype == FO_BF16 && PAIRS_ARE_FAST) {
         vu even = bits_with_quiet_nan(master[0]);
         vu odd = bits_with_quiet_nan(master[1]);
         vh rest = (vh)((even & ~HIGH_HALF) | odd << 16);

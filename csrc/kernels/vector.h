@@ -6,7 +6,7 @@
  *   vec_unzip (two vectors into their even and their odd elements), vec_zip (back again),
  *   and, on each 16-bit half of a lane, vec_pair_max, vec_pair_excess (a - b, or else 0) and
  *   vec_pair_largest (of the lanes, in every lane),
- * and then includes body.h. */
+ * and then includes body.h. gpu.c has a loop of its own in its place. */
 #ifndef FO_KERNELS_VECTOR_H
 #define FO_KERNELS_VECTOR_H
 
@@ -18,8 +18,11 @@ typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
 typedef double vd __attribute__((vector_size(LANES * 4)));   /* Half as many elements. */
 typedef uint16_t vh __attribute__((vector_size(LANES * 4))); /* Twice as many. */
 
+#ifndef LINE_COUNT    /* A GPU's thread holds fewer. */
 #define LINE_COUNT 32 /* Elements in a cache line of a 16-bit array. */
 #define BLOCK_COUNT FO_SCALE_COUNT
+#define PAIRS_ARE_FAST true /* One operation serves both 16-bit halves of a lane. */
+#endif
 #define LINE_VECTORS (LINE_COUNT / LANES)
 #define BLOCK_VECTORS (BLOCK_COUNT / LANES)
 

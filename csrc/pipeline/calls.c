@@ -77,7 +77,7 @@ static int make_order(fo_order *out, const fo_pipeline *pipeline, const call *c,
                       fo_report *report)
 {
     const fo_tensor *tensor = &pipeline->tracks[c->tensors[i]].tensor;
-    *out = (fo_order){.action = c->action, .kernel = FO_KERNEL_MEASURE};
+    *out = (fo_order){.action = c->action, .tensor = tensor, .kernel = FO_KERNEL_MEASURE};
     if (c->action == FO_MEASURE_GRAD)
         return 0;
     if (c->steps) {
@@ -112,6 +112,7 @@ static int submit_locked(fo_pipeline *pipeline, const call *c, fo_report *report
         return rc;
     for (size_t i = 0; i < c->count; i++) {
         make_order(&order, pipeline, c, i, NULL);
+        fo_order_choose_processor(&order, &pipeline->services, report);
         fo_schedule(pipeline, &pipeline->tracks[c->tensors[i]], order, fence, SIZE_MAX);
     }
     fo_dispatch(pipeline);
@@ -140,49 +141,6 @@ int fo_pipeline_put_weight(fo_pipeline *pipeline, const size_t *tensors, const u
     return submit(pipeline,
                   (call){FO_PUT_WEIGHT, tensors, count, .addresses = addresses, .stream = stream},
                   report);
-}
-
-static int move_piece_locked(fo_pipeline *pipeline, fo_action action, size_t tensor,
-                             const fo_piece *piece, void *stream, fo_report *report)
-{
-    int rc = admit(pipeline, action, &tensor, 1, report);
-    if (rc < 0)
-        return rc;
-    fo_track *track = &pipeline->tracks[tensor];
-    fo_order order = {.action = action, .tensor = &track->tensor, .piece = *piece};
-    const char *fault = fo_order_piece_fault(&order);
-    if (fault)
-        return fo_fail(report, -EINVAL, "the piece of tensor %zu is refused: %s", tensor, fault);
-    fo_shared_fence *fence = NULL;
-    rc = record_fence(pipeline, &fence, stream, report);
-    if (rc < 0)
-        return rc;
-    if (action == FO_CHECK_IN && fo_tensor_has_swapped_state(&track->tensor))
-        fo_drop_read_ahead(pipeline);
-    fo_schedule(pipeline, track, order, fence, SIZE_MAX);
-    fo_dispatch(pipeline);
-    return 0;
-}
-
-static int move_piece(fo_pipeline *pipeline, fo_action action, size_t tensor, const fo_piece *piece,
-                      void *stream, fo_report *report)
-{
-    pthread_mutex_lock(&pipeline->lock);
-    int rc = move_piece_locked(pipeline, action, tensor, piece, stream, report);
-    pthread_mutex_unlock(&pipeline->lock);
-    return rc;
-}
-
-int fo_pipeline_check_out(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece, void *stream,
-                          fo_report *report)
-{
-    return move_piece(pipeline, FO_CHECK_OUT, tensor, piece, stream, report);
-}
-
-int fo_pipeline_check_in(fo_pipeline *pipeline, size_t tensor, const fo_piece *piece, void *stream,
-                         fo_report *report)
-{
-    return move_piece(pipeline, FO_CHECK_IN, tensor, piece, stream, report);
 }
 
 int fo_pipeline_put_grads(fo_pipeline *pipeline, const size_t *tensors, const uint64_t *addresses,
@@ -282,21 +240,13 @@ static bool is_busy(const fo_pipeline *pipeline, const size_t *tensors, size_t c
     return false;
 }
 
-static struct timespec time_after(int milliseconds)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    int64_t nanoseconds = time.tv_nsec + (int64_t)milliseconds * 1000000;
-    return (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-}
-
 int fo_pipeline_wait(fo_pipeline *pipeline, const size_t *tensors, size_t count, int timeout_ms,
                      fo_report *report)
 {
     int rc = 0;
     for (size_t i = 0; rc == 0 && tensors && i < count; i++)
         rc = check_index(pipeline, tensors[i], report);
-    struct timespec deadline = time_after(timeout_ms > 0 ? timeout_ms : 0);
+    struct timespec deadline = fo_time_after(CLOCK_MONOTONIC, timeout_ms > 0 ? timeout_ms : 0);
     pthread_mutex_lock(&pipeline->lock);
     while (rc == 0 && is_busy(pipeline, tensors, count)) {
         if (timeout_ms < 0)
@@ -319,7 +269,7 @@ double fo_pipeline_grad_sum_squares(fo_pipeline *pipeline, size_t tensor)
     double total = 0;
     pthread_mutex_lock(&pipeline->lock);
     for (size_t i = 0; i < fo_tensor_chunk_count(&track->tensor); i++)
-        total += track->chunks[i].sum_squares;
+        total += track->sums[i];
     pthread_mutex_unlock(&pipeline->lock);
     return total;
 }

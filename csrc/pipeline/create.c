@@ -58,6 +58,7 @@ static int check_options(const fo_pipeline_options *options, fo_report *report)
 
 static void release(fo_pipeline *pipeline)
 {
+    fo_device_free_mapped(pipeline->services.device, pipeline->sums);
     fo_os_free(pipeline->timeline.spans);
     fo_os_free(pipeline->runs);
     fo_os_free(pipeline->chunks);
@@ -113,6 +114,18 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
     return true;
 }
 
+static int allocate_sums(fo_pipeline *pipeline, fo_report *report)
+{
+    size_t count = 1;
+    for (size_t i = 0; i < pipeline->track_count; i++)
+        count += fo_tensor_chunk_count(&pipeline->tracks[i].tensor);
+    int rc = fo_device_alloc_mapped(pipeline->services.device, (void **)&pipeline->sums,
+                                    count * sizeof(double), report);
+    for (size_t i = 0; rc == 0 && i < pipeline->track_count; i++)
+        pipeline->tracks[i].sums = pipeline->sums + (pipeline->tracks[i].chunks - pipeline->chunks);
+    return rc;
+}
+
 static size_t largest_swapped_chunk(const fo_pipeline_options *options)
 {
     size_t nbytes = 0;
@@ -139,7 +152,9 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
             release(pipeline);
         return fo_fail_no_memory(report, "a pipeline of %zu tensors", options->tensor_count);
     }
-    if (options->commons)
+    pipeline->services.device = options->device;
+    rc = allocate_sums(pipeline, report);
+    if (rc == 0 && options->commons)
         rc = fo_commons_join(&pipeline->services.commons, options, largest_swapped_chunk(options),
                              report);
     if (rc < 0) {
@@ -150,7 +165,7 @@ int fo_pipeline_create(fo_pipeline **out, const fo_pipeline_options *options, fo
     pipeline->member = options->member;
     pipeline->member_count = options->member_count;
     pipeline->services.workers = options->workers;
-    pipeline->services.device = options->device;
+    pipeline->services.staging = options->staging;
     pipeline->services.swap = options->swap;
     pipeline->services.kernels = kernels;
     pipeline->services.timeline = &pipeline->timeline;

@@ -36,7 +36,6 @@ static void submit_transfer(fo_job *job, fo_operand *operand, bool store, fo_req
         return;
     }
     fo_direction direction = store ? FO_H2D : FO_D2H;
-    /* The arrays of a piece may be neighbours by chance. */
     bool may_merge = !operand->staged && !fo_order_only_moves(job->order);
     operand->copy = (fo_copy){.request = request,
                               .address = place.address,
@@ -100,33 +99,80 @@ static void stored(void *operand, int rc, const char *error)
         finish(job);
 }
 
-static void compute(fo_job *job)
+static void store_results(fo_job *job)
 {
-    const fo_order *order = job->order;
-    if (fo_order_only_moves(order) || order->action == FO_READ_AHEAD)
-        return;
+    if (!start_transfers(job, true, stored))
+        finish(job);
+}
+
+static fo_task task_of(const fo_job *job)
+{
     fo_task task = {.count = job->count,
                     .first_index = job->chunk * FO_CHUNK_COUNT,
-                    .dtype = order->tensor->dtype,
-                    .coef = order->coef};
+                    .dtype = job->order->tensor->dtype,
+                    .coef = job->order->coef};
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
         task.arrays[i] = job->operands[i].buffer;
+    return task;
+}
+
+static void compute_here(fo_job *job)
+{
+    const fo_order *order = job->order;
     /* A copy has already put a new gradient in its buffer. */
     unsigned kernel = order->kernel == FO_KERNEL_REPLACE ? FO_KERNEL_MEASURE : order->kernel;
     fo_span span = begin_span(job, order->action == FO_UPDATE ? FO_SPAN_UPDATE : FO_SPAN_GRADIENT);
-    job->sum_squares = job->services->kernels[kernel](task);
+    double sum_squares = job->services->kernels[kernel](task_of(job));
+    if (fo_kernel_sums(kernel))
+        order->sums[job->chunk] = sum_squares;
     fo_timeline_end(job->services->timeline, span);
+}
+
+static void computed_on_device(void *context, int rc, const char *error)
+{
+    fo_job *job = context;
+    fo_timeline_end(job->services->timeline, job->span);
+    if (rc < 0)
+        job->rc = fo_fail(&job->failure, rc, "%s", error);
+    store_results(job);
+}
+
+/* The kernel reads and writes pinned memory in place, so it needs no room on the device. */
+static void compute_on_device(fo_job *job)
+{
+    const fo_order *order = job->order;
+    job->call = (fo_kernel_call){.request = {.done = computed_on_device, .context = job},
+                                 .fence = order->fence,
+                                 .kernel = order->kernel,
+                                 .task = task_of(job),
+                                 .sums = order->sums + job->chunk};
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
+        const fo_operand *operand = &job->operands[i];
+        bool is_written = operand->to.tier != FO_TIER_NONE;
+        if (!operand->staged && !is_written && operand->from.tier == FO_TIER_NONE)
+            continue;
+        bool is_read = i != FO_CARRY || order->kernel == FO_KERNEL_CARRY;
+        job->call.arrays_in_ram |= 1U << i;
+        job->services->copied_nbytes[FO_H2D] += is_read ? operand->nbytes : 0;
+        job->services->copied_nbytes[FO_D2H] += is_written ? operand->nbytes : 0;
+    }
+    job->span = begin_span(job, FO_SPAN_KERNEL);
+    fo_device_submit_kernel(job->services->device, &job->call);
 }
 
 static void compute_and_store(void *context, int rc, const char *error)
 {
     (void)rc, (void)error;
     fo_job *job = context;
+    const fo_order *order = job->order;
     verify_loads(job);
-    if (job->rc == 0)
-        compute(job);
-    if (!start_transfers(job, true, stored))
-        finish(job);
+    if (job->rc == 0 && order->on_device) {
+        compute_on_device(job);
+        return;
+    }
+    if (job->rc == 0 && !fo_order_only_moves(order) && order->action != FO_READ_AHEAD)
+        compute_here(job);
+    store_results(job);
 }
 
 /* The node with most of the job's bytes. */
@@ -141,6 +187,10 @@ static int node_of(const fo_job *job)
 /* `may_finish` is false under the scheduler's lock, which the end of a job takes. */
 static void after_loading(fo_job *job, bool may_finish)
 {
+    if (job->order->on_device && !job->staging && job->rc == 0) {
+        compute_on_device(job);
+        return;
+    }
     /* A mere move must not queue behind an update for a worker that it has little use for. */
     if (fo_order_only_moves(job->order)) {
         verify_loads(job);

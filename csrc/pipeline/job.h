@@ -1,5 +1,6 @@
-/* A job takes one chunk of one operation through up to three stages: load the arrays that are not
- * in host memory, compute on a worker, and store them again. It knows nothing of other jobs. */
+/* A job takes one chunk of one operation through up to three stages: load the arrays that its
+ * processor cannot reach, compute on a worker or on the device, and store them again. With nothing
+ * to stage and no worker to share it with, it takes the whole tensor. It knows of no other job. */
 #ifndef FO_PIPELINE_JOB_H
 #define FO_PIPELINE_JOB_H
 
@@ -14,8 +15,6 @@
 typedef enum fo_action {
     FO_FETCH,
     FO_PUT_WEIGHT,
-    FO_CHECK_OUT,
-    FO_CHECK_IN,
     FO_PUT_GRAD,
     FO_MEASURE_GRAD,
     FO_READ_AHEAD,
@@ -30,11 +29,12 @@ typedef struct fo_order {
     const fo_tensor *tensor;
     uint32_t index;        /* Of that tensor. */
     uint64_t address;      /* On the device: what is fetched to or put from. Or whom to follow. */
-    fo_piece piece;        /* The elements concerned: all, unless they are checked out or in. */
     uint64_t version;      /* Of a shared weight, once this is done. */
     uint64_t first_chunk;  /* Of a swapped weight, as the commons number them. */
     unsigned kernel;       /* For a gradient or an update. */
+    bool on_device;        /* The device runs that kernel, not a worker. */
     fo_coef coef;          /* For an update. */
+    double *sums;          /* Of squares, for each chunk of the gradient. */
     const fo_fence *fence; /* Before which device memory must not be touched. */
 } fo_order;
 
@@ -43,6 +43,7 @@ typedef struct fo_services {
     fo_workers *workers;
     fo_device *device;
     fo_swap *swap;
+    fo_pool *staging;
     fo_commons *commons; /* NULL unless weights are shared. */
     const fo_kernel *kernels;
     fo_timeline *timeline;
@@ -74,12 +75,12 @@ typedef struct fo_job {
     bool read_ahead; /* `staging` already holds what FO_READ_AHEAD loads. */
     int rc;          /* If negative, the job only reports back. */
 
-    double sum_squares; /* The result of a gradient job. */
-
     size_t count;
     fo_operand operands[FO_ARRAY_COUNT];
     fo_loan loan;
     fo_request task;
+    fo_kernel_call call;
+    fo_span span; /* Of that call. */
     atomic_uint pending;
     atomic_flag failed;
     fo_report failure;
@@ -93,8 +94,9 @@ size_t fo_order_job_count(const fo_order *order);
 bool fo_order_needs_staging(const fo_order *order);
 bool fo_order_uses_swap(const fo_order *order);
 bool fo_order_only_moves(const fo_order *order);
-const char *fo_order_piece_fault(const fo_order *order); /* NULL if it keeps fo_piece's rules. */
-void fo_job_lay_out(fo_job *job);                        /* Fills in `count` and `operands`. */
+/* Set `on_device` where the arrays are there, unless its kernels cannot reach the rest. */
+void fo_order_choose_processor(fo_order *order, const fo_services *services, fo_report *report);
+void fo_job_lay_out(fo_job *job); /* Fills in `count` and `operands`. */
 void fo_job_start(fo_job *job);
 
 #endif

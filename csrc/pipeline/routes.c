@@ -1,6 +1,8 @@
 /* Where each array of a job comes from, waits and goes. */
 #include "pipeline/job.h"
 
+#include "base/report.h"
+
 /* Where `array` starts in a staging buffer. Each is aligned for I/O. */
 static size_t staging_offset(fo_dtype dtype, const fo_rule *rule, uint64_t count, size_t array)
 {
@@ -62,27 +64,11 @@ static route round_trip(fo_place place)
     return (route){place, place};
 }
 
-static routes routes_of_piece(const fo_order *order)
-{
-    const fo_tensor *t = order->tensor;
-    const fo_piece *p = &order->piece;
-    const fo_place *own = t->places;
-    const uint64_t *places = p->addresses;
-    routes all = {0};
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
-        /* Where element 0 would be, as for every other place. */
-        fo_place place = {.tier = FO_TIER_DEVICE,
-                          .address = places[i] - fo_tensor_nbytes(t, i, p->first)};
-        if (places[i])
-            all.of[i] =
-                order->action == FO_CHECK_OUT ? (route){own[i], place} : (route){place, own[i]};
-    }
-    return all;
-}
-
 static routes routes_of_sum(const fo_order *order, fo_place incoming)
 {
     const fo_place *places = order->tensor->places;
+    if (order->kernel == FO_KERNEL_REPLACE && order->on_device)
+        return (routes){{[FO_ADDEND] = {.from = incoming}, [FO_GRAD] = {.to = places[FO_GRAD]}}};
     if (order->kernel == FO_KERNEL_REPLACE)
         return (routes){{[FO_GRAD] = {incoming, places[FO_GRAD]}}};
     routes all = {{[FO_ADDEND] = {.from = incoming}, [FO_GRAD] = round_trip(places[FO_GRAD])}};
@@ -104,9 +90,6 @@ static routes routes_of(const fo_order *order)
         return (routes){{[FO_WEIGHT] = {places[FO_WEIGHT], device}}};
     case FO_PUT_WEIGHT:
         return (routes){{[FO_WEIGHT] = {device, places[FO_WEIGHT]}}};
-    case FO_CHECK_OUT:
-    case FO_CHECK_IN:
-        return routes_of_piece(order);
     case FO_PUT_GRAD:
         return routes_of_sum(order, device);
     case FO_MEASURE_GRAD:
@@ -133,8 +116,10 @@ static bool touches(route path, fo_tier tier)
     return path.from.tier == tier || path.to.tier == tier;
 }
 
-static bool is_staged(route path)
+static bool is_staged(const fo_order *order, route path)
 {
+    if (order->on_device)
+        return touches(path, FO_TIER_SWAP);
     return (touches(path, FO_TIER_DEVICE) || touches(path, FO_TIER_SWAP)) &&
            !touches(path, FO_TIER_HOST);
 }
@@ -143,7 +128,7 @@ bool fo_order_needs_staging(const fo_order *order)
 {
     routes all = routes_of(order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
-        if (is_staged(all.of[i]))
+        if (is_staged(order, all.of[i]))
             return true;
     return false;
 }
@@ -159,45 +144,66 @@ bool fo_order_uses_swap(const fo_order *order)
 
 bool fo_order_only_moves(const fo_order *order)
 {
-    fo_action action = order->action;
-    return action == FO_FETCH || action == FO_PUT_WEIGHT || action == FO_CHECK_OUT ||
-           action == FO_CHECK_IN;
+    return order->action == FO_FETCH || order->action == FO_PUT_WEIGHT;
 }
 
-const char *fo_order_piece_fault(const fo_order *order)
+/* The one end of `path` that is in `tier`, or either if both are. */
+static char *end_in(route path, fo_tier tier)
 {
-    const fo_piece *piece = &order->piece;
-    uint64_t total = order->tensor->count;
-    if (piece->first > total || piece->count > total - piece->first)
-        return "it runs past the tensor's end";
-    bool ends_well = piece->count % FO_CHUNK_COUNT == 0 || piece->first + piece->count == total;
-    if (piece->first % FO_CHUNK_COUNT || (!ends_well && fo_order_uses_swap(order)))
-        return "it must start, and in swap also end, at a multiple of FO_CHUNK_COUNT";
-    routes all = routes_of(order);
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
-        if ((all.of[i].from.tier == FO_TIER_NONE) != (all.of[i].to.tier == FO_TIER_NONE))
-            return "it gives a place to an array that the tensor lacks";
-    return NULL;
+    return fo_pointer(path.from.tier == tier ? path.from.address : path.to.address);
 }
 
-/* An array in host memory moves in one copy: there is neither arithmetic nor a buffer to fit. */
+/* Whether the arrays that decide it are on the device: the state, or else the gradient. */
+static bool belongs_on_device(const fo_order *order)
+{
+    const fo_tensor *tensor = order->tensor;
+    if (order->action != FO_UPDATE && order->action != FO_PUT_GRAD &&
+        order->action != FO_MEASURE_GRAD)
+        return false;
+    if (order->action != FO_UPDATE || !fo_tensor_has(tensor, FO_STATE))
+        return tensor->places[FO_GRAD].tier == FO_TIER_DEVICE;
+    for (size_t i = FO_STATE; i < FO_ARRAY_COUNT; i++)
+        if (fo_tensor_has(tensor, i) && tensor->places[i].tier != FO_TIER_DEVICE)
+            return false;
+    return true;
+}
+
+void fo_order_choose_processor(fo_order *order, const fo_services *services, fo_report *report)
+{
+    order->on_device =
+        order->tensor->count && belongs_on_device(order) && fo_device_has_kernels(services->device);
+    if (!order->on_device)
+        return;
+    routes all = routes_of(order);
+    for (size_t i = 0; order->on_device && i < FO_ARRAY_COUNT; i++) {
+        if (touches(all.of[i], FO_TIER_HOST))
+            order->on_device = fo_device_reaches(services->device, end_in(all.of[i], FO_TIER_HOST));
+        else if (touches(all.of[i], FO_TIER_SWAP))
+            order->on_device = fo_device_reaches(services->device, fo_pool_base(services->staging));
+    }
+    if (!order->on_device)
+        fo_report_fallback(report, "some state on the GPU is updated by the CPU, which is slower, "
+                                   "because the rest of its tensor is in RAM that is not pinned");
+}
+
+/* Chunks are for fitting a staging buffer, and for sharing arithmetic among the workers. */
 static bool is_one_job(const fo_order *order)
 {
-    return fo_order_only_moves(order) && !fo_order_needs_staging(order);
+    return (fo_order_only_moves(order) || order->on_device) && !fo_order_needs_staging(order);
 }
 
 size_t fo_order_job_count(const fo_order *order)
 {
-    return is_one_job(order) ? 1 : fo_max(fo_div_up(order->piece.count, FO_CHUNK_COUNT), 1);
+    return is_one_job(order) ? 1 : fo_tensor_chunk_count(order->tensor);
 }
 
 void fo_job_lay_out(fo_job *job)
 {
-    const fo_tensor *tensor = job->order->tensor;
-    size_t start = job->order->piece.first + job->chunk * FO_CHUNK_COUNT;
-    size_t left = job->order->piece.count - job->chunk * FO_CHUNK_COUNT;
-    job->count = is_one_job(job->order) ? left : fo_min(left, FO_CHUNK_COUNT);
-    routes all = routes_of(job->order);
+    const fo_order *order = job->order;
+    const fo_tensor *tensor = order->tensor;
+    size_t start = job->chunk * FO_CHUNK_COUNT;
+    job->count = is_one_job(order) ? tensor->count : fo_min(tensor->count - start, FO_CHUNK_COUNT);
+    routes all = routes_of(order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
         route path = all.of[i];
         path.from.address += fo_tensor_nbytes(tensor, i, start);
@@ -206,15 +212,17 @@ void fo_job_lay_out(fo_job *job)
         *operand = (fo_operand){.from = path.from,
                                 .to = path.to,
                                 .nbytes = fo_tensor_nbytes(tensor, i, job->count),
-                                .staged = is_staged(path),
+                                .staged = is_staged(order, path),
                                 .job = job};
-        if (operand->staged)
+        if (operand->staged) {
             operand->buffer =
                 job->staging + staging_offset(tensor->dtype, tensor->rule, tensor->count, i);
-        else if (path.from.tier == FO_TIER_HOST)
-            operand->buffer = fo_pointer(path.from.address);
-        else if (path.to.tier == FO_TIER_HOST)
-            operand->buffer = fo_pointer(path.to.address);
+        } else if (touches(path, FO_TIER_HOST)) {
+            operand->buffer = end_in(path, FO_TIER_HOST);
+        } else if (touches(path, FO_TIER_DEVICE)) { /* The kernel works on it where it is. */
+            operand->buffer = end_in(path, FO_TIER_DEVICE);
+            operand->from.tier = operand->to.tier = FO_TIER_NONE;
+        }
         if (job->read_ahead && is_swapped_state(tensor, i))
             operand->from.tier = FO_TIER_NONE;
     }

@@ -34,6 +34,8 @@ static size_t lane_of(const fo_order *order)
 {
     if (fo_order_only_moves(order))
         return FO_LANE_FETCH;
+    if (order->on_device && !fo_order_uses_swap(order))
+        return FO_LANE_DEVICE;
     if (order->action == FO_UPDATE || order->action == FO_READ_AHEAD)
         return fo_order_uses_swap(order) ? FO_LANE_DISK_UPDATE : FO_LANE_UPDATE;
     return FO_LANE_GRAD;
@@ -66,8 +68,7 @@ void fo_schedule(fo_pipeline *pipeline, fo_track *track, fo_order order, fo_shar
 {
     track->version += order.action == FO_PUBLISH || order.action == FO_FOLLOW;
     order.tensor = &track->tensor;
-    if (order.action != FO_CHECK_OUT && order.action != FO_CHECK_IN)
-        order.piece.count = track->tensor.count;
+    order.sums = track->sums;
     order.index = (uint32_t)(track - pipeline->tracks);
     order.version = track->version;
     order.first_chunk = track->first_chunk;
@@ -124,8 +125,6 @@ static void job_finished(void *context, int rc, const char *error)
 
     fo_op *op = run->op;
     fo_chunk *chunk = &op->track->chunks[run->job.chunk];
-    if (run->lane == &pipeline->lanes[FO_LANE_GRAD])
-        chunk->sum_squares = run->job.sum_squares;
     if (run->buffer) {
         run->lane->buffers_held--;
         if (op->order.action == FO_READ_AHEAD && op->epoch == pipeline->read_ahead_epoch) {

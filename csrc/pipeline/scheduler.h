@@ -32,7 +32,6 @@ typedef struct fo_buffer {
 } fo_buffer;
 
 typedef struct fo_chunk {
-    double sum_squares;
     fo_buffer *read_ahead;
 } fo_chunk;
 
@@ -40,6 +39,7 @@ typedef struct fo_chunk {
 typedef struct fo_track {
     fo_tensor tensor;
     fo_chunk *chunks;
+    double *sums;
     fo_op ops[FO_OPS_PER_TENSOR];
     size_t submitted, retired;
     uint64_t named_in_call;
@@ -49,7 +49,14 @@ typedef struct fo_track {
 } fo_track;
 
 /* Lanes keep slow work from holding up fast work. The earlier wins a tie for a buffer. */
-enum { FO_LANE_FETCH, FO_LANE_GRAD, FO_LANE_DISK_UPDATE, FO_LANE_UPDATE, FO_LANE_COUNT };
+enum {
+    FO_LANE_FETCH,
+    FO_LANE_GRAD,
+    FO_LANE_DISK_UPDATE,
+    FO_LANE_UPDATE,
+    FO_LANE_DEVICE,
+    FO_LANE_COUNT
+};
 
 typedef struct fo_lane {
     fo_queue ready, idle_runs;
@@ -84,6 +91,7 @@ struct fo_pipeline {
     fo_buffer *buffers;
     fo_shared_fence *fences;
     fo_chunk *chunks;
+    double *sums; /* Mapped, since the device's kernels write them too. */
     fo_run *runs;
 };
 

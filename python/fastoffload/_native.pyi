@@ -11,6 +11,7 @@ Device = NewType("Device", object)
 Pool = NewType("Pool", object)
 Swap = NewType("Swap", object)
 Pipeline = NewType("Pipeline", object)
+Copy = NewType("Copy", object)
 
 # lr, beta1, beta2, eps, weight_decay, grad_scale, step, decoupled
 _Adam: TypeAlias = tuple[float, float, float, float, float, float, int, bool]
@@ -20,8 +21,6 @@ _Memory: TypeAlias = torch.Tensor | Pool | tuple[torch.Tensor | Pool, int]
 _Step: TypeAlias = tuple[tuple[float, ...], float, int]
 # The names of the settings, and for each state array its name, dtype and elements per item
 _Rule: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, str, int], ...]]
-# first, count, and for each array its memory or None
-_Piece: TypeAlias = tuple[int | _Memory | None, ...]
 _Stream: TypeAlias = torch.cuda.Stream | None
 
 def read_limits(root: str | None = None, /) -> tuple[int, int, int]: ...
@@ -73,8 +72,26 @@ def adam_update(
     workers: Workers,
     /,
 ) -> None: ...
-def split_master(dtype: int, master: _Memory, weight: _Memory, low: _Memory, /) -> None: ...
-def join_master(dtype: int, master: _Memory, weight: _Memory, low: _Memory, /) -> None: ...
+
+# The three are all in RAM, or all on the GPU of `device`, where the work is queued on `stream`.
+def split_master(
+    dtype: int,
+    master: _Memory,
+    weight: _Memory,
+    low: _Memory,
+    device: Device | None = None,
+    stream: _Stream = None,
+    /,
+) -> None: ...
+def join_master(
+    dtype: int,
+    master: _Memory,
+    weight: _Memory,
+    low: _Memory,
+    device: Device | None = None,
+    stream: _Stream = None,
+    /,
+) -> None: ...
 def supported_isas() -> list[str]: ...
 def staging_nbytes(count: int, /) -> int: ...
 def commons_nbytes(tensor_count: int, member_count: int, /) -> int: ...
@@ -105,12 +122,6 @@ def fetch(
 def put_weight(
     pipeline: Pipeline, tensors: Sequence[int], slots: Sequence[_Memory], stream: _Stream, /
 ) -> None: ...
-def check_out(
-    pipeline: Pipeline, tensor: tuple[int], piece: tuple[_Piece], stream: _Stream, /
-) -> None: ...
-def check_in(
-    pipeline: Pipeline, tensor: tuple[int], piece: tuple[_Piece], stream: _Stream, /
-) -> None: ...
 def put_grads(
     pipeline: Pipeline,
     tensors: Sequence[int],
@@ -140,5 +151,18 @@ def wait_block(pipeline: Pipeline, block: int, /) -> None: ...
 def plan_prefetch(pipeline: Pipeline, costs: Sequence[int], capacity: int, /) -> None: ...
 def visit_block(pipeline: Pipeline, block: int, kind: int, /) -> list[int]: ...
 def drain_grads(pipeline: Pipeline, room: int, /) -> None: ...
+
+# Between `data` on the device and as many pages of RAM as it takes, after all that is now queued on
+# `stream`. A copy keeps its memory alive until it is finished, and dropping it waits for it.
+def start_copy(
+    device: Device,
+    to_device: bool,
+    data: _Memory,
+    pages: tuple[_Memory, ...],
+    page_nbytes: int,
+    stream: _Stream,
+    /,
+) -> Copy: ...
+def finish_copy(copy: Copy, /) -> None: ...
 def set_jitter(microseconds: int, /) -> None: ...
 def bench(argv: Sequence[str], /) -> int: ...

@@ -124,6 +124,13 @@ def test_sizes_take_binary_and_decimal_units(text, nbytes):
     assert report_of("ram", "--size", text)["results"][0]["nbytes"] == nbytes
 
 
+def test_the_gpus_kernels_are_rated_by_the_bytes_that_they_move():
+    rows = report_of("gpu", "--dtype", "bf16")["results"]
+    moved = {row["kernel"]: row["gb_per_s"] / row["gparam_per_s"] for row in rows}
+    assert moved == pytest.approx({"adam": 26, "adam_8bit": 14.125, "sum": 6}, rel=1e-2)
+    assert all(("percent_of_peak" in row) != row["stand_in"] for row in rows)
+
+
 def test_without_a_gpu_the_link_is_labelled_a_stand_in():
     no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     assert "stand-in" in bench("link", *QUICK, env=no_gpu).stdout
@@ -152,7 +159,7 @@ def test_help_lists_the_commands():
 @pytest.mark.parametrize(
     ("args", "value", "remedy"),
     [
-        ("disk", "'disk'", "ram, link, swap, adam, all"),
+        ("disk", "'disk'", "ram, link, swap, adam, gpu, all"),
         ("ram --fast", "'--fast'", "--help"),
         ("ram --size", "--size", "put one after it"),
         ("ram --size 4parsecs", "'4parsecs'", "4GiB"),

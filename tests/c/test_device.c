@@ -263,15 +263,68 @@ static void test_nothing_leaks_whichever_system_call_fails(void)
 
 static void test_nothing_leaks_whichever_driver_call_fails(void)
 {
-    fo_device *device = NULL;
-    for (unsigned nth = 1; !device; nth++) {
+    bool fired = true;
+    for (unsigned nth = 1; fired; nth++) {
         fo_report report = {0};
+        fo_device *device = NULL;
         mock_cuda_fail("cu", nth, CUDA_ERROR_UNKNOWN);
         int rc = fo_device_open(&device, 0, &report);
-        CHECK(mock_cuda_fault_fired() ? rc < 0 && report.error[0] && !device : nth > 5);
+        fired = mock_cuda_fault_fired();
+        if (!fired)
+            CHECK(nth > 5 && fo_device_has_kernels(device) &&
+                  fo_device_bandwidth(device) == 898048e6);
+        else if (device)
+            CHECK(!fo_device_has_kernels(device) &&
+                  strstr(report.fallbacks, "kernels did not load"));
+        else
+            CHECK(rc < 0 && report.error[0]);
         close_and_check_leaks(device);
     }
     mock_cuda_fail("", 0, CUDA_SUCCESS);
+}
+
+static void check_conversions(fo_device *device, fo_dtype dtype)
+{
+    const size_t count = FO_CHUNK_COUNT + 77;
+    float *given = allocate_zeros(4 * count);
+    int16_t *halves = allocate_zeros(4 * count);
+    float *joined = allocate_zeros(4 * count);
+    random_values(FO_FP32, given, count);
+    fo_master_split(dtype, given, halves, halves + count, count);
+    uint64_t master = device_alloc(device, 12 * count);
+    uint64_t weight = master + 4 * count;
+    uint64_t low = weight + 2 * count;
+    uint64_t again = low + 2 * count;
+    void *stream = mock_cuda_compute_stream();
+    if (fo_device_ordinal(device) == FO_HOST_DEVICE)
+        memcpy(fo_pointer(master), given, 4 * count);
+    else
+        mock_cuda_launch_copy(fo_pointer(master), given, 4 * count);
+    CHECK_OK(fo_device_master_split(device, dtype, master, weight, low, count, stream, NULL));
+    CHECK_OK(fo_device_master_join(device, dtype, weight, low, again, count, stream, NULL));
+    fo_fence fence = {0};
+    CHECK_OK(fo_fence_record(device, &fence, stream, NULL));
+    fo_copy copy = {.address = again, .host = (char *)joined, .nbytes = 4 * count, .fence = &fence};
+    CHECK_OK(fo_device_copy_now(device, FO_D2H, &copy, NULL));
+    CHECK(memcmp(fo_pointer(weight), halves, 4 * count) == 0);
+    CHECK_EQUAL(first_difference(FO_FP32, joined, given, count), count);
+    fo_fence_destroy(device, &fence);
+    fo_device_free(device, master);
+    free(joined);
+    free(halves);
+    free(given);
+}
+
+static void test_master_weights_are_converted_in_their_turn_with_kernels_or_without(void)
+{
+    for (int round = 0; round < 3; round++) {
+        mock_cuda_fail("cuModuleLoadData", round == 2, CUDA_ERROR_INVALID_PTX);
+        fo_device *device = open_device(round ? 0 : FO_HOST_DEVICE);
+        check_conversions(device, FO_FP16);
+        check_conversions(device, FO_BF16);
+        CHECK_EQUAL(fo_device_master_split(device, FO_FP32, 0, 0, 0, 0, NULL, NULL), -EINVAL);
+        close_and_check_leaks(device);
+    }
 }
 
 int main(void)
@@ -287,5 +340,6 @@ int main(void)
     RUN(test_a_missing_driver_entry_point_or_device_is_enodev);
     RUN(test_nothing_leaks_whichever_system_call_fails);
     RUN(test_nothing_leaks_whichever_driver_call_fails);
+    RUN(test_master_weights_are_converted_in_their_turn_with_kernels_or_without);
     return 0;
 }

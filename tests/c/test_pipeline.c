@@ -1,5 +1,4 @@
 /* What the pipeline computes and moves: wherever arrays live, the bits of Adam on plain arrays. */
-#include <errno.h>
 #include <math.h>
 #include <pthread.h>
 
@@ -80,6 +79,7 @@ static void test_tensors_of_several_chunks_or_none_give_the_bits_of_plain_arrays
         {FO_FP16, 2 * FO_CHUNK_COUNT + 77, "hhssh"},
         {FO_BF16, FO_CHUNK_COUNT + 1, "ssdhs"},
         {FO_FP32, FO_CHUNK_COUNT + 2049, "d-hdd"},
+        {FO_BF16, FO_CHUNK_COUNT + 65, "shddd"},
         {FO_FP16, 0, "sssss"},
         {FO_BF16, 0, "ddddd"},
         {FO_FP32, 0, "h-hhh"},
@@ -294,43 +294,62 @@ static void test_several_threads_may_submit_and_wait_at_once(void)
     rig_destroy(r);
 }
 
-/* Each tensor's last two chunks go to the next tensor, whose arrays are in other tiers. */
-static void test_a_piece_is_checked_out_of_any_tier_and_into_any(void)
+static void test_the_device_works_on_what_lives_there_and_reaches_the_rest_in_place(void)
 {
-    const size_t count = 2 * FO_CHUNK_COUNT + 77;
-    const size_t sizes[ARRAY_COUNT] = {2, 2, 4, 4, 2};
-    const rig_spec specs[] = {{FO_BF16, count, "hhhhh"},
-                              {FO_BF16, count, "sdhsd"},
-                              {FO_BF16, count, "dsssh"},
-                              {FO_BF16, count, "hhhhh"}};
-    rig *r = rig_create((rig_options){.specs = specs, .count = 4, .buffer_count = 4, .cuda = true});
-    fo_piece piece = {.first = FO_CHUNK_COUNT, .count = count - FO_CHUNK_COUNT};
-    uint64_t *at = piece.addresses;
-    uint64_t *places[] = {&at[FO_WEIGHT], &at[FO_LOW], &at[FO_STATE], &at[FO_STATE + 1],
-                          &at[FO_GRAD]};
-    for (int a = 0; a < ARRAY_COUNT; a++)
-        CHECK_OK(fo_device_alloc(r->parts.device, places[a], piece.count * sizes[a], NULL));
-    for (size_t i = 0; i + 1 < r->count; i++) {
-        for (int a = 0; a < ARRAY_COUNT; a++) {
-            rig_overwrite(r, i, a);
-            size_t skipped = piece.first * sizes[a];
-            memcpy((char *)r->tensors[i + 1].expected[a] + skipped,
-                   (char *)r->tensors[i].expected[a] + skipped, piece.count * sizes[a]);
-        }
-        CHECK_OK(fo_pipeline_check_out(r->pipeline, i, &piece, r->stream, NULL));
-        CHECK_OK(rig_wait(r));
-        CHECK_OK(fo_pipeline_check_in(r->pipeline, i + 1, &piece, r->stream, NULL));
-        CHECK_OK(rig_wait(r));
-        rig_check_places(r);
+    const rig_spec specs[] = {{FO_FP16, N, "ddddd"}, {FO_BF16, N, "hdddd"}, {FO_FP32, N, "s-ddd"}};
+    rig *r = rig_create((rig_options){.specs = specs, .count = 3, .cuda = true});
+    long copies = mock_cuda_copy_count();
+    const uint64_t counts[] = {0, 1, 64, 65};
+    for (size_t i = 0; i < FO_COUNT_OF(counts); i++) {
+        CHECK_OK(rig_put_grads(r, counts[i]));
+        CHECK_TRAFFIC(r, 0, 0, 0, 0);
+        rig_check_sums(r);
     }
-    const fo_piece refused[] = {{.first = 64, .count = 64, .addresses = {at[FO_WEIGHT]}},
-                                {.count = 64, .addresses = {at[FO_WEIGHT]}},
-                                {.count = count + 1, .addresses[FO_GRAD] = at[FO_GRAD]},
-                                {.count = 64, .addresses[FO_STATE + 2] = at[FO_LOW]}};
-    for (size_t k = 0; k < FO_COUNT_OF(refused); k++)
-        CHECK_EQUAL(fo_pipeline_check_in(r->pipeline, 1, &refused[k], r->stream, NULL), -EINVAL);
-    for (int a = 0; a < ARRAY_COUNT; a++)
-        fo_device_free(r->parts.device, *places[a]);
+    CHECK_OK(rig_update(r, 1));
+    CHECK_TRAFFIC(r, 6 * N, 6 * N, 4 * N, 4 * N);
+    CHECK_EQUAL(mock_cuda_copy_count(), copies);
+    CHECK(!r->report.fallbacks[0]);
+    rig_check_places(r);
+    rig_destroy(r);
+}
+
+static void test_an_update_on_the_device_waits_for_compute_and_shares_its_launches(void)
+{
+    rig_spec specs[41];
+    for (size_t i = 0; i < FO_COUNT_OF(specs); i++)
+        specs[i] = (rig_spec){(fo_dtype)(i % 3), 1 + 97 * i, "ddddd"};
+    rig *r = rig_create((rig_options){.specs = specs, .count = FO_COUNT_OF(specs), .cuda = true});
+    const rig_tensor *last = &r->tensors[40];
+    char before[64];
+    char seen[sizeof before] = "";
+    memcpy(before, last->expected[WEIGHT], sizeof before);
+    mock_cuda_stall();
+    CHECK_OK(rig_put_grad(r, 0, 0));
+    mock_cuda_await_stalled_thread();
+    long launches = mock_cuda_launch_count();
+    mock_cuda_launch_copy(seen, fo_pointer(last->given.places[FO_WEIGHT].address), sizeof seen);
+    CHECK_OK(rig_update(r, 1));
+    mock_cuda_resume();
+    CHECK_OK(rig_wait(r));
+    CHECK_EQUAL(mock_cuda_launch_count() - launches, 2);
+    CHECK(memcmp(seen, before, sizeof seen) == 0);
+    rig_check_places(r);
+    rig_destroy(r);
+}
+
+static void test_the_workers_step_in_where_the_kernels_cannot_work(void)
+{
+    const rig_spec specs[] = {{FO_FP16, FO_CHUNK_COUNT + 5, "hdddd"}, {FO_FP32, 77, "d-ddd"}};
+    rig *r = rig_create((rig_options){.specs = specs, .count = 2, .cuda = true, .unpinned = true});
+    train(r, 1);
+    CHECK_MENTIONS(r->report.fallbacks, "not pinned");
+    rig_destroy(r);
+
+    mock_cuda_fail("cuModuleLoadData", 1, CUDA_ERROR_INVALID_PTX);
+    r = rig_create((rig_options){.specs = specs, .count = 2, .cuda = true});
+    long launches = mock_cuda_launch_count();
+    train(r, 1);
+    CHECK_EQUAL(mock_cuda_launch_count(), launches);
     rig_destroy(r);
 }
 
@@ -360,7 +379,9 @@ int main(void)
     RUN(test_reading_none_ahead_lets_the_update_see_state_that_was_changed);
     RUN(test_read_ahead_between_two_updates_sees_the_first);
     RUN(test_several_threads_may_submit_and_wait_at_once);
-    RUN(test_a_piece_is_checked_out_of_any_tier_and_into_any);
+    RUN(test_the_device_works_on_what_lives_there_and_reaches_the_rest_in_place);
+    RUN(test_an_update_on_the_device_waits_for_compute_and_shares_its_launches);
+    RUN(test_the_workers_step_in_where_the_kernels_cannot_work);
     RUN_ON_EACH_BACKEND(test_a_step_allocates_nothing);
     return 0;
 }

@@ -12,7 +12,8 @@
 static const rig_spec mixed[] = {{FO_FP16, 3000, "hhssh"},
                                  {FO_BF16, 100, "sssss"},
                                  {FO_FP32, 70, "d-dhd"},
-                                 {FO_FP16, 5, "hhhhh"}};
+                                 {FO_FP16, 5, "hhhhh"},
+                                 {FO_BF16, 8, "sdddd"}};
 
 static const fo_step adam = {.settings = {0.1, 0, 0, 1e-8}, .grad_scale = 1, .step = 1};
 static const uint64_t zeros[2];
@@ -26,20 +27,12 @@ static rig *mixed_rig(bool cuda, fo_io_backend backend)
                                     .buffer_count = 2});
 }
 
-/* Out and back through the tensor's other slots. Its places must come back as they were. */
-static int round_trip(rig *r, size_t tensor)
+static int submit_weights(rig *r)
 {
-    const rig_tensor *t = &r->tensors[tensor];
-    fo_piece piece = {.count = t->given.count, .addresses = {t->fetched, 0, t->incoming[0]}};
-    int rc = fo_pipeline_check_out(r->pipeline, tensor, &piece, r->stream, &r->report);
-    return rc ? rc : fo_pipeline_check_in(r->pipeline, tensor, &piece, r->stream, &r->report);
-}
-
-static int submit_pieces(rig *r)
-{
-    int rc = 0;
+    int rc = rig_fetch(r);
     for (size_t i = 0; rc == 0 && i < r->count; i++)
-        rc = round_trip(r, i);
+        rc = fo_pipeline_put_weight(r->pipeline, &i, &r->tensors[i].fetched, 1, r->stream,
+                                    &r->report);
     return rc;
 }
 
@@ -78,9 +71,6 @@ static void test_a_call_with_one_bad_tensor_queues_nothing(void)
     CHECK_EQUAL(fo_pipeline_update(p, (size_t[]){0, 2}, adams, 2, NULL, NULL), -EINVAL);
     adams[0].step = 0;
     CHECK_EQUAL(fo_pipeline_update(p, r->all, adams, 1, NULL, NULL), -EINVAL);
-    const fo_piece piece = {.count = 9, .addresses = {slots[1], 0, slots[0]}};
-    CHECK_EQUAL(fo_pipeline_check_out(p, 1, &piece, NULL, NULL), -EINVAL);
-    CHECK_EQUAL(fo_pipeline_check_in(p, 3, &piece, NULL, NULL), -EINVAL);
     CHECK_EQUAL(fo_pipeline_wait(p, unknown, 2, -1, NULL), -EINVAL);
     CHECK(isnan(fo_pipeline_grad_sum_squares(p, 3)));
 
@@ -176,10 +166,10 @@ static void test_a_full_queue_says_try_again_and_recovers(void)
         CHECK(++accepted < 100);
     CHECK(rc == -EAGAIN && accepted >= 4);
     CHECK_EQUAL(rig_update(r, 1), -EAGAIN);
-    CHECK_EQUAL(round_trip(r, 0), -EAGAIN);
     mock_cuda_resume();
     CHECK_OK(rig_wait(r));
-    CHECK_EQUAL(fo_pipeline_traffic(r->pipeline).h2d_nbytes, accepted * (6000 + 200 + 280 + 10));
+    CHECK_EQUAL(fo_pipeline_traffic(r->pipeline).h2d_nbytes,
+                accepted * (6000 + 200 + 280 + 10 + 16));
     CHECK_OK(submit_step(r));
     CHECK_OK(rig_wait(r));
     rig_check_places(r);
@@ -206,17 +196,14 @@ static void test_a_wait_times_out_only_for_tensors_that_are_held_up(void)
 static void check_failure_is_final(rig *r, int rc, const char *words)
 {
     fo_pipeline *p = r->pipeline;
-    fo_report reports[8] = {0};
+    fo_report reports[6] = {0};
     uint64_t slot = r->tensors[0].fetched;
-    const fo_piece piece = {.count = 1, .addresses = {slot}};
     CHECK_EQUAL(fo_pipeline_wait(p, NULL, 0, -1, &reports[0]), rc);
     CHECK_EQUAL(fo_pipeline_fetch(p, r->all, &slot, 1, r->stream, &reports[1]), rc);
     CHECK_EQUAL(fo_pipeline_put_grads(p, r->all, &slot, zeros, 1, r->stream, &reports[2]), rc);
     CHECK_EQUAL(fo_pipeline_measure_grads(p, r->all, 1, r->stream, &reports[3]), rc);
     CHECK_EQUAL(fo_pipeline_read_ahead(p, r->all, 1, &reports[4]), rc);
     CHECK_EQUAL(fo_pipeline_update(p, r->all, &adam, 1, r->stream, &reports[5]), rc);
-    CHECK_EQUAL(fo_pipeline_check_out(p, 0, &piece, r->stream, &reports[6]), rc);
-    CHECK_EQUAL(fo_pipeline_check_in(p, 0, &piece, r->stream, &reports[7]), rc);
     for (size_t i = 0; i < FO_COUNT_OF(reports); i++)
         CHECK_MENTIONS(reports[i].error, words);
 }
@@ -246,35 +233,36 @@ static void fail_each_transfer(fo_io_backend backend, int (*submit)(rig *), unsi
 static void test_whichever_swap_transfer_fails_it_is_final_and_nothing_hangs(fo_io_backend backend)
 {
     fail_each_transfer(backend, submit_step, 10);
-    fail_each_transfer(backend, submit_pieces, 4);
+    fail_each_transfer(backend, submit_weights, 2);
 }
 
-static void fail_each_copy(int (*submit)(rig *))
+static void fail_each_call(const char *call, int (*submit)(rig *), unsigned least)
 {
-    const char *calls[] = {"cuMemcpy", "cuStreamWaitEvent", "cuEventSynchronize"};
-    for (size_t i = 0; i < FO_COUNT_OF(calls); i++) {
-        bool fired = true;
-        for (unsigned nth = 1; fired; nth++) {
-            rig *r = mixed_rig(true, FO_IO_AUTO);
-            mock_cuda_fail(calls[i], nth, CUDA_ERROR_INVALID_VALUE);
-            int submitted = submit(r);
-            int rc = rig_wait(r);
-            fired = mock_cuda_fault_fired();
-            mock_cuda_fail("", 0, CUDA_SUCCESS);
-            CHECK(submitted == 0 || submitted == rc);
-            if (fired)
-                check_failure_is_final(r, -EIO, calls[i]);
-            else
-                CHECK(rc == 0 && nth > 4);
-            rig_destroy(r);
-        }
+    bool fired = true;
+    for (unsigned nth = 1; fired; nth++) {
+        rig *r = mixed_rig(true, FO_IO_AUTO);
+        mock_cuda_fail(call, nth, CUDA_ERROR_INVALID_VALUE);
+        int submitted = submit(r);
+        int rc = rig_wait(r);
+        fired = mock_cuda_fault_fired();
+        mock_cuda_fail("", 0, CUDA_SUCCESS);
+        CHECK(submitted == 0 || submitted == rc);
+        if (fired)
+            check_failure_is_final(r, -EIO, call);
+        else
+            CHECK(rc == 0 && nth > least);
+        rig_destroy(r);
     }
 }
 
-static void test_whichever_copy_fails_it_is_final_and_nothing_hangs(void)
+static void test_whichever_copy_or_kernel_fails_it_is_final_and_nothing_hangs(void)
 {
-    fail_each_copy(submit_step);
-    fail_each_copy(submit_pieces);
+    const char *calls[] = {"cuMemcpy", "cuStreamWaitEvent", "cuEventSynchronize"};
+    for (size_t i = 0; i < FO_COUNT_OF(calls); i++) {
+        fail_each_call(calls[i], submit_step, 4);
+        fail_each_call(calls[i], submit_weights, 4);
+    }
+    fail_each_call("cuLaunchKernel", submit_step, 3);
 }
 
 static void test_a_transfer_that_times_out_is_not_taken_for_a_wait_that_did(void)
@@ -303,8 +291,8 @@ static void test_a_fence_that_cannot_be_recorded_fails_only_its_call(void)
     mock_cuda_fail("cuEventCreate", 1, CUDA_ERROR_OUT_OF_MEMORY);
     CHECK_EQUAL(rig_fetch(r), -ENOMEM);
     mock_cuda_fail("cuEventCreate", 1, CUDA_ERROR_OUT_OF_MEMORY);
-    CHECK_EQUAL(round_trip(r, 0), -ENOMEM);
-    CHECK_OK(submit_pieces(r));
+    CHECK_EQUAL(rig_put_grad(r, 0, 0), -ENOMEM);
+    CHECK_OK(submit_weights(r));
     CHECK_OK(rig_fetch(r));
     CHECK_OK(rig_wait(r));
     rig_check_fetched(r);
@@ -317,7 +305,7 @@ static void test_destroying_finishes_the_work_in_flight(void)
     for (int round = 0; round < 10; round++) {
         rig *r = mixed_rig(round % 2, FO_IO_AUTO);
         fo_jitter_set(round < 4 ? 0 : 1000);
-        CHECK_OK(round % 3 ? submit_step(r) : submit_pieces(r));
+        CHECK_OK(round % 3 ? submit_step(r) : submit_weights(r));
         fo_pipeline_destroy(r->pipeline);
         r->pipeline = NULL;
         fo_jitter_set(0);
@@ -353,7 +341,7 @@ int main(void)
     RUN(test_a_full_queue_says_try_again_and_recovers);
     RUN(test_a_wait_times_out_only_for_tensors_that_are_held_up);
     RUN_ON_EACH_BACKEND(test_whichever_swap_transfer_fails_it_is_final_and_nothing_hangs);
-    RUN(test_whichever_copy_fails_it_is_final_and_nothing_hangs);
+    RUN(test_whichever_copy_or_kernel_fails_it_is_final_and_nothing_hangs);
     RUN(test_a_transfer_that_times_out_is_not_taken_for_a_wait_that_did);
     RUN(test_abandoning_is_final_and_keeps_the_first_reason);
     RUN(test_a_fence_that_cannot_be_recorded_fails_only_its_call);

@@ -225,11 +225,11 @@ def test_faults_in_other_ways_of_training(feature, kind, stride, controls, tmp_p
     loop = {"accumulate": 1, "clip": math.inf if feature == "early" else 0.5}
     expected, moves = unbroken_states(tmp_path, loop), Counter()
 
-    def check_in(*args, real=_native.check_in):
+    def start_copy(*args, real=_native.start_copy):
         moves["in"] += 1
-        real(*args)
+        return real(*args)
 
-    monkeypatch.setattr(_native, "check_in", check_in)
+    monkeypatch.setattr(_native, "start_copy", start_copy)
     if feature == "spill":
         spill_activations(monkeypatch)
     settings = {"loop": loop, "update_in_backward": feature == "early"}

@@ -13,8 +13,8 @@ from support.paths import ROOT
 PACKAGE = ROOT / "python" / "fastoffload"
 
 # A folder may use itself and those of a lower level, but not its peers.
-LEVELS = {"base": 0, "memory": 1, "kernels": 2, "swap": 2, "device": 2, "pipeline": 3}
-LEVELS |= {"blocks": 4, "binding": 5}
+LEVELS = {"base": 0, "memory": 1, "kernels": 2, "swap": 2, "device": 3, "pipeline": 4}
+LEVELS |= {"blocks": 5, "binding": 6}
 # The same for the Python package, from the bottom up.
 PYTHON_LEVELS = [
     {"errors", "_native"},

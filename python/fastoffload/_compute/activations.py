@@ -10,16 +10,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastoffload import _native
 from fastoffload._compute import microbatch_threads
-from fastoffload._planning.layout import Tier
 from fastoffload._sizes import MIB
-from fastoffload._store import masters
 from fastoffload._store.allocate import Allocator
 from fastoffload._store.pipeline import compute_stream
 from fastoffload.errors import _warn_fallbacks
@@ -30,23 +27,7 @@ _LEAVING_AT_ONCE = 2
 _COPY = "_fastoffload_copy"
 
 
-class _Page(NamedTuple):
-    """A pipeline's tensor of bytes. Work on it runs in order, so it may be reused at any time."""
-
-    pipeline: _native.Pipeline
-    tensor: int
-
-
-def _move(move: Callable[..., None], pages: list[_Page], data: Tensor) -> None:
-    stream = compute_stream(data.device)
-    for page, start in zip(pages, range(0, len(data), PAGE_NBYTES), strict=True):
-        piece = 0, min(PAGE_NBYTES, len(data) - start), (data, start)
-        move(page.pipeline, (page.tensor,), (piece,), stream)
-
-
-def _wait(pages: list[_Page]) -> None:
-    for page in pages:
-        _native.wait(page.pipeline, (page.tensor,))
+_Page = tuple["_native.Pool", int]  # With its offset in bytes.
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -63,12 +44,13 @@ class _Copy:
     """Of one storage. Its pages can be reclaimed once the graph has let go of it."""
 
     def __init__(
-        self, spill: ActivationOffload, pages: list[_Page], nbytes: int, version: int
+        self, spill: ActivationOffload, pages: tuple[_Page, ...], data: Tensor, version: int
     ) -> None:
         self.version = version
         self.before: Callable[[], _Copy | None] = lambda: None
         self.pages = pages
-        self._spill, self._nbytes = spill, nbytes
+        self.transfer = spill.start_copy(data, pages, to_device=False)  # The latest one.
+        self._spill, self._nbytes = spill, len(data)
         self._data: Tensor | None = None
 
     @property
@@ -78,7 +60,8 @@ class _Copy:
     def send_for(self) -> Tensor:
         if self._data is None:
             data = torch.empty(self._nbytes, dtype=torch.uint8, device=self._spill.device)
-            _move(_native.check_out, self.pages, data)
+            _native.finish_copy(self.transfer)
+            self.transfer = self._spill.start_copy(data, self.pages, to_device=True)
             self._data = data
             self._spill.nbytes -= self._nbytes
         return self._data
@@ -87,7 +70,7 @@ class _Copy:
         data = self.send_for()
         if before := self.before():
             before.send_for()
-        _wait(self.pages)
+        _native.finish_copy(self.transfer)
         return data
 
 
@@ -123,9 +106,8 @@ class ActivationOffload:
         self._allocator = allocator
         self._pools: list[list[_Page]] = []
         self._copies: list[weakref.ref[_Copy]] = []
-        self._staging: _native.Pool | None = None
         self._spare_ram = cache(spare_ram)
-        self._leaving: deque[list[_Page]] = deque()
+        self._leaving: deque[_native.Copy] = deque()
         self._last: dict[int, Callable[[], _Copy | None]] = {}  # By micro-batch of the group.
 
     def reclaim(self) -> None:
@@ -140,18 +122,25 @@ class ActivationOffload:
         self._copies = [weakref.ref(copy) for copy in copies]
 
     def begin_pass(self) -> None:
-        for pool in self._pools:  # Which gives back what a failed pass had lent.
-            _native.wait(pool[0].pipeline)
+        self.finish_leaving()  # Which gives back what a failed pass had lent.
         self.wanted, self.most_nbytes = 0, self.nbytes
+
+    def start_copy(
+        self, data: Tensor, pages: tuple[_Page, ...], *, to_device: bool
+    ) -> _native.Copy:
+        stream = compute_stream(self.device)
+        return _native.start_copy(
+            self._allocator.device, to_device, data, pages, PAGE_NBYTES, stream
+        )
 
     def finish_leaving(self) -> None:
         while self._leaving:
-            _wait(self._leaving.popleft())
+            _native.finish_copy(self._leaving.popleft())
 
     def take(self, tensor: Tensor) -> Offloaded | None:
         """None if it is to stay."""
         if len(self._leaving) >= _LEAVING_AT_ONCE:
-            _wait(self._leaving.popleft())
+            _native.finish_copy(self._leaving.popleft())
         if not (tensor.requires_grad and tensor.device == self.device and _is_plain(tensor)):
             return None
         storage = tensor.untyped_storage()
@@ -168,12 +157,12 @@ class ActivationOffload:
         while len(self.free_pages) < count:
             if not self._add_pool():
                 return None
-        pages = [self.free_pages.pop() for _ in range(count)]
-        copy = _Copy(self, pages, storage.nbytes(), tensor._version)
+        pages = tuple(self.free_pages.pop() for _ in range(count))
+        data = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+        copy = _Copy(self, pages, data, tensor._version)
         self._copies.append(weakref.ref(copy))
         self.nbytes += copy.away_nbytes
-        self._leaving.append(pages)
-        _move(_native.check_in, pages, tensor.new_empty(0, dtype=torch.uint8).set_(storage))
+        self._leaving.append(copy.transfer)
         member = turn.index if (turn := microbatch_threads.current()) else 0
         copy.before, self._last[member] = self._last.get(member, copy.before), weakref.ref(copy)
         setattr(storage, _COPY, weakref.ref(copy))
@@ -181,8 +170,7 @@ class ActivationOffload:
         return copy
 
     def _add_pool(self) -> bool:
-        staging_nbytes = _native.staging_nbytes(PAGE_NBYTES)  # Never used, but a pipeline needs it.
-        allowed = (self._spare_ram() - staging_nbytes) // PAGE_NBYTES
+        allowed = self._spare_ram() // PAGE_NBYTES
         count = min(allowed - len(self._pools) * _POOL_PAGES, _POOL_PAGES)
         if count <= 0:
             self.lacks_ram = True
@@ -191,16 +179,8 @@ class ActivationOffload:
             "the GPU is short of memory, so some saved activations wait in RAM. To avoid the "
             "copies, raise gpu_memory or activation_memory, or use a smaller batch."
         )
-        allocator = self._allocator
-        pool, extent = allocator.in_ram(count * PAGE_NBYTES)
-        allocator.pinner.pin(pool)
-        places = [(Tier.HOST, extent.node, (pool, i * PAGE_NBYTES)) for i in range(count)]
-        tensors = [(masters.BYTES_CODE, PAGE_NBYTES, None, (place,)) for place in places]
-        names = (b"a spilled activation",) * count
-        self._staging = self._staging or allocator.in_ram(staging_nbytes)[0]
-        pipeline = _native.create_pipeline(
-            tensors, names, allocator.workers, allocator.device, self._staging, 0, 0, None, 0, 1
-        )
-        self._pools.append([_Page(pipeline, index) for index in range(count)])
+        pool, _ = self._allocator.in_ram(count * PAGE_NBYTES)
+        self._allocator.pinner.pin(pool)
+        self._pools.append([(pool, index * PAGE_NBYTES) for index in range(count)])
         self.free_pages += self._pools[-1]
         return True

@@ -16,11 +16,11 @@ NCCL_DEVICE_NBYTES = 512 * MIB
 
 SUSTAINED_SHARE = 0.5  # Of a data sheet's FLOP/s, over a whole pass.
 OPERATION_SECONDS = 25e-6  # For Python to launch one of torch's operations.
-# The GPU's memory traffic for one parameter, updated by a chain of stock torch operations.
-# From the rates measured on an H100. fp32 weights were not measured, and are given bf16's.
+# The bytes that the GPU's memory could move at its peak rate while one parameter is updated.
+# From `fastoffload bench gpu` on an H200.
 GPU_UPDATE_NBYTES = {
-    "fp32": {"fp16": 360, "bf16": 255, "fp32": 255},
-    "8bit": {"fp16": 745, "bf16": 645, "fp32": 645},
+    "fp32": {"fp16": 33, "bf16": 33, "fp32": 36},
+    "8bit": {"fp16": 31, "bf16": 29, "fp32": 25},
 }
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26

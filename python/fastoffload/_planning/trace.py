@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 COMPUTE, WAITS = "compute", "waits"
-ACTIVITIES = ("H2D", "D2H", "swap read", "swap write", "gradient sums", "Adam")  # As fo_activity.
+# As fo_activity.
+ACTIVITIES = ("H2D", "D2H", "swap read", "swap write", "gradient sums", "Adam", "GPU kernels")
 
 _JOIN_NANOSECONDS = 20_000
 _WARM_UP_STEPS = 2  # They measure activations, and read state that has never been written.
@@ -15,12 +16,14 @@ _RESOURCES = {
     "the disk": ("swap read", "swap write"),
     "the workers": ("Adam", "gradient sums"),
     "the link": ("H2D", "D2H"),
+    "the GPU": ("GPU kernels",),
 }
 _WAITS_ON_CORE = ("weights", "gradients")
 _ADVICE = {
     "the disk": "Raise host_memory, set moments='8bit', or add a disk to swap_dir.",
     "the workers": "Set moments='8bit', raise gpu_memory, or give the job more CPUs.",
     "the link": "Raise gpu_memory or micro_batch_group, unless the copies wait for a busy GPU.",
+    "the GPU": "It is busy with the pass or the update, so only a larger batch would help.",
     "reduction": "Raise micro_batch_group, so that the ranks exchange gradients less often.",
     "gpu_update": "Use a larger batch.",
     "sharing": "Even out the ranks' batches, or use fewer machines.",

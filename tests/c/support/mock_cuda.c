@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "check.h"
+#include "kernels/kernels.h"
 
 #define QUEUE_LENGTH 4096
 
@@ -19,6 +20,8 @@ typedef struct work {
     void *dst;
     const void *src;
     size_t nbytes;
+    unsigned kernel;
+    fo_launch *launch; /* The CPU does what the kernel would. */
 } work;
 
 struct CUstream_st {
@@ -37,7 +40,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* Guards all below. */
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct CUstream_st compute;
 static ranges allocations, pins;
-static long live, copies, unfinished_copies, stalled_threads;
+static long live, copies, launches, unfinished_copies, stalled_threads;
 static bool stalled, adopts_all;
 static const char *hidden;
 static struct {
@@ -73,7 +76,10 @@ static void run_until(CUstream stream, size_t position)
         } else {
             if (item.dst)
                 memcpy(item.dst, item.src, item.nbytes);
-            unfinished_copies -= item.dst && stream != &compute;
+            if (item.launch)
+                fo_launch_on_cpu(item.kernel, item.launch);
+            free(item.launch);
+            unfinished_copies -= (item.dst || item.launch) && stream != &compute;
             stream->done++;
         }
     }
@@ -161,6 +167,13 @@ CUresult cuDeviceGetName(char *name, int len, CUdevice dev)
 CUresult cuDeviceGetPCIBusId(char *pciBusId, int len, CUdevice dev)
 {
     snprintf(pciBusId, (size_t)len, "FFFF:FF:1F.%d", dev);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
+{
+    (void)dev;
+    *pi = attrib == CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE ? 877000 : 4096; /* A V100's. */
     return CUDA_SUCCESS;
 }
 
@@ -307,6 +320,91 @@ CUresult cuMemHostUnregister(void *p)
     return leave(CUDA_SUCCESS);
 }
 
+CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
+{
+    CHECK(Flags & CU_MEMHOSTALLOC_DEVICEMAP);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        *pp = memset(malloc(bytesize), 0xFF, bytesize);
+        add_range(&pins, (uintptr_t)*pp, bytesize);
+    }
+    return leave(result);
+}
+
+CUresult cuMemFreeHost(void *p)
+{
+    cuMemHostUnregister(p);
+    free(p);
+    return CUDA_SUCCESS;
+}
+
+/* Kernels reach registered memory at another address, as they do on some systems. */
+#define MAPPED_BIT (UINT64_C(1) << 62)
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned Flags)
+{
+    CHECK(Flags == 0);
+    CUresult result = enter(__func__, true);
+    *pdptr = (uintptr_t)p | MAPPED_BIT;
+    return leave(locate(&pins, (uintptr_t)p, 1) == INSIDE_ONE ? result : CUDA_ERROR_INVALID_VALUE);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        *module = (CUmodule)image;
+        live++;
+    }
+    return leave(result);
+}
+
+CUresult cuModuleUnload(CUmodule hmod)
+{
+    CHECK(hmod);
+    pthread_mutex_lock(&lock);
+    live--;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
+{
+    char entry[64];
+    snprintf(entry, sizeof entry, ".entry %s(", name);
+    CHECK_THAT(strstr((const char *)hmod, entry), "the PTX lacks %s: run `make ptx`", name);
+    *hfunc = (CUfunction)name;
+    return leave(enter(__func__, true));
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
+                        unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
+                        unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
+                        void **extra)
+{
+    CHECK(gridDimX && blockDimX && gridDimY * gridDimZ * blockDimY * blockDimZ == 1);
+    CHECK(!sharedMemBytes && !extra);
+    CUresult result = enter(__func__, true);
+    if (result != CUDA_SUCCESS)
+        return leave(result);
+    work item = {.launch = memcpy(malloc(sizeof(fo_launch)), kernelParams[0], sizeof(fo_launch))};
+    while (strcmp(fo_kernel_name(item.kernel), (const char *)f) != 0)
+        item.kernel++;
+    for (size_t i = 0; i < item.launch->task_count; i++) {
+        for (size_t k = 0; k < FO_ARRAY_COUNT; k++) {
+            void **array = &item.launch->tasks[i].arrays[k];
+            uint64_t address = (uintptr_t)*array;
+            CHECK(!address || address & MAPPED_BIT || adopts_all ||
+                  locate(&allocations, address, 1) == INSIDE_ONE);
+            *array = fo_pointer(address & ~MAPPED_BIT);
+        }
+    }
+    hStream = hStream ? hStream : &compute;
+    enqueue(hStream, item);
+    launches++;
+    unfinished_copies += hStream != &compute;
+    return leave(result);
+}
+
 static CUresult copy(const char *call, CUstream stream, uint64_t device, const void *host,
                      work item)
 {
@@ -375,6 +473,14 @@ void *mock_cuda_symbol(const char *name)
         EXPORT(cuMemFree),
         EXPORT(cuMemHostRegister),
         EXPORT(cuMemHostUnregister),
+        EXPORT(cuDeviceGetAttribute),
+        EXPORT(cuMemHostAlloc),
+        EXPORT(cuMemFreeHost),
+        EXPORT(cuMemHostGetDevicePointer),
+        EXPORT(cuModuleLoadData),
+        EXPORT(cuModuleUnload),
+        EXPORT(cuModuleGetFunction),
+        EXPORT(cuLaunchKernel),
         EXPORT(cuMemcpyHtoDAsync),
         EXPORT(cuMemcpyDtoHAsync),
     };
@@ -443,6 +549,16 @@ void mock_cuda_await_stalled_thread(void)
     LOCKED(while (!stalled_threads) pthread_cond_wait(&changed, &lock));
 }
 
+void mock_cuda_pin(void *base, size_t nbytes)
+{
+    LOCKED(add_range(&pins, (uintptr_t)base, nbytes));
+}
+
+void mock_cuda_unpin(void *base)
+{
+    cuMemHostUnregister(base);
+}
+
 void mock_cuda_adopt(void *base, size_t nbytes)
 {
     LOCKED(add_range(&allocations, (uintptr_t)base, nbytes));
@@ -473,6 +589,11 @@ long mock_cuda_live_resources(void)
 long mock_cuda_copy_count(void)
 {
     return read_counter(&copies);
+}
+
+long mock_cuda_launch_count(void)
+{
+    return read_counter(&launches);
 }
 
 long mock_cuda_unfinished_copy_count(void)

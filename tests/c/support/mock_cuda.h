@@ -30,6 +30,10 @@ void mock_cuda_stall(void);
 void mock_cuda_resume(void);
 void mock_cuda_await_stalled_thread(void); /* Until one is waiting for the resumption. */
 
+/* Count the caller's memory as pinned, though it is no pool. */
+void mock_cuda_pin(void *base, size_t nbytes);
+void mock_cuda_unpin(void *base);
+
 /* Count the caller's memory as a device allocation, so that two can be made to touch. */
 void mock_cuda_adopt(void *base, size_t nbytes);
 void mock_cuda_disown(void *base);
@@ -37,6 +41,7 @@ void mock_cuda_adopt_all(void); /* For torch's tensors, which it is not told of.
 
 long mock_cuda_live_resources(void); /* Including contexts left current on this thread. */
 long mock_cuda_copy_count(void);
-long mock_cuda_unfinished_copy_count(void);
+long mock_cuda_launch_count(void);
+long mock_cuda_unfinished_copy_count(void); /* With the kernels on streams of the core. */
 
 #endif

@@ -53,6 +53,8 @@ static void house(rig *r, rig_tensor *t, const rig_spec *spec, uint64_t *swap_nb
             *place = (fo_place){.tier = FO_TIER_HOST,
                                 .node = FO_ANY_NODE,
                                 .address = (uintptr_t)allocate_zeros(nbytes)};
+            if (r->pins)
+                mock_cuda_pin(fo_pointer(place->address), nbytes);
         } else if (letter == 'd') {
             *place = (fo_place){.tier = FO_TIER_DEVICE, .address = device_alloc(r, nbytes)};
         } else {
@@ -88,6 +90,7 @@ rig *rig_create(rig_options options)
     rig *r = allocate_zeros(sizeof *r);
     fo_tensor *given = allocate_zeros(options.count * sizeof *given);
     *r = (rig){.cuda = options.cuda,
+               .pins = options.cuda && !options.unpinned,
                .count = options.count,
                .tensors = allocate_zeros(options.count * sizeof(rig_tensor)),
                .all = allocate_zeros(options.count * sizeof(size_t)),
@@ -120,6 +123,8 @@ static void release(const rig *r, rig_tensor *t)
 {
     for (int array = 0; array <= CARRY; array++) {
         const fo_place *place = rig_place(t, array);
+        if (place->tier == FO_TIER_HOST && r->pins)
+            mock_cuda_unpin(fo_pointer(place->address));
         if (place->tier == FO_TIER_HOST)
             free(fo_pointer(place->address));
         if (place->tier == FO_TIER_DEVICE)

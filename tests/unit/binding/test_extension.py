@@ -39,6 +39,7 @@ def valid_calls(folder):
     tensor = (0, COUNT, "adam", ((HOST, -1, weight), None, (HOST, -1, grad), None, *state))
     creation = ([tensor], (b"name",), workers, device, staging, 0, 8)
     pipeline = _native.create_pipeline(*creation, commons, 0, 1)
+    copying = (device, False, weight.clone(), ((staging, 1 << 17), (slot.clone(), 0)), 8192, None)
     return {
         **dict.fromkeys(("detect_topology", "supported_isas", "rules"), ()),
         **dict.fromkeys(("pin_pool", "unpin_pool", "pool_base"), (page,)),
@@ -46,7 +47,7 @@ def valid_calls(folder):
         **dict.fromkeys(("swap_view", "swap_backend", "sync_swap_view"), (swap,)),
         **dict.fromkeys(("swap_read", "swap_write"), (swap, page, 8 << 12)),
         **dict.fromkeys(("verify_swap_view", "seal_swap_view"), (swap, 4096, 9 << 12)),
-        **dict.fromkeys(("split_master", "join_master"), (1, slot, half, low)),
+        **dict.fromkeys(("split_master", "join_master"), (1, slot, half, low, device, None)),
         **dict.fromkeys(("fetch", "put_weight"), (pipeline, [0], [(slot, 0)], None)),
         "put_grads": (pipeline, [0], [slot], [1], None),
         **dict.fromkeys(("publish", "read_ahead", "wait", "grad_sum_squares"), (pipeline, [0])),
@@ -68,15 +69,8 @@ def valid_calls(folder):
         "commons_nbytes": (1, 1),
         "create_pipeline": (*creation, None, 0, 1),
         "measure_grads": (pipeline, [0], None),
-        **dict.fromkeys(
-            ("check_out", "check_in"),
-            (
-                pipeline,
-                (0,),
-                ((0, COUNT, weight.clone(), None, moment.clone()),),
-                None,
-            ),
-        ),
+        "start_copy": copying,
+        "finish_copy": (_native.start_copy(*copying),),
         "follow": (pipeline, [], []),
         "update": (pipeline, [0], [STEP], None),
         "take_spans": (pipeline, False),
@@ -179,17 +173,11 @@ def test_the_rules_name_their_settings_and_state():
         _native.check_settings("adam", SETTINGS[:5])
 
 
-def piece(weight, first=0, count=COUNT, **others):
-    names = ("low", "grad", "carry", "exp_avg", "exp_avg_sq", "scales")
-    return first, count, weight, *map(others.get, names)
-
-
-@pytest.mark.parametrize(("name", "value_of"), [("put_weight", lambda x: x), ("check_in", piece)])
-def test_memory_lives_as_long_as_the_core_may_touch_it(name, value_of, tmp_path):
+def test_memory_lives_as_long_as_the_core_may_touch_it(tmp_path):
     calls = valid_calls(tmp_path)
     pipeline, slot = calls["traffic"][0], torch.ones(COUNT)
     lent, home = weakref.ref(slot), weakref.ref(calls["relocate"][2][3][0][2])
-    getattr(_native, name)(pipeline, [0], [value_of(slot)], None)
+    _native.put_weight(pipeline, [0], [slot], None)
     del calls, slot
     gc.collect()
     assert lent() is not None
@@ -218,7 +206,7 @@ def test_a_closed_pipeline_refuses_all_work(tmp_path):
     (pipeline,) = calls.pop("close_pipeline")
     _native.close_pipeline(pipeline)
     uses = [name for name, arguments in calls.items() if arguments and arguments[0] is pipeline]
-    assert {"check_out", "check_in", "update"} < set(uses)
+    assert {"fetch", "update"} < set(uses)
     no_work = {"abandon", "relocate", "traffic", "take_spans", "is_busy"}
     for name in set(uses) - no_work:
         with pytest.raises(fastoffload.EngineError, match="released"):
@@ -240,28 +228,22 @@ def test_memory_that_does_not_fit_is_refused(slot, words, tmp_path):
         _native.fetch(valid_calls(tmp_path)["traffic"][0], [0], [slot], None)
 
 
-@pytest.mark.parametrize("name", ["check_out", "check_in"])
-def test_a_piece_that_breaks_a_rule_is_refused_and_moves_nothing(name, tmp_path):
-    calls, slot = valid_calls(tmp_path), torch.ones(COUNT)
-    pipeline, home = calls["traffic"][0], calls["relocate"][2][3][0][2]
-    for tensors, pieces, words in [
-        ([0], [piece(slot, count=COUNT + 1)], "past the tensor's end"),
-        ([0], [piece(slot, first=1 << 19, count=0)], "past the tensor's end"),
-        ([0], [piece(slot, first=(1 << 64) - (1 << 19), count=1 << 19)], "past the tensor's end"),
-        ([0], [piece(slot, first=1, count=COUNT - 1)], "multiple of"),
-        ([0], [piece(slot, count=COUNT - 1, exp_avg_sq=slot)], "multiple of"),  # It is in swap.
-        ([0], [piece(slot, low=slot)], "tensor lacks"),
-        ([0], [piece(slot, scales=slot)], "tensor lacks"),
-        ([0], [piece(slot, grad=(slot, 4))], "11996 bytes cannot hold"),
-        ([0], [piece(slot, exp_avg=slot.half())], "6000 bytes cannot hold"),
-        ([0], [piece(slot, exp_avg=torch.empty(0))], "0 bytes cannot hold"),
-        ([0], [piece(slot)[:2]], "count and places"),
-        ([1], [piece(slot)], "no tensor 1"),
-        ([0, 0], [piece(slot)] * 2, "no tensor"),
-        ([0], [], "0 values for 1 tensors"),
-        ([], [], "no tensor"),
-    ]:
-        with pytest.raises(REFUSALS, match=words):
-            getattr(_native, name)(pipeline, tensors, pieces, None)
-    _native.wait(pipeline)
-    assert (_native.traffic(pipeline), slot.sum(), home.sum()) == ((0, 0, 0, 0), COUNT, 0)
+def test_a_copy_goes_through_pages_in_any_order_and_then_lets_go_of_its_memory():
+    device, memory, data = _native.open_device(-1), torch.zeros(12), torch.arange(10.0)
+    pages, lent, back = (
+        ((memory, 32), (memory, 0), (memory, 16)),
+        weakref.ref(data),
+        torch.zeros(10),
+    )
+    leaving = _native.start_copy(device, False, data, pages, 16, None)
+    del data
+    assert lent() is not None
+    _native.finish_copy(leaving)
+    assert lent() is None
+    assert memory.tolist() == [4, 5, 6, 7, 8, 9, 0, 0, 0, 1, 2, 3]
+    _native.start_copy(device, True, back, pages, 16, None)  # Dropping it waits for it.
+    assert back.tolist() == list(range(10))
+    with pytest.raises(ValueError, match="40 bytes do not take 2 pages of 16"):
+        _native.start_copy(device, True, back, pages[:2], 16, None)
+    with pytest.raises(ValueError, match="16 bytes cannot hold"):
+        _native.start_copy(device, True, back, pages[:2], 20, None)

@@ -1,0 +1,67 @@
+/* The operations of vector.h that plain C has for any processor, with four lanes. */
+#ifndef FO_KERNELS_GENERIC_H
+#define FO_KERNELS_GENERIC_H
+
+#include "kernels/vector.h"
+
+typedef uint8_t vu8 __attribute__((vector_size(LANES * 2)));
+typedef uint16_t vu16 __attribute__((vector_size(LANES * 2)));
+
+INLINE vf vec_sqrt(vf x)
+{
+    return (vf){__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]),
+                __builtin_sqrtf(x[3])};
+}
+
+/* pre: |x| < 2^22. Floats next to 1.5 * 2^23 are whole numbers, so the addition rounds. */
+INLINE vi vec_round(vf x)
+{
+    return (vi)(x + 0x1.8p23F) - 0x4B400000;
+}
+
+INLINE void vec_widen(vf x, vd out[2])
+{
+    out[0] = (vd){x[0], x[1]};
+    out[1] = (vd){x[2], x[3]};
+}
+
+INLINE void vec_unzip(vf x[2])
+{
+    vf first = x[0];
+    x[0] = (vf){first[0], first[2], x[1][0], x[1][2]};
+    x[1] = (vf){first[1], first[3], x[1][1], x[1][3]};
+}
+
+INLINE void vec_zip(vf x[2])
+{
+    vf even = x[0];
+    x[0] = (vf){even[0], x[1][0], even[1], x[1][1]};
+    x[1] = (vf){even[2], x[1][2], even[3], x[1][3]};
+}
+
+INLINE vh vec_load_u8(const void *at)
+{
+    vu8 narrow;
+    __builtin_memcpy(&narrow, at, sizeof narrow);
+    return CONVERT(narrow, vh);
+}
+
+INLINE vu vec_load_u16(const void *at)
+{
+    vu16 narrow;
+    __builtin_memcpy(&narrow, at, sizeof narrow);
+    return CONVERT(narrow, vu);
+}
+
+INLINE vi vec_load_i16(const void *at)
+{
+    return (vi)(vec_load_u16(at) << 16) >> 16;
+}
+
+INLINE void vec_store_16(void *at, vu x)
+{
+    vu16 narrow = CONVERT(x, vu16);
+    __builtin_memcpy(at, &narrow, sizeof narrow);
+}
+
+#endif
