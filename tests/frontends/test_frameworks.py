@@ -46,7 +46,13 @@ JOBS = {
         1,
         "swift sft job.yaml",
         {"model": "model", "model_type": "llama", "template": "default", "tuner_type": "full"}
-        | {"dataset": "data/train.jsonl", "add_version": False, **ON_CPU},
+        | {
+            "dataset": "sums.jsonl",
+            "add_version": False,
+            "fp16": False,
+            "gradient_accumulation_steps": 2,
+            **ON_CPU,
+        },
     ),
     "axolotl": (
         1,
@@ -88,18 +94,13 @@ def write_inputs(folder):
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=259, num_hidden_layers=6, **shape)
     (model := transformers.LlamaForCausalLM(config)).save_pretrained(folder / "model")
-    rows = [
-        {"instruction": f"{n} + 1?", "output": f"{n + 1}", "text": f"{n} + 1 = {n + 1}"}
-        for n in range(64)
-    ]
     (folder / "data").mkdir()
-    (folder / "data/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    listing = {
-        "sums": {
-            "file_name": "data/train.jsonl",
-            "columns": {"prompt": "instruction", "response": "output"},
-        }
-    }
+    sums = [{"instruction": f"{n} + 1?", "output": f"It is {n + 1}."} for n in range(64)]
+    texts = [{"text": " ".join(row.values())} for row in sums]
+    for name, rows in (("sums.jsonl", sums), ("data/train.jsonl", texts)):
+        (folder / name).write_text("\n".join(map(json.dumps, rows)))
+    columns = {"prompt": "instruction", "response": "output"}
+    listing = {"sums": {"file_name": "sums.jsonl", "columns": columns}}
     (folder / "dataset_info.json").write_text(json.dumps(listing))
     (folder / "zero3.json").write_text(json.dumps(ZERO3_OFFLOAD))
     return model

@@ -141,7 +141,7 @@ def test_deepspeed_exists_only_while_enabled_and_refuses_the_rest_by_name():
     assert sys.modules.get("deepspeed") is not deepspeed
 
 
-def touch_tensors(device):
+def touch_tensors(device, folder):
     fastoffload.enable(verbose=False)
     import deepspeed
     from deepspeed import utils
@@ -157,20 +157,25 @@ def touch_tensors(device):
     ones = torch.ones(3, 3, device=device)
     assert_same_bits(utils.safe_get_full_fp32_param(weight), 1.001 * ones)
     (value,) = loader
-    engine.backward(engine(value.to(device, torch.bfloat16).expand(3)).sum())
+    engine.backward(engine(value.to(device, weight.dtype).expand(3)).sum())
     assert_same_bits(utils.safe_get_full_grad(weight), 2 * ones)
+    utils.safe_set_full_grad(weight, ones / 4)
     engine.step()
-    torch.testing.assert_close(utils.safe_get_full_optimizer_state(weight, "exp_avg"), ones / 30)
+    torch.testing.assert_close(utils.safe_get_full_optimizer_state(weight, "exp_avg"), ones / 40)
     utils.safe_set_local_optimizer_state(weight, torch.full([5], float(rank)), "exp_avg")
     assert (
         utils.safe_get_full_optimizer_state(weight, "exp_avg").flatten().tolist()
         == [0] * 5 + [1] * 4
     )
-    utils.safe_set_full_fp32_param(weight, 2 * ones)
-    assert_same_bits(utils.safe_get_local_fp32_param(weight)[:4], 2 * ones.flatten()[:4])
+    utils.safe_set_full_fp32_param(weight, 2.002 * ones)
+    assert_same_bits(utils.safe_get_local_fp32_param(weight)[:4], 2.002 * ones.flatten()[:4])
+    engine.save_16bit_model(folder)
+    assert_same_bits(
+        torch.load(folder / "pytorch_model.bin")["weight"].cpu(), 2 * ones.cpu().bfloat16()
+    )
 
 
-def dummies(device):
+def dummies(device, _):
     fastoffload.enable(verbose=False)
     from accelerate.utils import DummyOptim, DummyScheduler
 
@@ -187,9 +192,9 @@ def dummies(device):
 
 
 @pytest.mark.parametrize(("script", "ranks"), [(touch_tensors, 2), (dummies, 1)])
-def test_deepspeeds_other_calls(script, ranks):
+def test_deepspeeds_other_calls(script, ranks, tmp_path):
     device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
-    launch(script, ranks, device, device=device)
+    launch(script, ranks, device, tmp_path, device=device)
 
 
 @pytest.mark.parametrize("order", ["ours first", "theirs first", "optimizer first"])

@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from fastoffload._frontends import saving, schedule
@@ -64,7 +65,13 @@ class DeepSpeedEngine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.fp16_enabled() and not is_off(self.config["fp16"].get("auto_cast")):
             args = self._to_16_bits(args)
-        return self.module(*args, **kwargs)
+        # A script that gives inputs the dtype of the parameters finds that of the master weights.
+        is_wide = any(
+            getattr(t, "dtype", None) is torch.float32 for t in tree_leaves((args, kwargs))
+        )
+        dtype = _DTYPES.get(self._precision)
+        with torch.autocast(self.device.type, dtype) if dtype and is_wide else nullcontext():
+            return self.module(*args, **kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True

@@ -19,10 +19,10 @@ from transformers.training_args import OptimizerNames
 from fastoffload._compute import scope
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of
-from fastoffload._frontends import hooks
+from fastoffload._frontends import device_map, hooks
 from fastoffload._frontends.deepspeed import arguments as deepspeed
 from fastoffload._frontends.deepspeed.engine import DeepSpeedEngine
-from fastoffload._frontends.trainer import grouping, trl
+from fastoffload._frontends.trainer import grouping
 from fastoffload._frontends.trainer.accelerator import TrainerAccelerator
 from fastoffload._frontends.trainer.checkpointing import Checkpointing
 from fastoffload._frontends.trainer.figures import Figures
@@ -121,8 +121,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload = _or_default(enabled[0] if offload is None and enabled else offload)
         hooks.check_classes()
-        loads = trl.will_load_models(args, kwargs)
-        with loading(self._offload) if loads and not enabled else nullcontext():
+        loads = any(hasattr(each, "model_init_kwargs") for each in (*args, *kwargs.values()))
+        with ExitStack() as stack:
+            if loads and not enabled:  # TRL loads models by name, and by default onto the GPU.
+                stack.enter_context(loading(self._offload))
+                stack.enter_context(device_map.left_to_the_engine())
             super().__init__(*args, **kwargs)
         check_taken_over(self)
 
@@ -142,7 +145,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         args = self.args
         _check_arguments(args)
         _check_model(getattr(self, "model", None))
-        trl.avoid_device_map(args)
         if args.n_gpu > 1:
             _warn_fallbacks(
                 f"{args.n_gpu} GPUs are visible; training uses {args.device} alone, so a batch "
