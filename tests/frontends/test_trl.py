@@ -30,6 +30,7 @@ def rows(*columns):
 
 SFT = trl.SFTTrainer, trl.SFTConfig, ("text",)
 DPO = trl.DPOTrainer, trl.DPOConfig, ("prompt", "chosen", "rejected")
+ON_GPU = {"model_init_kwargs": {"device_map": "cuda:0"}}  # It must never reach the loader.
 
 
 def trl_trainer(kind, device, tmp_path, *, offload=None, adapter=False, by_name=True, **overrides):
@@ -79,7 +80,7 @@ def test_trl_matches_stock(kind, settings, device, tmp_path):
 
 def test_enable_reaches_trl_and_the_adapter_opens_in_plain_peft(device, tmp_path):
     fastoffload.enable(budget("part-swap", llama(), device, tmp_path))
-    trainer = trl_trainer(SFT, device, tmp_path, adapter=True, learning_rate=1e-2)
+    trainer = trl_trainer(SFT, device, tmp_path, adapter=True, learning_rate=1e-2, **ON_GPU)
     trainer.train()
     trainer.save_model(tmp_path / "adapter")
     fastoffload.disable()
@@ -91,7 +92,9 @@ def test_enable_reaches_trl_and_the_adapter_opens_in_plain_peft(device, tmp_path
 
 def test_in_bf16_the_reference_model_starts_equal_to_the_policy(device, tmp_path):
     config = budget("part-swap", llama(), device, tmp_path)
-    trainer = trl_trainer(DPO, device, tmp_path, offload=config, bf16=True, learning_rate=1e-2)
+    trainer = trl_trainer(
+        DPO, device, tmp_path, offload=config, bf16=True, learning_rate=1e-2, **ON_GPU
+    )
     trainer.train()
     assert (trainer.ref_model.dtype, trainer.model.dtype) == (torch.bfloat16, torch.float32)
     losses = logged(trainer, "loss")

@@ -65,6 +65,8 @@ class LightningStrategy(DDPStrategy):  # type: ignore[misc]
             plugin.scaler = None  # The optimizer scales the loss.
             plugin.clip_grad_by_norm = lambda optimizer, limit: optimizer.clip_grad_norm_(limit)
         elif None in engines_of(module):
+            if plugin.precision.endswith("mixed"):  # A cast would round what fit() starts from.
+                options["dtype"] = None
             prepare(module, None, self._config, **options)
         for child in module.modules():
             if next(child.parameters(), None) is None:  # A metric's state is not a buffer.
