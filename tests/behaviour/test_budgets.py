@@ -119,7 +119,7 @@ class OwnStep(torch.optim.AdamW):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (torch.optim.SGD, "SGD"),
+        (torch.optim.RMSprop, "RMSprop"),
         (torch.optim.NAdam, "NAdam"),
         (lambda params: torch.optim.AdamW(params, amsgrad=True), "amsgrad"),
         (OwnStep, "OwnStep"),

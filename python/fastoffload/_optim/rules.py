@@ -37,9 +37,16 @@ ADAM = Rule(
     lambda g: (g["lr"], *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"]),
 )
 
+SGD = Rule(
+    lambda g, *_: "sgd_momentum" if g["momentum"] else "sgd",
+    lambda g: (g["lr"], g["momentum"], g["dampening"], g["weight_decay"], g["nesterov"]),
+    counts_steps=False,
+)
+
 RULES: dict[type[torch.optim.Optimizer], Rule] = {
     torch.optim.AdamW: ADAM,
     torch.optim.Adam: ADAM,
+    torch.optim.SGD: SGD,
 }
 
 

@@ -17,12 +17,17 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]  # In the order of their
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CHUNK = 1 << 19
 COUNTS = [0, 1, 7, 8, 9, 31, 33, 63, 64, 65, 255, 257, 2047, 4097, 8191, 8192, 8193, 20_000]
-# Every flag is on in one set and off in the other.
 SETTINGS = [
-    {"lr": 3e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.1, "other": 1},
-    {"lr": 1e-5, "beta1": 0.5, "beta2": 0.9, "eps": 1e-30, "weight_decay": 0.01, "other": 0},
+    {"lr": 3e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.1},
+    {"lr": 1e-5, "beta1": 0.5, "beta2": 0.9, "eps": 1e-30, "weight_decay": 0.01},
 ]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
+
+
+def settings_of(rule, which):
+    """Flags and unlisted settings are on in the first set, where the rule has state for them."""
+    names, state = _native.rules()[rule]
+    return tuple(SETTINGS[which].get(name, 0.5 if state and not which else 0) for name in names)
 
 
 @functools.cache
@@ -151,14 +156,8 @@ def test_updates(device, dtype, rule, weight_tier):
     for step in range(1, 4):
         twins.put_grads(0, finite=step < 3)
         steps = [
-            (
-                tuple(each.get(name, each["other"] * 0.5) for name in _native.rules()[rule][0]),
-                scale,
-                step,
-            )
-            for each, scale, _ in zip(
-                itertools.cycle([*SETTINGS, SETTINGS[0]]), itertools.cycle([0.7, -1]), twins.shapes
-            )
+            (settings_of(rule, i % 3 // 2), (0.7, -1)[i % 2], step)
+            for i in range(len(twins.shapes))
         ]
         _native.wait(twins.pipeline)
         _native.take_spans(twins.pipeline, False)
