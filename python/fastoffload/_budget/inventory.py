@@ -9,6 +9,7 @@ from torch import nn
 from fastoffload import _native
 from fastoffload._compute import partition
 from fastoffload._grads.gradients import PLAIN_SUM_LIMITS
+from fastoffload._planning.arrays import holds_state_of
 from fastoffload._planning.layout import TensorSpec, padded_nbytes
 from fastoffload._planning.owners import assign_owners
 from fastoffload._planning.planner import EXCHANGE_BLOCKS, PREFETCH_BLOCKS
@@ -30,6 +31,7 @@ class Training:
     def spec_of(self, record: Record, rules: Rules) -> TensorSpec:
         """If it gets gradients. One that has been trained keeps its state."""
         rule = rules.get(id(record.param), record.spec.rule)
+        rule = record.spec.rule if holds_state_of(record.spec.rule, rule) else rule
         has_grad = record.spec.has_grad or not (self.update_in_backward and rule)
         has_carry = self.additions > PLAIN_SUM_LIMITS[record.dtype]
         return replace(record.spec, has_grad=has_grad, rule=rule, has_carry=has_carry)

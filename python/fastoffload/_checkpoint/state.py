@@ -82,6 +82,7 @@ class Restore:
             check_group(saved_group)
             keys.update(self._pair(group, saved_group["params"]))
         self._state.train(p for p, key in keys.items() if saved.arrays.get(key))
+        optimizer._grow_for_saved(saved.groups)
         for param, key in keys.items():
             if param.rule:
                 self._matches[param] = self._match(param, saved.arrays.get(key, {}))

@@ -14,7 +14,7 @@ from fastoffload._optim.in_backward import UpdateInBackward
 from fastoffload._optim.loss_scale import Hysteresis, LossScale, LossWatch
 from fastoffload._optim.rules import Group, rule_of
 from fastoffload._optim.update import Scales, Update
-from fastoffload._planning.arrays import Array
+from fastoffload._planning.arrays import Array, holds_state_of
 from fastoffload._planning.layout import Tier
 from fastoffload._store.record import Record
 from fastoffload._store.swap_mapping import WHOLE
@@ -139,10 +139,27 @@ class OffloadOptimizer(torch.optim.Optimizer):
                     "part of the model when that was prepared. Prepare the model again with it."
                 )
         scales = engine.gradients.scales([known[id(p)] for p in group["params"] if id(p) in known])
-        rules = {self._update.rule.name(group, self._moments, count) for count in (0, 1 << 62)}
-        if joining := [record for record in scales if record.spec.rule not in rules]:
-            engine.growth.train(joining)
+        self._grow_for(group, scales)
         return scales
+
+    def _grow_for(self, group: Group, records: Collection[Record]) -> None:
+        """Give them the state that the group's present settings need."""
+        wanted = {self._update.rule.name(group, self._moments, count) for count in (0, 1 << 62)}
+        held = {record.spec.rule for record in records}
+        short = {rule for rule in held if not any(holds_state_of(rule, each) for each in wanted)}
+        if short:
+            self._engine.growth.train([record for record in records if record.spec.rule in short])
+
+    def _grow_for_saved(self, saved_groups: Iterable[Group]) -> None:
+        """Before a load, since saved settings may need state that the present ones do not."""
+        known = self._engine.parameters.records
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            before, records = dict(group), (known.get(id(param)) for param in group["params"])
+            try:
+                group.update({key: saved[key] for key in group.keys() & saved.keys() - {"params"}})
+                self._grow_for(group, [each for each in records if each and each.spec.rule])
+            finally:
+                group.update(before)
 
     def _overflows(self, records: Collection[Record]) -> bool:
         """Also moves the loss scale."""
@@ -235,6 +252,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         engine = self._engine
         matched = self._state.match(self.param_groups, state_dict)
         engine.require_state(matched)
+        self._grow_for_saved(state_dict["param_groups"])
         self._state.load(matched, self._update.rule)
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})

@@ -66,6 +66,9 @@ class State:
         """On every rank. A new array holds zeros, or the low half that came with the weight."""
         used, own = self._views.get(record, {}), self._views_of(record)
         rule, low_key = record.spec.rule, masters.LOW_KEYS.get(record.dtype, "")
+        was_stateless = record in self._views and not {*used, *state} - {"step", low_key}
+        if was_stateless and state_arrays(rule):
+            state.pop("step", None)  # It counted the steps of a rule that had no state.
         if low_key in state and low_key not in own:
             self._parameters.state_view(record, Array.LOW).copy_(state.pop(low_key))
         if (saved := moments.saved_rule(rule, state)) != rule:

@@ -52,3 +52,8 @@ COMMON_ARRAYS = {
 def state_arrays(rule: str | None) -> Mapping[Array, ArraySpec]:
     rows = _native.rules()[rule][1] if rule else ()
     return {array: ArraySpec(*row) for array, row in zip(RULE_STATE, rows, strict=False)}
+
+
+def holds_state_of(held: str | None, wanted: str | None) -> bool:
+    """Whether arrays made for the rule `held` will do for `wanted`. State is never given up."""
+    return bool(held and wanted) and state_arrays(wanted).items() <= state_arrays(held).items()
