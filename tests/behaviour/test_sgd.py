@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fastoffload
-from support import Net, assert_same_bits, batches, offload, train, weights_of
+from support import Net, assert_same_bits, batches, offload, tiny_gpt2, train, weights_of
+from support.trainers import both, train_alike
 
 OPTIONS = {
     "plain": {},
@@ -100,3 +101,11 @@ def test_a_checkpoint_brings_its_momentum_to_an_optimizer_without(device, tmp_pa
     for pair in (first, second, third):
         train(*pair, data[2:])
         assert_same_bits(weights_of(pair[0]), weights_of(first[0]))
+
+
+def test_trainer_takes_it_by_name(device, tmp_path):
+    theirs, ours = both(tiny_gpt2, device, tmp_path, optim="sgd", learning_rate=0.1, max_steps=3)
+    train_alike(theirs, ours)
+    torch.testing.assert_close(
+        weights_of(ours.model), weights_of(theirs.model), rtol=1e-5, atol=1e-6
+    )

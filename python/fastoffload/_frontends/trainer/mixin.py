@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_ADAMS = ("adamw_torch", "adamw_torch_fused")
+_TORCHS_OWN = ("adamw_torch", "adamw_torch_fused", "sgd")
 _ADAMS_32BIT = ("paged_adamw_32bit", "adamw_apex_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 _DTYPE_MISMATCH = re.compile("same dtype|expected scalar type|and (weight|bias) type")
@@ -261,7 +261,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return self.optimizer
         asked = self.args.optim
         name = getattr(asked, "value", asked)
-        if self.optimizer or self.optimizer_cls_and_kwargs or name in _ADAMS:
+        if self.optimizer or self.optimizer_cls_and_kwargs or name in _TORCHS_OWN:
             return super().create_optimizer(*args, **kwargs)
         if name in _ADAMS_8BIT:
             self.accelerator.offload_config = replace(
@@ -272,8 +272,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         elif super().create_optimizer.__func__ is transformers.Trainer.create_optimizer:
             # Asked here, or a missing third-party package would hide the real obstacle.
             raise UnsupportedError(
-                f"optim={name!r} is not supported: the engine computes Adam and AdamW. Use "
-                "optim='adamw_torch' or 'adamw_8bit'."
+                f"optim={name!r} is not supported: the engine computes Adam, AdamW and SGD. Use "
+                "optim='adamw_torch', 'adamw_8bit' or 'sgd'."
             )
         try:
             return super().create_optimizer(*args, **kwargs)
