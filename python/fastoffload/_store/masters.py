@@ -1,7 +1,7 @@
 """The fp32 master weight, which is stored as a 16-bit weight and a 16-bit low half."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ LOW_KEYS = {torch.float16: "master_low_fp16", torch.bfloat16: "master_low_bf16"}
 
 PIECE_COUNT = 1 << 21  # Bounds the temporaries, whatever the tensor's size and device.
 _LEAST_EXACT_FP16 = 2.0**-16
+_CPU = torch.device("cpu")
+
+# The core's handle of the engine's device. With it, a weight that lives there is converted there.
+Gpu: TypeAlias = "_native.Device | None"
 
 
 def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -26,28 +30,41 @@ def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield tuple(tensor[start : start + PIECE_COUNT] for tensor in flat)
 
 
-def split(master: Tensor, weight: Tensor, low: Tensor) -> None:
+def _convert(
+    convert: Callable[..., None], master: Tensor, weight: Tensor, low: Tensor, gpu: Gpu
+) -> None:
+    stream = None if master.is_cpu else torch.cuda.current_stream(master.device)
+    convert(DTYPE_CODES[weight.dtype], master, weight, low, gpu, stream)
+
+
+def _beside(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor itself if it is on `device`, or else room for it there."""
+    return tensor if tensor.device == device else torch.empty_like(tensor, device=device)
+
+
+def split(master: Tensor, weight: Tensor, low: Tensor, gpu: Gpu = None) -> None:
     """Write `master`, of any floating-point dtype, into the contiguous `weight` and `low`."""
+    place = weight.device if gpu else _CPU
     for source, weight_piece, low_piece in pieces(master, weight, low):
-        exact = source.to("cpu", torch.float32).contiguous()
-        high, rest = (
-            piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
-            for piece in (weight_piece, low_piece)
-        )
-        _native.split_master(DTYPE_CODES[weight.dtype], exact, high, rest)
+        exact = source.to(place, torch.float32).contiguous()
+        high, rest = _beside(weight_piece, place), _beside(low_piece, place)
+        _convert(_native.split_master, exact, high, rest, gpu)
         weight_piece.copy_(high)
         low_piece.copy_(rest)
 
 
-def join(weight: Tensor, low: Tensor | None, device: torch.device | str = "cpu") -> Tensor:
+def join(
+    weight: Tensor, low: Tensor | None, device: torch.device | str = "cpu", gpu: Gpu = None
+) -> Tensor:
     """The master weight, as a new fp32 tensor."""
     if low is None:
         return weight.to(device, torch.float32, copy=True)
     master = torch.empty(weight.shape, dtype=torch.float32, device=device)
+    place = weight.device if gpu else _CPU
     for target, weight_piece, low_piece in pieces(master, weight, low):
-        exact = target if target.is_cpu else torch.empty_like(target, device="cpu")
-        high, rest = weight_piece.cpu().contiguous(), low_piece.cpu().contiguous()
-        _native.join_master(DTYPE_CODES[weight.dtype], exact, high, rest)
+        exact = _beside(target, place)
+        high, rest = weight_piece.to(place).contiguous(), low_piece.to(place).contiguous()
+        _convert(_native.join_master, exact, high, rest, gpu)
         target.copy_(exact)
     return master
 

@@ -104,7 +104,7 @@ class Store:
         """A flat fp32 copy."""
         weight = self.read(record, Array.WEIGHT, span)
         low = self.read(record, Array.LOW, span) if Array.LOW in record.spec.arrays else None
-        master = masters.join(weight, low, device)
+        master = masters.join(weight, low, device, self.allocator.device)
         if record.tiny_values:
             record.tiny_values.restore(span.start or 0, master)
         return master
@@ -118,7 +118,7 @@ class Store:
         low = self.pipeline.claim(record, Array.LOW, span, write=True)
         self.undo.before_edit(record, span)
         if values.dtype != record.dtype:
-            masters.split(values, weight, low)
+            masters.split(values, weight, low, self.allocator.device)
             return
         # An element that is given the 16-bit value that it had keeps its master.
         for new, old, rest in masters.pieces(values, weight, low):
