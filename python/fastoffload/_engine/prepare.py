@@ -108,6 +108,7 @@ def _start(
     wait_for_gloo_at_exit()
     keep_attention_fused()
     ranks = Ranks.current()
+    ranks.barrier()  # Another rank may still be reading from an engine that is dropped below.
     on_gpu = device.type == "cuda"
     if on_gpu and ranks.size > 1:
         connect_gpus(ranks, device)  # Before free GPU memory is read, since NCCL takes some.

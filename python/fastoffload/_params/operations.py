@@ -165,7 +165,8 @@ def _compute(call: Call) -> tuple[Any, list[tuple[_Operand, Tensor]]]:
     result = call.func(*ready.args, **ready.kwargs)
     if is_collective:
         for work in (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.ScriptObject)):
-            torch.distributed.Work.unbox(work).wait()
+            if pending := torch.distributed.Work.unbox(work):  # NCCL has none unless async_op.
+                pending.wait()
     originals = {id(actual[key]): tensor for key, tensor in edited.items()}
     return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result), edits
 
@@ -287,8 +288,9 @@ def _run_one(call: Call) -> Any:
 def _number_for_any_device(result: Tensor, stored: Sequence[Stored]) -> Tensor:
     if result.ndim or not result.is_cpu or not all(tensor.ndim for tensor in stored):
         return result
-    moved = result.to(stored[0].source.compute_device)
-    return moved if any(tensor.requires_grad for tensor in stored) else as_scalar(moved)
+    if any(tensor.requires_grad for tensor in stored):
+        return result  # `TrackedView` moves it, where autograd sees that.
+    return as_scalar(result.to(stored[0].source.compute_device))
 
 
 def run(call: Call) -> Any:

@@ -3,7 +3,7 @@ and optimizers stay valid."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch._guards import CompileContext
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from fastoffload._compute import scope
 from fastoffload._compute.bundles import Bundles
-from fastoffload._params.view import LikePlainTensor, View
+from fastoffload._params.view import LikePlainTensor, View, edits_stored, name_of
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
 from fastoffload.errors import UnsupportedError
@@ -38,10 +38,6 @@ _METADATA = frozenset(
 )
 _PLACE = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
 _PRECISION = frozenset(("dtype", "itemsize", "element_size", "nbytes"))
-_WRITING_OPERATORS = frozenset(
-    f"__{name}__"
-    for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
-)
 _RESHAPING = frozenset(
     ("set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "squeeze_", "unsqueeze_")
 )
@@ -81,22 +77,6 @@ def _on_device(param: Tensor) -> Tensor:
 
 def link_of(tensor: object) -> Link | None:
     return _link(tensor) if isinstance(tensor, OffloadedParameter) else None
-
-
-def _name_of(func: Callable[..., Any]) -> str:
-    name: str = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__"):
-        return getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-    return name.partition(".")[0]  # An overload such as add_.Tensor.
-
-
-def _edits_a_parameter(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
-    if in_place or kwargs.get("inplace"):
-        written = args[:1] or kwargs.get("tensor", kwargs.get("input"))
-    else:
-        written = kwargs.get("out")
-    return any(isinstance(leaf, LikePlainTensor) for leaf in tree_leaves(written))
 
 
 def _call(func: Callable[..., Any], arguments: Any, substitute: Callable[[Link], Any]) -> Any:
@@ -147,7 +127,7 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         is_computing = scope.computing()
         if name in _METADATA or name in (_PRECISION if is_computing else _PLACE):
             with DisableTorchFunctionSubclass():
@@ -169,7 +149,7 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
         if name in _PLACE:
             return _call(func, (args, kwargs), Link.sink)
         # A reference from before the forward pass gets what the module itself would hand out.
-        if is_computing and not _edits_a_parameter(name, args, kwargs):
+        if is_computing and not edits_stored(name, args, kwargs):
             args, kwargs = tree_map_only(cls, _on_device, (args, kwargs))
             return func(*args, **kwargs)
         return _call(func, (args, kwargs), lambda link: link.owner.tracked_view(link.record))

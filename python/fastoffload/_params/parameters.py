@@ -25,7 +25,7 @@ from fastoffload._params.sources import (
     WeightSource,
     copy_of,
 )
-from fastoffload._params.view import View
+from fastoffload._params.view import TrackedView, View
 from fastoffload._planning.arrays import Array
 from fastoffload._store import masters
 from fastoffload._store.record import Record
@@ -179,8 +179,11 @@ class Parameters:
 
     def tracked_view(self, record: Record) -> Tensor:
         view = self.view(record)
-        is_tracked = torch.is_grad_enabled() and record.param.requires_grad
-        return self.bundles.graft_stored(record, view) if is_tracked else view
+        if not (torch.is_grad_enabled() and record.param.requires_grad):
+            return view
+        if view.device != self.store.device:
+            view = TrackedView.of(view.source, self.exports)
+        return self.bundles.graft_stored(record, view)
 
     def _detach_views(self, record: Record, array: Array) -> None:
         """Where torch would bind a new tensor: `old = p.data; p.data = new` leaves `old` alone."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastoffload._params import operations
 from fastoffload._params.exports import Exports, snapshot
@@ -17,7 +19,27 @@ from fastoffload._store.swap_mapping import WHOLE
 from fastoffload.errors import UnsupportedError
 
 _REBINDING = frozenset(("set_", "resize_", "resize_as_"))
+_WRITING_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
+)
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+    return name.partition(".")[0]  # An overload such as add_.Tensor.
+
+
+def edits_stored(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
+    if in_place or kwargs.get("inplace"):
+        written = args[:1] or kwargs.get("tensor", kwargs.get("input"))
+    else:
+        written = kwargs.get("out")
+    return any(isinstance(leaf, LikePlainTensor) for leaf in tree_leaves(written))
 
 
 class LikePlainTensor(Tensor):
@@ -116,12 +138,13 @@ class View(Stored, LikePlainTensor):
             )
         base = args[0]
         with torch._C._DisableTorchDispatch(), torch.inference_mode(base.is_inference()):
-            return tree_map_only(Tensor, base._with_geometry, func(*args, **kwargs))
+            kind = View if func is torch.ops.aten.detach.default else type(base)
+            return tree_map_only(Tensor, partial(base._with_geometry, kind), func(*args, **kwargs))
 
-    def _with_geometry(self, shaped: Tensor) -> View:
+    def _with_geometry(self, kind: type[View], shaped: Tensor) -> View:
         if shaped is self:
             return self
-        view: View = Tensor._make_subclass(View, shaped)
+        view: View = Tensor._make_subclass(kind, shaped)
         view.source, view.exports = self.source, self.exports
         return view
 
@@ -181,6 +204,29 @@ class View(Stored, LikePlainTensor):
         self.source = Source(self.source.store, self.source.record, self.source.array, value.dtype)
         DetachedSource.take_over(self.source, values)
         _set_data(self, View.of(self.source, self.exports).view(value.shape))
+
+
+class TrackedView(View):
+    """One in RAM beside a GPU, with a gradient. Autograd has to see each move between the two."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not all(issubclass(cls, each) for each in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+            views = [each for each in tensors if isinstance(each, cls)]
+            if not views or edits_stored(name_of(func), args, kwargs):
+                return func(*args, **kwargs)
+            gpu = views[0].source.compute_device
+            if torch.is_grad_enabled() and any(each.device == gpu for each in tensors):
+                args, kwargs = tree_map_only(cls, lambda view: view.to(gpu), (args, kwargs))
+            result = func(*args, **kwargs)
+            is_number = type(result) is Tensor and not result.ndim and all(v.ndim for v in views)
+            return result.to(gpu) if is_number else result
 
 
 def _before_rebinding(target: Tensor, source: Tensor) -> Any:

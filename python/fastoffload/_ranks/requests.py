@@ -66,6 +66,7 @@ class Requests:
     def __init__(self, catch_up: Callable[[int], None], *, across_machines: bool) -> None:
         self.last_busy = 0.0  # When it last answered about more than this rank's progress.
         self._catch_up = catch_up
+        self._replying, self._is_open = threading.Lock(), True
         self._topics: dict[int, weakref.WeakMethod[Callable[..., Tensor]]] = {}
         self._listener = _listen(across_machines=across_machines)
         os.register_at_fork(after_in_child=self._listener.close)
@@ -78,14 +79,21 @@ class Requests:
         """For as long as the object of this method lives."""
         self._topics[topic] = weakref.WeakMethod(answer)
 
+    def close(self) -> None:
+        """Before the interpreter ends, which would abort on a thread that is inside torch."""
+        self._is_open = False
+        self._replying.acquire(timeout=_SLICE_SECONDS)
+        self._listener.shutdown(socket.SHUT_RDWR)
+
     def _accept(self) -> None:
-        while True:
+        while self._is_open:
             with suppress(OSError, struct.error), self._listener.accept()[0] as link:
                 link.settimeout(_SLICE_SECONDS)  # A stranger must not hold up the ranks.
                 secret, *question = _REQUEST.unpack(link.recv(_REQUEST.size))
                 if hmac.compare_digest(secret, self.address.secret):
                     link.settimeout(None)
-                    self._reply(link, *question)
+                    with self._replying:
+                        self._reply(link, *question)
 
     def _reply(self, link: socket.socket, meetings: int, topic: int, *numbers: int) -> None:
         try:

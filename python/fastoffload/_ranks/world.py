@@ -10,7 +10,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -144,13 +144,14 @@ class Ranks:
 
     def _stay(self, pid: int) -> None:
         """A script may end with rank 0 alone saving the optimizer, part of which is held here."""
-        self._is_ending, since = True, time.monotonic()
-        if pid != os.getpid() or hasattr(sys, "last_value"):  # Forked, or it has failed.
+        if pid != os.getpid():
             return
-        for rank in range(self.size):
-            while not self._progress_of(rank)[2]:
+        self._is_ending, since = True, time.monotonic()
+        has_failed = hasattr(sys, "last_value")
+        with closing(self.requests), suppress(KeyboardInterrupt):
+            while not (has_failed or all(self._progress_of(r)[2] for r in range(self.size))):
                 if time.monotonic() > max(since, self.requests.last_busy) + _STAY_SECONDS:
-                    return
+                    break
                 time.sleep(20 * _POLL_SECONDS)
 
     def _watch_for(self, purpose: str) -> Callable[[], None]:
