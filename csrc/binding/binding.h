@@ -66,6 +66,6 @@ void *fo_py_to_array(PyObject *list, size_t size, int (*convert)(PyObject *, voi
 
 extern PyMethodDef fo_py_resource_methods[], fo_py_kernel_methods[], fo_py_pipeline_methods[];
 extern PyMethodDef fo_py_swap_methods[], fo_py_work_methods[], fo_py_block_methods[];
-extern PyMethodDef fo_py_copy_methods[];
+extern PyMethodDef fo_py_copy_methods[], fo_py_table_methods[];
 
 #endif

@@ -58,6 +58,7 @@ PyMODINIT_FUNC PyInit__native(void)
                    PyModule_AddFunctions(module, fo_py_swap_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_work_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_block_methods) < 0 ||
+                   PyModule_AddFunctions(module, fo_py_table_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_kernel_methods) < 0 ||
                    PyModule_AddFunctions(module, fo_py_pipeline_methods) < 0))
         Py_CLEAR(module);

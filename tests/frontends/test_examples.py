@@ -76,7 +76,7 @@ def test_an_example_follows_fp32_in_its_own_precision(job, device, tmp_path, mon
     monkeypatch.setenv("FASTOFFLOAD_INITIAL_LOSS_SCALE", "256")
     exact, _ = run(job, f"{flags} {FP32}", tmp_path / "fp32", device, monkeypatch, offloaded=False)
     ours, _ = run(job, flags, tmp_path / "ours", device, monkeypatch)
-    assert ours.model.dtype == (torch.bfloat16 if job is flan_t5 else torch.float16)
+    assert ours.accelerator.offload_dtype == (torch.bfloat16 if job is flan_t5 else torch.float16)
     assert not ours.optimizer.step_was_skipped
     for key in ("loss", "eval_loss"):
         assert logged(ours, key) == pytest.approx(logged(exact, key), rel=1e-2)

@@ -109,8 +109,8 @@ def test_a_refusal_ends_pinning_and_at_the_start_leaves_torch_some(wsl, is_runni
     assert wsl.refusals == 1
 
 
-def test_trainer_stops_pinning_batches_after_a_refusal(wsl, tmp_path, device):
-    args = arguments(tmp_path, device, max_steps=1)
+def test_trainer_stops_pinning_batches_after_a_refusal(wsl, tmp_path):
+    args = arguments(tmp_path, torch.device("cpu"), max_steps=1)
     args.dataloader_pin_memory = True
     trainer = fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset(4))
     with pytest.warns(fastoffload.FallbackWarning, match="batches are not pinned"):

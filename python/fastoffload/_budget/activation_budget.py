@@ -106,6 +106,8 @@ class ActivationBudget(PassObserver):
             need = before + predicted
             if self._is_tight(need):
                 self._make_room(need)
+                if excess == 1:  # Or each step would take the room back, and ask for it again.
+                    self._highest = max(self._highest or 0, need)
             if not size.training and excess <= _UNMEASURED_GROWTH:
                 plan = self._store.plan
                 free = self._total - self._stored - plan.prefetch_nbytes

@@ -1,15 +1,14 @@
 """Noticing what one micro-batch of a group leaves on the model, where the others would meet it."""
 
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils.hooks import RemovableHandle
 
+from fastoffload import _native
 from fastoffload.errors import UnsupportedError
 
 _MISSING = object()
@@ -57,9 +56,9 @@ class Watch:
             for name, module in self._modules.items()
             for table in (vars(module), module._buffers, module._modules)
         ]
-        self._live_values = [table.values() for _, table in self._tables]
+        self._live = [table for _, table in self._tables]
         self._snapshot: list[dict[str, Any]] | None = None
-        self._values: list[object] = []
+        self._hash = 0
         self._first_hook_id = self._next_hook_id = RemovableHandle.next_id
         self._hooks: dict[int, str] = {}  # Those added since then, with what holds each.
 
@@ -77,11 +76,16 @@ class Watch:
         tables = self._hook_tables()
         return {key: name for name, hooks in tables for key in hooks if key >= self._first_hook_id}
 
+    def _take_snapshot(self) -> None:
+        self._snapshot, self._hash = (
+            list(map(dict, self._live)),
+            _native.hash_identities(self._live),
+        )
+
     def begin(self) -> None:
         """Before any micro-batch but the first runs."""
         if self._snapshot is None:
-            self._snapshot = [dict(table) for _, table in self._tables]
-            self._values = list(chain(*self._live_values))
+            self._take_snapshot()
             self._hooks = self._added_hooks()
 
     def _changes(self) -> Iterator[tuple[str, dict[str, Any], str, object]]:
@@ -95,11 +99,10 @@ class Watch:
             return
         if changed := self._added_hooks().items() ^ self._hooks.items():
             raise refusal("a hook", min(changed)[1])
-        values = list(chain(*self._live_values))
-        if len(values) != len(self._values) or any(map(operator.is_not, values, self._values)):
+        if _native.hash_identities(self._live) != self._hash:
             for holder, _, key, _ in self._changes():
                 raise refusal(repr(key), holder)
-            self._values = values
+            self._take_snapshot()
 
     @contextmanager
     def watching(self) -> Iterator[None]:

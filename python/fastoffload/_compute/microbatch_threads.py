@@ -67,7 +67,8 @@ class MicroBatch:
         self._error: BaseException | None = None
         self._is_cancelled = False
         self.is_running = False
-        self._changed = threading.Condition()
+        # To wake the caller, and the thread. A token too many does no harm, so Ctrl-C does none.
+        self._bells: tuple[SimpleQueue[None], ...] = SimpleQueue(), SimpleQueue()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         kind = device.type
         autocast = torch.is_autocast_enabled(kind)  # The caller's. A thread inherits none.
@@ -81,13 +82,12 @@ class MicroBatch:
         self._has_failed = False
 
     def _hand_over(self, *, to_thread: bool) -> None:
-        with self._changed:
-            self.is_running = to_thread
-            self._changed.notify()
+        self.is_running = to_thread
+        self._bells[to_thread].put(None)
 
     def _await(self, *, thread_runs: bool) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.is_running == thread_runs or self.is_done)
+        while self.is_running != thread_runs and not self.is_done:
+            self._bells[thread_runs].get()
 
     def live(self) -> None:
         """On its thread."""

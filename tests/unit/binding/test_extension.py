@@ -28,8 +28,9 @@ def valid_calls(folder):
     """Arguments that work, for every function."""
     topology, device = _native.detect_topology(), _native.open_device(-1)
     workers = _native.create_workers(topology, 1)
-    staging, page, sums, commons = (
-        _native.create_pool(nbytes, -1, workers, device) for nbytes in (1 << 18, 1, 1, 1 << 16)
+    sizes = 1 << 18, 1 << 18, 1, 1, 1 << 16
+    staging, spare, page, sums, commons = (
+        _native.create_pool(nbytes, -1, workers, device) for nbytes in sizes
     )
     opening = ((bytes(folder),), 1 << 16, 4096, 2, 0, staging, (), sums)
     swap = _native.open_swap(*opening)
@@ -39,6 +40,8 @@ def valid_calls(folder):
     tensor = (0, COUNT, "adam", ((HOST, -1, weight), None, (HOST, -1, grad), None, *state))
     creation = ([tensor], (b"name",), workers, device, staging, 0, 8)
     pipeline = _native.create_pipeline(*creation, commons, 0, 1)
+    undivided = _native.create_pipeline(*creation[:4], spare, *creation[5:], None, 0, 1)
+    _native.divide_into_blocks(pipeline, [0])
     copying = (device, False, weight.clone(), ((staging, 1 << 17), (slot.clone(), 0)), 8192, None)
     return {
         **dict.fromkeys(("detect_topology", "supported_isas", "rules"), ()),
@@ -49,9 +52,14 @@ def valid_calls(folder):
         **dict.fromkeys(("verify_swap_view", "seal_swap_view"), (swap, 4096, 9 << 12)),
         **dict.fromkeys(("split_master", "join_master"), (1, slot, half, low, device, None)),
         **dict.fromkeys(("fetch", "put_weight"), (pipeline, [0], [(slot, 0)], None)),
+        "fetch_block": (pipeline, 0, torch.zeros(2 * COUNT), None),
         "put_grads": (pipeline, [0], [slot], [1], None),
         **dict.fromkeys(("publish", "read_ahead", "wait", "grad_sum_squares"), (pipeline, [0])),
-        "is_busy": (pipeline, 0),
+        **dict.fromkeys(("is_busy", "block_layout", "wait_block", "drain_grads"), (pipeline, 0)),
+        "divide_into_blocks": (undivided, [0]),
+        "plan_prefetch": (pipeline, [4096], 4096),
+        "visit_block": (pipeline, 0, 1),
+        "hash_identities": ([{"name": 1}],),
         "check_settings": ("adam", SETTINGS),
         "plain_sum_limit": (1,),
         "relocate": (pipeline, 0, tensor),
@@ -208,6 +216,7 @@ def test_a_closed_pipeline_refuses_all_work(tmp_path):
     uses = [name for name, arguments in calls.items() if arguments and arguments[0] is pipeline]
     assert {"fetch", "update"} < set(uses)
     no_work = {"abandon", "relocate", "traffic", "take_spans", "is_busy"}
+    no_work |= {"block_layout", "plan_prefetch", "visit_block", "drain_grads"}
     for name in set(uses) - no_work:
         with pytest.raises(fastoffload.EngineError, match="released"):
             getattr(_native, name)(*calls[name])

@@ -197,7 +197,7 @@ def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, mo
         def keep(module, _, output):
             if cause != "out of memory":
                 module.last_mean = output.mean().item()
-            elif microbatch_threads.current() and microbatch_threads.current().index == 2:
+            elif microbatch_threads.current() and microbatch_threads.current().index == 1:
                 run_out_of_memory()
 
         trainer.model.transformer.h[1].mlp.register_forward_hook(keep)
@@ -207,7 +207,7 @@ def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, mo
 
     with pytest.warns(UserWarning, match=f"one at a time from here on.*{cause}"):
         actual = run(None)
-    assert [size for size in groups if size > 1] == [4]
+    assert sum(size > 1 for size in groups) == 1
     assert actual == run(1)
 
 

@@ -76,6 +76,5 @@ def test_an_fp32_checkpoint_gives_the_masters_its_precision(dtype, device, tmp_p
     fastoffload.prepare(model, None, config, device=device)  # As an evaluation before training.
     _, optimizer = fastoffload.prepare(model, adamw(model), config, dtype=dtype, device=device)
     masters = {name: optimizer.master_weight(param) for name, param in model.named_parameters()}
-    bound = 2**-40 if dtype == torch.float16 else 0
-    torch.testing.assert_close(masters, weights_of(tiny_gpt2()), rtol=0, atol=bound)
-    assert model.dtype == dtype
+    torch.testing.assert_close(masters, weights_of(tiny_gpt2()), rtol=0, atol=0)
+    assert model.dtype == torch.float32
