@@ -19,7 +19,7 @@
 /* A batch of kernel calls is one launch, of about a large layer's elements. */
 #define LAUNCH_COUNT ((uint64_t)1 << 26)
 /* This many blocks keep PCIe busy. More would only take processors from compute. */
-#define BLOCKS_OVER_PCIE 32
+#define BLOCKS_OVER_PCIE 64
 
 typedef struct batch {
     fo_queue requests;

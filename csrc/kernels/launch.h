@@ -8,7 +8,7 @@
 
 /* A task is cut into tiles, and a block of threads takes one tile at a time. For a kernel that
  * sums, a tile is a chunk, and the block has one more warp to add up the squares. */
-#define FO_TILE_COUNT 2048
+#define FO_TILE_COUNT 1024
 #define FO_BLOCK_THREADS 128
 #define FO_SUM_THREADS (512 + FO_SUM_COUNT)
 

@@ -17,10 +17,10 @@ NCCL_DEVICE_NBYTES = 512 * MIB
 SUSTAINED_SHARE = 0.5  # Of a data sheet's FLOP/s, over a whole pass.
 OPERATION_SECONDS = 25e-6  # For Python to launch one of torch's operations.
 # The bytes that the GPU's memory could move at its peak rate while one parameter is updated.
-# From `fastoffload bench gpu` on an H200.
+# From `fastoffload bench gpu` on an H100.
 GPU_UPDATE_NBYTES = {
-    "fp32": {"fp16": 33, "bf16": 33, "fp32": 36},
-    "8bit": {"fp16": 31, "bf16": 29, "fp32": 25},
+    "fp32": {"fp16": 31, "bf16": 31, "fp32": 33},
+    "8bit": {"fp16": 19, "bf16": 19, "fp32": 19},
 }
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26
