@@ -21,7 +21,7 @@ from fastoffload._store.allocate import Allocator
 from fastoffload._store.pipeline import compute_stream
 from fastoffload.errors import _warn_fallbacks
 
-PAGE_NBYTES = 4 * MIB  # Nothing smaller is spilled.
+PAGE_NBYTES = 4 * MIB  # Nothing smaller is offloaded.
 _POOL_PAGES = 64
 _LEAVING_AT_ONCE = 2
 _COPY = "_fastoffload_copy"
@@ -44,13 +44,13 @@ class _Copy:
     """Of one storage. Its pages can be reclaimed once the graph has let go of it."""
 
     def __init__(
-        self, spill: ActivationOffload, pages: tuple[_Page, ...], data: Tensor, version: int
+        self, owner: ActivationOffload, pages: tuple[_Page, ...], data: Tensor, version: int
     ) -> None:
         self.version = version
         self.before: Callable[[], _Copy | None] = lambda: None
         self.pages = pages
-        self.transfer = spill.start_copy(data, pages, to_device=False)  # The latest one.
-        self._spill, self._nbytes = spill, len(data)
+        self.transfer = owner.start_copy(data, pages, to_device=False)  # The latest one.
+        self._owner, self._nbytes = owner, len(data)
         self._data: Tensor | None = None
 
     @property
@@ -59,11 +59,11 @@ class _Copy:
 
     def send_for(self) -> Tensor:
         if self._data is None:
-            data = torch.empty(self._nbytes, dtype=torch.uint8, device=self._spill.device)
+            data = torch.empty(self._nbytes, dtype=torch.uint8, device=self._owner.device)
             _native.finish_copy(self.transfer)
-            self.transfer = self._spill.start_copy(data, self.pages, to_device=True)
+            self.transfer = self._owner.start_copy(data, self.pages, to_device=True)
             self._data = data
-            self._spill.nbytes -= self._nbytes
+            self._owner.nbytes -= self._nbytes
         return self._data
 
     def restore(self) -> Tensor:

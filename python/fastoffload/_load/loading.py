@@ -1,6 +1,6 @@
 """Building a model within the budget, before anyone knows how it will be trained.
 
-Nothing gets its home yet. A parameter that maps its checkpoint file is left so, others stay in RAM
+Nothing is allocated yet. A parameter that maps its checkpoint file is left so, others stay in RAM
 while there is room, and the rest move to nameless files in the swap directory. The ranks of a
 machine build the same model, and share the room. They hold what they load once between them.
 """
@@ -48,7 +48,7 @@ class _Loader:
         self._held: Counter[bool] = Counter()  # Bytes, by whether the ranks share them.
         self._shared_load = SharedLoad(self._rank_count)
         self._spill_count = 0
-        # Each spilled storage keeps the trimmer alive.
+        # Each storage in swap keeps the trimmer alive.
         self._trimmers: weakref.WeakKeyDictionary[torch.UntypedStorage, Trimmer]
         self._trimmers = weakref.WeakKeyDictionary()
 

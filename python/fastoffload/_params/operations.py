@@ -17,7 +17,6 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastoffload._compute import scope
 from fastoffload._params.scalar import as_scalar
 from fastoffload._params.sources import GradientSource, Source
 from fastoffload._store import masters
@@ -123,8 +122,7 @@ def _meeting_place(call: Call, stored: Sequence[Stored]) -> torch.device | None:
         return device
     if written := call.written():
         return written[0].device
-    meets = scope.computing() or any(tensor.device == device for tensor in tensors)
-    return device if meets and len(tensors) > 1 else None
+    return device if any(tensor.device == device for tensor in tensors) else None
 
 
 def _compute(call: Call) -> tuple[Any, list[tuple[_Operand, Tensor]]]:

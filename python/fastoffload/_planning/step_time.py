@@ -64,7 +64,7 @@ class Step:
 
 
 def _weight_traffic(plans: Sequence[Plan], *, kept_too: bool) -> Traffic:
-    """Of one pass. Blocks that are kept in their slots are fetched once after each update."""
+    """Of one pass. Blocks that are kept on the GPU are fetched once after each update."""
     traffic = Traffic()
     for index, tensor in enumerate(plans[0].tensors):
         tier = plans[0].tiers[index][Array.WEIGHT]

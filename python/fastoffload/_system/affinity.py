@@ -1,4 +1,4 @@
-"""Keeping threads that take turns on one CPU, where none has to wake another or start cold."""
+"""Keeping interleaved threads on one CPU, where none has to wake another or start cold."""
 
 import ctypes
 import os

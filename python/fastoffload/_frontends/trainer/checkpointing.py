@@ -238,7 +238,7 @@ class Checkpointing(_Trainer):  # type: ignore[misc]
             self._verified = directory if self.is_in_train else None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """Trainer calls this before the weights have homes. They are loaded once they do."""
+        """Trainer calls this before the engine has the weights. They are loaded once it does."""
         directory = Path(resume_from_checkpoint)
         if self.is_in_train:
             self._verify(directory)
