@@ -2,6 +2,7 @@
 
 import copy
 import io
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import fastoffload
 from support import habits
 from support.habits import HABITS, Job
+from support.launch import Job as Script
 from support.launch import launch
 from support.ranks import ddp, offload
 
@@ -105,3 +107,21 @@ def has_batch_norm(device, folder):
 
 def test_buffers_follow_ddps_broadcast(device, tmp_path):
     launch(has_batch_norm, 2, device, tmp_path, device=device)
+
+
+def ends_with_rank_0_saving(folder):
+    job = Job(torch.device("cpu"), folder, torch.bfloat16, "ram")
+    job.step(1)
+    dist.barrier()
+    if job.rank == 0:
+        time.sleep(0.5)
+        torch.save(job.optimizer.state_dict(), folder / "optimizer.pt")
+    dist.destroy_process_group()
+    return job
+
+
+def test_a_rank_that_has_ended_its_script_still_answers(tmp_path):
+    with Script(ends_with_rank_0_saving, 2, tmp_path) as script:
+        assert [script.end_of(rank)[0] for rank in range(2)] == [0, 0]
+    state = torch.load(tmp_path / "optimizer.pt")["state"]
+    assert [bool(each["exp_avg"].any()) for each in state.values()] == [True] * 4

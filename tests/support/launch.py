@@ -134,6 +134,7 @@ def _run_script(environment, call, errors):
     except BaseException as error:
         traceback.print_exc()
         sys.modules["__main__"].kept, code = error, 1
+        sys.last_value = error  # As the interpreter does.
     ctypes.pythonapi.Py_Exit(code)  # multiprocessing would skip exit handlers and destructors.
 
 

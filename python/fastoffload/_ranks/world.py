@@ -27,7 +27,8 @@ _VALUE_COUNT = 5
 _PIECE_NBYTES = 64 << 20
 _POLL_SECONDS = 0.5e-3
 _SUSPICIONS = 3  # About a second apart.
-_STAY_SECONDS = 10.0
+_STAY_SECONDS = 10.0  # After its script has ended, or its last answer.
+_END = 1 << 62  # As the number of a meeting.
 _SAME_CALLS = "Every rank must make the same steps, saves and edits, in the same order."
 
 
@@ -64,7 +65,7 @@ class Ranks:
         self.size = size
         self.serials = itertools.count(1)  # For what all ranks make together.
         self._meeting_count = 0
-        self._is_ending = False
+        self._awaited = 0  # The number of the last meeting that this rank has come to.
         self._changing_since: int | None = None
         if size > 1:
             self.connection = Connection()
@@ -116,6 +117,7 @@ class Ranks:
     def _meeting(self, purpose: str, *values: int) -> Iterator[list[list[int]]]:
         """As `meet`. The block has the messages that the others then count on."""
         row = [zlib.crc32(purpose.encode()), *values, *[0] * (_VALUE_COUNT - len(values))]
+        self._awaited = self._meeting_count + 1
         with self.connection.talking(purpose):
             gathered = self._all_gather(torch.tensor(row, device="cpu"), self._watch_for(purpose))
             rows = [each.tolist() for each in gathered]
@@ -132,12 +134,12 @@ class Ranks:
         )
 
     def _progress(self, *_: int) -> torch.Tensor:
-        """Meetings, collectives in the default group since the last one, and whether it ends."""
+        """Meetings, collectives in the default group since the last one, and what it awaits."""
         since = _collective_count() - self._collectives_at_meeting
-        return torch.tensor([self._meeting_count, since, self._is_ending], device="cpu")
+        return torch.tensor([self._meeting_count, since, self._awaited], device="cpu")
 
     def _progress_of(self, rank: int) -> list[int]:
-        theirs = torch.tensor([0, 0, True], device="cpu")
+        theirs = torch.tensor([0, 0, _END], device="cpu")
         with suppress(EngineError):  # It has ended, which the connection reports.
             self.ask(rank, "its progress", theirs, requests.PROGRESS, 0, 0, 0, 0)
         return theirs.tolist()
@@ -146,10 +148,14 @@ class Ranks:
         """A script may end with rank 0 alone saving the optimizer, part of which is held here."""
         if pid != os.getpid():
             return
-        self._is_ending, since = True, time.monotonic()
+        self._awaited, since = _END, time.monotonic()
         has_failed = hasattr(sys, "last_value")
+
+        def is_busy(rank: int) -> bool:
+            return self._progress_of(rank)[2] <= self._meeting_count
+
         with closing(self.requests), suppress(KeyboardInterrupt):
-            while not (has_failed or all(self._progress_of(r)[2] for r in range(self.size))):
+            while not has_failed and any(map(is_busy, range(self.size))):
                 if time.monotonic() > max(since, self.requests.last_busy) + _STAY_SECONDS:
                     break
                 time.sleep(20 * _POLL_SECONDS)

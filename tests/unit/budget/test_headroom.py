@@ -39,6 +39,24 @@ def test_memory_is_taken_from_evidence_and_given_back_for_a_longer_batch(
     assert "for activations, as measured" in capsys.readouterr().err
 
 
+def test_a_need_that_is_predicted_at_every_step_moves_arrays_once(gpu):
+    model, optimizer = gpu.prepare()
+    held, sizes = [], []
+
+    def note(*_):
+        held.clear()  # So no peak ever has both it and the activations.
+        sizes.append(optimizer.stats()["gpu_bytes"])
+
+    def hold(*_):
+        sizes.append(optimizer.stats()["gpu_bytes"])
+        held.append(torch.empty(gpu.total // 5, dtype=torch.uint8, device=gpu.device))
+        gpu.count(held[0])
+
+    model.layers[0].register_forward_pre_hook(note)
+    train(model, optimizer, gpu.data(*[(4, 24)] * 5), after_step=hold)
+    assert len(set(sizes[-5:])) == 1
+
+
 def test_a_first_pass_may_need_more_than_half(gpu, tmp_path):
     data = gpu.data(LONG, LONG)
     expected = gpu.reference(data, tmp_path)
