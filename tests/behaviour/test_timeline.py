@@ -73,7 +73,7 @@ def test_a_shorter_run_is_written_when_it_ends(end, tmp_path):
     [
         (("weights", 10, 70), "swap read", "for the disk. Raise host_memory"),
         (("weights", 10, 70), "Adam", "for the workers. Set moments='8bit'"),
-        (("gradients", 10, 70), "D2H", "for the link"),
+        (("gradients", 10, 70), "D2H", "for PCIe"),
         (("reduction", 10, 70), "swap write", "for reduction. Raise micro_batch_group"),
         (("weights", 10, 12), "Adam", "hardly waits"),
     ],
@@ -89,5 +89,5 @@ def test_the_summary_blames_what_was_at_work_during_the_waits(wait, work, words)
     duration, waited, busy, verdict = trace.summarise(spans, [-900 * MS, 0, 100 * MS])
     assert duration == "Steps 3 to 3 took 0.1 s each."
     assert waited == f"Waiting for: {cause} {end - start}%."
-    assert ("the link 65%" if work == "D2H" else "60%") in busy
+    assert ("PCIe 65%" if work == "D2H" else "60%") in busy
     assert words in verdict

@@ -15,14 +15,14 @@ _NEGLIGIBLE_SHARE = 0.05
 _RESOURCES = {
     "the disk": ("swap read", "swap write"),
     "the workers": ("Adam", "gradient sums"),
-    "the link": ("H2D", "D2H"),
+    "PCIe": ("H2D", "D2H"),
     "the GPU": ("GPU kernels",),
 }
 _WAITS_ON_CORE = ("weights", "gradients")
 _ADVICE = {
     "the disk": "Raise host_memory, set moments='8bit', or add a disk to swap_dir.",
     "the workers": "Set moments='8bit', raise gpu_memory, or give the job more CPUs.",
-    "the link": "Raise gpu_memory or micro_batch_group, unless the copies wait for a busy GPU.",
+    "PCIe": "Raise gpu_memory or micro_batch_group, unless the copies wait for a busy GPU.",
     "the GPU": "It is busy with the pass or the update, so only a larger batch would help.",
     "reduction": "Raise micro_batch_group, so that the ranks exchange gradients less often.",
     "gpu_update": "Use a larger batch.",
