@@ -45,52 +45,68 @@ INLINE void prefetch(fo_dtype dtype, unsigned kernel, const fo_task *t, size_t s
     }
 }
 
-/* The last, partial unit runs on zero-padded copies. */
-INLINE void run_tail(fo_dtype dtype, unsigned kernel, const fo_task *t, size_t start,
-                     line_sums *sums)
+/* Over the task's whole units. */
+INLINE void loop_typed(fo_dtype dtype, unsigned kernel, const fo_task *t, line_sums *out)
 {
-    float copies[FO_ARRAY_COUNT][BLOCK_COUNT];
-    fo_task tail = {.first_index = t->first_index + start, .coef = t->coef};
-    FOR_EACH_ARRAY(a) {
-        use of = use_of(dtype, kernel, a);
+    if (dtype == FO_FP32 && kernel >= FO_KERNEL_START_CARRY && kernel <= FO_KERNEL_JOIN)
+        return; /* It has no halves. */
+    const size_t unit = unit_count(kernel);
+    line_sums sums = *out;
+    for (size_t i = 0; i + unit <= t->count; i += unit) {
+        if (kernel >= FO_KERNEL_RULES && i + PREFETCH_COUNT + unit <= t->count)
+            prefetch(dtype, kernel, t, i + PREFETCH_COUNT);
+        run_and_sum(dtype, kernel, t, i, &sums);
+    }
+    *out = sums;
+}
+
+typedef void loop_fn(fo_task task, line_sums *sums);
+
+/* The last, partial unit runs on zero-padded copies. */
+static TARGET void run_tail(unsigned kernel, loop_fn *loop, const fo_task *t, size_t start,
+                            line_sums *sums)
+{
+    float copies[FO_ARRAY_COUNT][BLOCK_COUNT] = {0};
+    fo_task tail = *t;
+    tail.count = unit_count(kernel);
+    tail.first_index += start;
+    for (size_t a = 0; a < FO_ARRAY_COUNT; a++) {
+        use of = use_of(t->dtype, kernel, a);
         tail.arrays[a] = copies[a];
-        if (of.reads) {
-            memset(copies[a], 0, sizeof copies[a]);
+        if (of.reads)
             memcpy(copies[a], element(t->arrays[a], start / of.item_count, of.item_nbytes),
                    fo_div_up(t->count - start, of.item_count) * of.item_nbytes);
-        }
     }
-    run_and_sum(dtype, kernel, &tail, 0, sums);
-    FOR_EACH_ARRAY(a) {
-        use of = use_of(dtype, kernel, a);
+    loop(tail, sums);
+    for (size_t a = 0; a < FO_ARRAY_COUNT; a++) {
+        use of = use_of(t->dtype, kernel, a);
         if (of.writes)
             memcpy(element(t->arrays[a], start / of.item_count, of.item_nbytes), copies[a],
                    fo_div_up(t->count - start, of.item_count) * of.item_nbytes);
     }
 }
 
-INLINE double run_typed(fo_dtype dtype, unsigned kernel, const fo_task *t)
+static TARGET __attribute__((noinline)) double run(unsigned kernel, loop_fn *loop, const fo_task *t)
 {
-    const size_t unit = unit_count(kernel);
     line_sums sums = {0};
-    size_t i = 0;
-    for (; i + unit <= t->count; i += unit) {
-        if (kernel >= FO_KERNEL_RULES && i + PREFETCH_COUNT + unit <= t->count)
-            prefetch(dtype, kernel, t, i + PREFETCH_COUNT);
-        run_and_sum(dtype, kernel, t, i, &sums);
-    }
-    if (i < t->count)
-        run_tail(dtype, kernel, t, i, &sums);
+    loop(*t, &sums);
+    size_t rest = t->count % unit_count(kernel);
+    if (rest)
+        run_tail(kernel, loop, t, t->count - rest, &sums);
     double total = 0;
-    for (size_t k = 0; fo_kernel_sums(kernel) && k < FO_SUM_COUNT; k++)
+    for (size_t k = 0; k < FO_SUM_COUNT; k++)
         total += sums.scalars[k];
     return total;
 }
 
 #define DEFINE(name)                                                                               \
-    static TARGET double run_##name(fo_task task)                                                  \
+    static TARGET __attribute__((noinline)) void loop_##name(fo_task task, line_sums *sums)        \
     {                                                                                              \
-        return SPECIALISE(task.dtype, run_typed, KERNEL_##name, &task);                            \
+        SPECIALISE(task.dtype, loop_typed, KERNEL_##name, &task, sums);                            \
+    }                                                                                              \
+    static double run_##name(fo_task task)                                                         \
+    {                                                                                              \
+        return run(KERNEL_##name, loop_##name, &task);                                             \
     }
 #define LIST(name) run_##name,
 
