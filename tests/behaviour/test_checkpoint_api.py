@@ -1,7 +1,6 @@
 """save_checkpoint, load_checkpoint and export_fp32, and what they make of a damaged file."""
 
 import copy
-import json
 import os
 import zlib
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -33,7 +31,6 @@ from support.checkpoints import CPU, whole_state
 from support.small_gpu import SHORT, Gpu
 
 AUTO = transformers.AutoModelForCausalLM
-STATE_FILE = "optimizer/state-00001-of-00001.safetensors"
 
 
 def trained(tmp_path, placement="part-swap", device=CPU, model=None, steps=2, **settings):
@@ -235,105 +232,6 @@ def test_files_agree_with_the_safetensors_library_and_zlib(direct, tmp_path, mon
 def refuse_direct(descriptor, command, flags):
     if flags:
         raise OSError(22, "Invalid argument")
-
-
-def edit_json(path, change):
-    fields = json.loads(path.read_text())
-    change(fields)
-    path.write_text(json.dumps(fields))
-
-
-def in_manifest(change):
-    return lambda saved: edit_json(saved / "fastoffload.json", change)
-
-
-def in_header(name, change):
-    """As a hostile writer would, with checksums that hold."""
-
-    def spoil(saved):
-        data = (saved / name).read_bytes()
-        end = 8 + int.from_bytes(data[:8], "little")
-        fields = json.loads(data[8:end])
-        change(fields)
-        text = json.dumps(fields).encode()
-        (saved / name).write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
-        manifest.write(saved, manifest.files_in(saved), {})
-
-    return spoil
-
-
-def without(name, tensor):
-    def spoil(saved):
-        with safe_open(saved / name, "pt") as file:
-            metadata = file.metadata()
-        kept = {key: each.clone() for key, each in load_file(saved / name).items() if key != tensor}
-        save_file(kept, saved / name, metadata)
-        manifest.write(saved, manifest.files_in(saved), {})
-
-    return spoil
-
-
-def replaced(name, data, also_remove=()):
-    def spoil(saved):
-        for each in also_remove:
-            (saved / each).unlink()
-        (saved / name).write_bytes(data)
-        manifest.write(saved, manifest.files_in(saved), {})
-
-    return spoil
-
-
-def a_pipe(saved):
-    (saved / "model.safetensors").unlink()
-    os.mkfifo(saved / "model.safetensors")
-
-
-def index_of(shard):
-    index = json.dumps({"weight_map": {"embed.weight": shard}}).encode()
-    return replaced("model.safetensors.index.json", index, ["model.safetensors"])
-
-
-EMPTY = {"nbytes": 0, "crc32": ""}
-MOMENT = "embed.weight/exp_avg"
-
-
-@pytest.mark.parametrize(
-    ("spoil", "named"),
-    [
-        (in_manifest(lambda m: m.update(version=3)), "version 3.*Upgrade"),
-        (in_manifest(lambda m: m.update(files=[])), "fastoffload.json"),
-        (in_manifest(lambda m: m["files"].update({"../x": EMPTY})), "not a file within"),
-        (in_manifest(lambda m: m["files"].update({"/x": EMPTY})), "not a file within"),
-        (in_manifest(lambda m: m["files"][STATE_FILE].update(nbytes=1 << 70)), "no valid size"),
-        (in_manifest(lambda m: m["files"].pop(STATE_FILE)), "every rank's"),
-        (lambda saved: os.truncate(saved / "fastoffload.json", 30), "fastoffload.json.*JSON"),
-        (lambda saved: (saved / "fastoffload.json").write_text("[" * 10**5), "fastoffload.json"),
-        (a_pipe, "not a regular file"),
-        (index_of("../model.safetensors"), "not a file within"),
-        (index_of("absent.safetensors"), "absent.safetensors"),
-        (replaced("model.safetensors", b"\xff" * 16), "claims a header"),
-        (replaced("model.safetensors", b""), "model.safetensors"),
-        (replaced("extra.json", b'{"tensor": ["F32", [1000000, 1000000], ""]}'), "extra.json"),
-        (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[1 << 40] * 2)), "do not fit"),
-        (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[-1])), "no valid description"),
-        (in_header(STATE_FILE, lambda h: h[MOMENT].update(shape=[48, 101])), r"\[48, 101\], not"),
-        (in_header(STATE_FILE, lambda h: h[MOMENT].update(dtype="I32")), "as torch.int32"),
-        (in_header(STATE_FILE, lambda h: h[MOMENT].update(data_offsets=[0, 1 << 50])), "ends at"),
-        (without(STATE_FILE, MOMENT), "no exp_avg for embed.weight"),
-        (without(STATE_FILE, "embed.weight/step"), "step of embed.weight"),
-        (in_header(STATE_FILE, lambda h: h.pop("__metadata__")), "parameter groups"),
-        (without("model.safetensors", "embed.weight"), "no embed.weight"),
-    ],
-)
-def test_a_bad_checkpoint_is_refused_and_changes_nothing(spoil, named, tmp_path):
-    model, optimizer = trained(tmp_path, "ram", model=Net(depth=1), steps=1)
-    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
-    train(model, optimizer, batches(1, CPU))
-    before = whole_state(model, optimizer)
-    spoil(tmp_path / "saved")
-    with pytest.raises(fastoffload.ConfigError, match=named):
-        fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
-    assert_same_bits(whole_state(model, optimizer), before)
 
 
 def test_bad_arguments_are_named_and_nothing_is_replaced(tmp_path):

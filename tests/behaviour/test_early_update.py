@@ -27,7 +27,6 @@ from support import (
     weights_of,
 )
 from support.checkpoints import state_of
-from support.mishaps import run_out_of_memory
 
 CPU = torch.device("cpu")
 EARLY = {"update_in_backward": True}
@@ -139,13 +138,3 @@ def test_no_pass_reads_a_weight_that_was_updated_too_early(tmp_path, how, placem
     model, _ = offload(Twice(how), CPU, tmp_path, placement, **EARLY)
     with pytest.raises(RuntimeError, match=r"used again|modified by an inplace"):
         model(torch.ones(2, 64)).backward()
-
-
-def test_a_backward_pass_that_broke_off_leaves_nothing_to_train_or_save(tmp_path):
-    model, optimizer = offload(Net(), CPU, tmp_path, **EARLY)
-    model.layers[1].register_full_backward_hook(lambda *_: run_out_of_memory())
-    with pytest.raises(torch.OutOfMemoryError):
-        model(batches(1, CPU)[0]).backward()
-    for use in (optimizer.step, lambda: fastoffload.save_checkpoint(tmp_path, model, optimizer)):
-        with pytest.raises(fastoffload.EngineError, match="half updated"):
-            use()

@@ -22,11 +22,9 @@ from support import (
     PLACEMENTS,
     Net,
     arguments,
-    assert_close_weights,
     assert_same_bits,
     batches,
     budget,
-    logged,
     offload,
     stock,
     tiny_gpt2,
@@ -37,12 +35,14 @@ from support import (
 )
 from support import ranks as rank_support
 from support.checkpoints import state_of
+from support.compare import gradients_of
 from support.launch import launch
 from support.mishaps import press_ctrl_c, run_out_of_memory
+from support.models import without_dropout
+from support.trainers import assert_train_alike
 
 CPU = torch.device("cpu")
 MOVED = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes")
-NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 
 
 def backward(model, batch, skip=()):
@@ -51,10 +51,6 @@ def backward(model, batch, skip=()):
 
 def run_group(model, optimizer, steps):
     return optimizer._engine.run_microbatches(list(steps), model)
-
-
-def gradients_of(model):
-    return {name: param.grad.cpu().clone() for name, param in model.named_parameters()}
 
 
 def make_trainer(model, folder, group, placement="all-swap", device=CPU, room=0, **overrides):
@@ -147,16 +143,6 @@ def test_eight_micro_batches_move_the_bytes_of_one(device, tmp_path):
     assert (apart > 2 * one).all()
 
 
-def without_dropout(model):
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0
-        for name in ("dropout", "attention_dropout"):
-            if isinstance(getattr(module, name, None), float):
-                setattr(module, name, 0.0)
-    return model
-
-
 def loaded_gpt2():
     with tempfile.TemporaryDirectory() as directory:
         tiny_gpt2().save_pretrained(directory)
@@ -177,11 +163,7 @@ def test_trainer_follows_stock(build, group, settings, device, tmp_path):
         make_trainer(without_dropout(build()), tmp_path, each, device=device, **settings)
         for each in (0, group)
     )
-    for trainer in (theirs, ours):
-        trainer.train()
-    for key in ("loss", "grad_norm"):
-        assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-4)
-    assert_close_weights(ours.model, theirs.model)
+    assert_train_alike(theirs, ours)
     assert "training_step" not in vars(ours)
 
 
@@ -334,7 +316,7 @@ def test_an_error_in_one_micro_batch_ends_all_and_harms_nothing(mishap, error, p
 def _train_on_ranks(folder):
     results = []
     for group in (1, 4):
-        model = tiny_gpt2(**NO_DROPOUT)
+        model = without_dropout(tiny_gpt2())
         trainer = make_trainer(model, folder, 0)
         config = rank_support.shared_budget("part-swap", model, CPU, folder / "swap")
         trainer = fastoffload.Trainer(

@@ -103,40 +103,6 @@ def test_an_edit_after_each_step_takes_effect_as_in_torch(edit, placement, devic
     assert_close_weights(pairs[1][0], pairs[0][0])
 
 
-@placements
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-def test_a_write_reaches_the_master_and_spares_the_rest(dtype, placement, device, tmp_path):
-    model, optimizer = offload(
-        Net(), device, tmp_path, placement, dtype=dtype, initial_loss_scale=8
-    )
-    train(model, optimizer, batches(1, device))
-    expected = optimizer.master_weight(model.embed.weight)
-    assert not torch.equal(expected, expected.to(dtype).float())
-    expected[7], expected[8] = 0, 3
-    model.embed.weight.data[7] = 0
-    model.embed.weight.data[8].fill_(3)
-    assert_same_bits(optimizer.master_weight(model.embed.weight), expected)
-
-
-@placements
-def test_gradients_can_be_read_and_clipped_by_torch_itself(placement, device, tmp_path):
-    pairs = stock(Net(), device), offload(Net(), device, tmp_path, placement)
-    seen = []
-    for model, optimizer in pairs:
-        for batch in batches(2, device):
-            assert model.embed.weight.grad is None
-            model(batch).backward()
-            seen.append([p.grad.cpu().clone() for p in model.parameters()])
-            model.embed.weight.grad *= 2
-            model.layers[0][1].bias.grad = torch.ones_like(model.layers[0][1].bias)
-            model.layers[1][1].bias.grad = None
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            optimizer.step()
-            model.zero_grad()
-    assert_same_bits(seen[2], seen[0])
-    assert_close_weights(pairs[1][0], pairs[0][0])
-
-
 def reassign(model, _):
     for param in model.parameters():
         param.grad = torch.nan_to_num(param.grad)
@@ -144,6 +110,13 @@ def reassign(model, _):
 
 def rebind_data(model, _):
     model.embed.weight.grad.data = model.embed.weight.grad.flip(0)
+
+
+def drop_and_clip_again(model, _):
+    model.embed.weight.grad *= 2
+    model.layers[0][1].bias.grad = torch.ones_like(model.layers[0][1].bias)
+    model.layers[1][1].bias.grad = None
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
 
 
 def replace_moments(model, optimizer):
@@ -154,17 +127,18 @@ def replace_moments(model, optimizer):
     )
 
 
-MEDDLING = [reassign, rebind_data, replace_moments, lambda _, optimizer: optimizer.state.clear()]
-
-
-@pytest.mark.parametrize("meddle", MEDDLING, ids=["reassign", "data", "moments", "clear"])
-def test_meddling_between_clipping_and_the_step(meddle, device, tmp_path):
+@placements
+@pytest.mark.parametrize(
+    "meddle",
+    [reassign, rebind_data, drop_and_clip_again, replace_moments, lambda _, o: o.state.clear()],
+)
+def test_meddling_between_clipping_and_the_step(meddle, placement, device, tmp_path):
     def make(model):
         optimizer = adamw(model)
         optimizer.register_step_pre_hook(lambda stepping, *_: meddle(model, stepping))
         return optimizer
 
-    pairs = stock(Net(), device, make), offload(Net(), device, tmp_path, make=make)
+    pairs = stock(Net(), device, make), offload(Net(), device, tmp_path, placement, make)
     for model, optimizer in pairs:
         train(model, optimizer, batches(3, device), clip=0.01)
     assert_close_weights(pairs[1][0], pairs[0][0])

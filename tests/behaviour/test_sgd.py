@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastoffload
-from support import Net, assert_same_bits, batches, offload, tiny_gpt2, train, weights_of
+from support import Net, assert_same_bits, batches, offload, stock, tiny_gpt2, train, weights_of
 from support.trainers import both, train_alike
 
 OPTIONS = {
@@ -21,11 +21,6 @@ def sgd(kind):
     return lambda model: torch.optim.SGD(model.parameters(), lr=0.05, **OPTIONS[kind])
 
 
-def stock(source, device, kind):
-    model = copy.deepcopy(source).to(device)
-    return model, sgd(kind)(model)
-
-
 def assert_follows(actual, expected):
     for ours, theirs in zip(actual[0].parameters(), expected[0].parameters(), strict=True):
         torch.testing.assert_close(ours.detach().cpu(), theirs.detach().cpu(), rtol=1e-5, atol=1e-6)
@@ -37,7 +32,7 @@ def assert_follows(actual, expected):
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_it_matches_stock_with_the_same_bits_in_every_tier(device, tmp_path, kind):
     source, data = Net(depth=1), batches(3, device)
-    reference, results = stock(source, device, kind), []
+    reference, results = stock(source, device, sgd(kind)), []
     train(*reference, data)
     for placement in ("ram", "all-swap", "device-state"):
         pair = offload(source, device, tmp_path, placement, sgd(kind))
@@ -66,7 +61,7 @@ def test_a_checkpoint_resumes_to_the_same_bits(device, tmp_path, kind, dtype):
 @pytest.mark.parametrize("kind", ["plain", "dampened"])
 def test_its_state_dict_goes_to_stock_and_comes_back(device, tmp_path, kind):
     source, data = Net(depth=1), batches(3, device)
-    reference, visitor = stock(source, device, kind), stock(source, device, kind)
+    reference, visitor = stock(source, device, sgd(kind)), stock(source, device, sgd(kind))
     pair = offload(source, device, tmp_path, "ram", sgd(kind))
     train(*reference, data)
     train(*visitor, data[:1])
@@ -79,7 +74,8 @@ def test_its_state_dict_goes_to_stock_and_comes_back(device, tmp_path, kind):
 
 def test_a_schedule_may_turn_momentum_on_and_off(device, tmp_path):
     source, data = Net(depth=1), batches(5, device)
-    pairs = offload(source, device, tmp_path, "ram", sgd("plain")), stock(source, device, "plain")
+    plain = sgd("plain")
+    pairs = offload(source, device, tmp_path, "ram", plain), stock(source, device, plain)
     for pair in pairs:
         for momentum, batch in zip((0, 0.5, 0.9, 0, 0.9), data, strict=True):
             pair[1].param_groups[0].update(momentum=momentum, dampening=0.3)

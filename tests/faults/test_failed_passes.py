@@ -197,7 +197,7 @@ def goes_on_or_refuses(model, optimizer, data, states, folder):
             lambda: torch.save(model.state_dict(), io.BytesIO()),
             lambda: torch.save(optimizer.state_dict(), io.BytesIO()),
         ):
-            with pytest.raises(fastoffload.EngineError, match="resume from the last checkpoint"):
+            with pytest.raises(fastoffload.EngineError, match=r"half updated.*last checkpoint"):
                 use()
         return "refused"
     is_finished = int(found["embed.weight/step"] == 2)

@@ -358,6 +358,27 @@ def header(name, change):
     return spoil
 
 
+def moment(**changes):
+    return header(STATE, lambda fields: fields["0.weight/exp_avg"].update(changes))
+
+
+def manifest(change):
+    def spoil(victim):
+        fields = json.loads(victim.files[MANIFEST])
+        change(fields)
+        return victim.files | {MANIFEST: json.dumps(fields).encode()}
+
+    return spoil
+
+
+def listing(name):
+    return manifest(lambda fields: fields["files"].update({name: {"nbytes": 0, "crc32": ""}}))
+
+
+def replaced(name, data):
+    return lambda victim: sealed(victim.files | {name: data})
+
+
 def renamed(fields):
     for name in [name for name in fields if name.startswith("0.bias/")]:
         fields[f"_{name}"] = fields.pop(name)
@@ -384,7 +405,26 @@ def index_of(shard):
         (header(STATE, renamed), "state for _0.bias"),
         (header(WEIGHTS, lambda h: h.update({"1.weight": h["0.weight"]})), "gap or an overlap"),
         (header(WEIGHTS, lambda h: h["0.bias"].update(dtype="I32")), "0.bias as torch.int32"),
-        (lambda victim: sealed(victim.files | {EXTRA: b'{"tuple": []}'}), "not a dict"),
+        (tensor("0.weight/exp_avg", None), "no exp_avg for 0.weight"),
+        (tensor("0.weight/step", None), "step of 0.weight"),
+        (header(STATE, lambda h: h.pop("__metadata__")), "parameter groups"),
+        (header(WEIGHTS, lambda h: h.update(other=h.pop("0.weight"))), "no 0.weight"),
+        (moment(shape=[1 << 40] * 2), "do not fit"),
+        (moment(shape=[-1]), "no valid description"),
+        (moment(shape=[2, 8]), "[2, 8], not"),
+        (moment(dtype="I32"), "as torch.int32"),
+        (moment(data_offsets=[0, 1 << 50]), "ends at"),
+        (manifest(lambda m: m.update(version=3)), "version 3"),
+        (manifest(lambda m: m.update(files=[])), MANIFEST),
+        (manifest(lambda m: m["files"][STATE].update(nbytes=1 << 70)), "no valid size"),
+        (manifest(lambda m: m["files"].pop(STATE)), "every rank's"),
+        (lambda v: v.files | {MANIFEST: v.files[MANIFEST][:30]}, "JSON"),
+        (lambda v: v.files | {MANIFEST: b"[" * 10**5}, MANIFEST),
+        (listing("../x"), "not a file within"),
+        (listing("/x"), "not a file within"),
+        (replaced(WEIGHTS, b""), WEIGHTS),
+        (replaced(EXTRA, b'{"tuple": []}'), "not a dict"),
+        (index_of("absent.safetensors"), "absent.safetensors"),
         (index_of("../outside.safetensors"), "not a file within"),
         (index_of("optimizer/../../outside.safetensors"), "not a file within"),
         (lambda v: index_of(str(v.folder / "outside.safetensors"))(v), "not a file within"),
@@ -402,7 +442,9 @@ def test_a_pipe_a_directory_or_a_broken_link_in_a_files_place_is_refused(name, v
         as_pickle(victim, lambda state: state)
         (victim.path / (WEIGHTS if "model" in name else name)).unlink(missing_ok=True)
         make(victim.path / name)
-        assert name in victim.load()
+        refusal = victim.load()
+        assert name in refusal
+        assert make is not os.mkfifo or "not a regular file" in refusal
 
 
 def test_absurd_sizes_are_refused_before_anything_is_allocated(victim):

@@ -353,10 +353,11 @@ def test_lora_saves_only_its_adapter_which_resumes_and_opens_in_plain_peft(devic
         assert_same_bits(weights_of(plain), weights_of(resumed.model))
 
 
-def test_a_stock_lora_checkpoint_resumes(tmp_path):
-    theirs = make_trainer(lora(), tmp_path, cls=transformers.Trainer)
+@pytest.mark.parametrize("make", [gpt2, lora])
+def test_a_stock_checkpoint_resumes_to_stocks_weights(make, tmp_path):
+    theirs = make_trainer(make(), tmp_path, cls=transformers.Trainer, adam_epsilon=1e-5)
     theirs.train()
-    ours = make_trainer(lora(seed=1), tmp_path)
+    ours = make_trainer(make(seed=1), tmp_path, adam_epsilon=1e-5)
     ours.train(resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2"))
     assert_close_weights(ours.model, theirs.model)
 

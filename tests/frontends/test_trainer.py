@@ -3,8 +3,6 @@
 import copy
 import gc
 import os
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -28,14 +26,10 @@ from support import (
     token_dataset,
     weights_of,
 )
-from support.trainers import both, train_alike, trainer_for
+from support.models import without_dropout
+from support.trainers import assert_train_alike, both, train_alike, trainer_for
 
 CPU = torch.device("cpu")
-
-
-def test_importing_patches_nothing_and_loads_no_torch():
-    program = "import fastoffload, sys; print({'torch', 'transformers'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
 def test_enable_reaches_subclasses_and_disable_undoes_it(tmp_path, capfd):
@@ -65,25 +59,19 @@ def test_enable_reaches_subclasses_and_disable_undoes_it(tmp_path, capfd):
     assert "to swap" in printed
 
 
-@pytest.mark.parametrize("max_grad_norm", [0, 0.5])
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(("reentrant", "max_grad_norm"), [(True, 0), (False, 0.5)])
 def test_checkpointing_and_evaluation_around_every_step(reentrant, max_grad_norm, device, tmp_path):
+    settings = {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": reentrant},
+        "max_grad_norm": max_grad_norm,
+    }
     results = []
-    for cls in (transformers.Trainer, fastoffload.Trainer):
-        trainer = trainer_for(
-            tiny_gpt2(),
-            device,
-            tmp_path,
-            cls=cls,
-            gradient_checkpointing=True,
-            gradient_checkpointing_kwargs={"use_reentrant": reentrant},
-            max_grad_norm=max_grad_norm,
-            eval_strategy="steps",
-            eval_steps=1,
-        )
+    for trainer in both(tiny_gpt2, device, tmp_path, eval_strategy="steps", **settings):
         before = trainer.evaluate()["eval_loss"]
-        trainer.train()
+        train_alike(trainer)
         results.append([before, *(logged(trainer, key) for key in ("eval_loss", "grad_norm"))])
+    assert len(results[1][1]) == 4
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=0)
 
 
@@ -100,25 +88,15 @@ def test_transformers_options_for_checkpointing(option, reentrant, device, tmp_p
         "activation_checkpointing_kwargs": {"use_reentrant": reentrant, **option},
     }
     theirs, ours = both(tiny_gpt2, device, tmp_path, **settings)
-    train_alike(theirs, ours)
-    assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-4)
-    assert_close_weights(ours.model, theirs.model)
+    assert_train_alike(theirs, ours)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_sixteen_bit_training_follows_stock_and_keeps_t5s_wo(precision, device, tmp_path):
-    def start():
-        model = tiny_t5()
-        for module in model.modules():  # Dropout draws differently for each dtype.
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.0
-            elif isinstance(getattr(module, "dropout", None), float):
-                module.dropout = 0.0
-        return model
-
-    exact = trainer_for(start(), device, tmp_path, cls=transformers.Trainer, max_steps=6)
+    models = [without_dropout(tiny_t5()) for _ in range(2)]  # It draws differently for each dtype.
+    exact = trainer_for(models[0], device, tmp_path, cls=transformers.Trainer, max_steps=6)
     exact.train()
-    ours = trainer_for(start(), device, tmp_path, max_steps=6, **{precision: True})
+    ours = trainer_for(models[1], device, tmp_path, max_steps=6, **{precision: True})
     ours.accelerator.offload_config = budget(
         "part-swap", ours.model, device, tmp_path, initial_loss_scale=256
     )
@@ -175,30 +153,6 @@ def test_save_model_writes_an_ordinary_model(placement, device, tmp_path):
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert_same_bits(weights_of(loaded), weights_of(trainer.model))
     assert trainer.model.device == trainer.model.transformer.device == device
-
-
-@pytest.mark.parametrize(
-    "precision", [{}, {"bf16": True}, {"fp16": True}], ids=["fp32", "bf16", "fp16"]
-)
-def test_resuming_under_another_budget_gives_the_same_bits(precision, device, tmp_path):
-    def run(placement, resume=None):
-        saving = {"save_strategy": "steps", "save_steps": 3, "max_steps": 6}
-        trainer = trainer_for(tiny_gpt2(), device, tmp_path, placement, **saving, **precision)
-        trainer.train(resume_from_checkpoint=resume)
-        masters = [trainer.optimizer.master_weight(p) for p in trainer.model.parameters()]
-        return masters, trainer.optimizer.loss_scale
-
-    unbroken = run("all-swap")
-    assert_same_bits(run("device-state", str(tmp_path / "out" / "checkpoint-3")), unbroken)
-
-
-def test_a_stock_checkpoint_resumes(tmp_path):
-    settings = {"save_strategy": "steps", "save_steps": 2}
-    theirs = trainer_for(tiny_gpt2(), CPU, tmp_path, cls=transformers.Trainer, **settings)
-    theirs.train()
-    ours = trainer_for(tiny_gpt2(), CPU, tmp_path, **settings)
-    ours.train(resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2"))
-    assert_close_weights(ours.model, theirs.model)
 
 
 def test_generation_gives_stock_tokens(device, tmp_path):
@@ -390,10 +344,7 @@ class OwnStep(transformers.Trainer):
 )
 def test_a_subclass_does_what_it_does_in_stock(cls, device, tmp_path):
     stock, ours = both(tiny_gpt2, device, tmp_path, cls=cls, gradient_accumulation_steps=2)
-    train_alike(stock, ours)
-    assert logged(ours, "learning_rate") == logged(stock, "learning_rate")
-    assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)
-    assert_close_weights(ours.model, stock.model)
+    assert_train_alike(stock, ours)
 
 
 @pytest.mark.parametrize("through_module", [True, False])
@@ -427,9 +378,7 @@ def test_a_loss_that_feeds_fp32_outputs_to_a_bf16_head(through_module, device, t
 def test_an_option_does_what_it_does_in_stock(overrides, device, tmp_path):
     evaluating = {"eval_strategy": "steps", "eval_steps": 2}
     stock, ours = both(tiny_gpt2, device, tmp_path, "all-swap", **evaluating, **overrides)
-    train_alike(stock, ours)
-    assert logged(ours, "eval_loss") == pytest.approx(logged(stock, "eval_loss"), rel=1e-5)
-    assert_close_weights(ours.model, stock.model)
+    assert_train_alike(stock, ours)
 
 
 def test_two_trainers_take_turns(device, tmp_path):

@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import fastoffload
-from support import assert_close_weights, assert_same_bits, logged, tiny_gpt2, weights_of
-from support.trainers import Ema, both, train_alike, trainer_for
+from support import assert_close_weights, assert_same_bits, tiny_gpt2, weights_of
+from support.models import without_dropout
+from support.trainers import assert_train_alike, both, train_alike, trainer_for
 
 PLACEMENTS = ["all-swap", "device"]
 
@@ -21,16 +22,6 @@ def callback(**events):
 
     methods = {name: method(function) for name, function in events.items()}
     return type("Callback", (transformers.TrainerCallback,), methods)()
-
-
-@pytest.mark.parametrize("placement", PLACEMENTS)
-def test_an_ema_sees_each_finished_step(placement, device, tmp_path):
-    trainers, averages = both(tiny_gpt2, device, tmp_path, placement), (Ema(), Ema())
-    for trainer, ema in zip(trainers, averages, strict=True):
-        trainer.add_callback(ema)
-    train_alike(*trainers)
-    assert_close_weights(averages[1].average, averages[0].average)
-    assert_close_weights(trainers[1].model, trainers[0].model)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -78,28 +69,17 @@ def test_a_callback_reads_the_clipped_gradients(device, tmp_path):
     torch.testing.assert_close(seen[1], seen[0], rtol=1e-3, atol=1e-6)
 
 
-def test_freezing_in_a_callback(device, tmp_path):
-    def toggle(step, model, **_):
-        model.transformer.h[0].requires_grad_(step % 2 == 0)
-
-    stock, ours = both(tiny_gpt2, device, tmp_path)
-    for trainer in (stock, ours):
-        trainer.add_callback(callback(on_step_begin=toggle))
-    train_alike(stock, ours)
-    assert_close_weights(ours.model, stock.model)
-
-
-def test_a_callback_thaws_the_body_as_in_stock(device, tmp_path):
+def test_a_callback_thaws_the_body_and_freezes_a_layer_as_in_stock(device, tmp_path):
     def thaw(step, model, **_):
         model.transformer.h.requires_grad_(step >= 2)
+        model.transformer.wpe.requires_grad_(step % 2 == 0)
 
     trainers = both(tiny_gpt2, device, tmp_path)
     for trainer in trainers:
         trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), 1e-3, eps=1e-5)
         trainer.model.transformer.h.requires_grad_(False)
         trainer.add_callback(callback(on_step_end=thaw))
-    train_alike(*trainers)
-    assert_close_weights(trainers[1].model, trainers[0].model)
+    assert_train_alike(*trainers)
 
 
 def whole(model):
@@ -163,27 +143,20 @@ def test_a_quantised_weight_is_refused_by_name(device, tmp_path):
         trainer_for(model, device, tmp_path).train()
 
 
-def without_dropout():
-    return tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-
-
 @pytest.mark.parametrize(("placement", "sync_each_batch"), [("all-swap", False), ("device", True)])
 def test_four_micro_batches_equal_one_batch_of_four(placement, sync_each_batch, device, tmp_path):
-    stock = trainer_for(
-        without_dropout(), device, tmp_path, cls=transformers.Trainer, per_device_train_batch_size=4
+    models = [without_dropout(tiny_gpt2()) for _ in range(2)]
+    whole = {"cls": transformers.Trainer, "per_device_train_batch_size": 4}
+    syncing = {"sync_each_batch": sync_each_batch}
+    apart = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 4,
+        "accelerator_config": {"gradient_accumulation_kwargs": syncing},
+    }
+    assert_train_alike(
+        trainer_for(models[0], device, tmp_path, **whole),
+        trainer_for(models[1], device, tmp_path, placement, **apart),
     )
-    ours = trainer_for(
-        without_dropout(),
-        device,
-        tmp_path,
-        placement,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=4,
-        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": sync_each_batch}},
-    )
-    train_alike(stock, ours)
-    assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)
-    assert_close_weights(ours.model, stock.model)
 
 
 def test_xlnets_unused_parameters_get_no_decay_and_no_stale_gradient(device, tmp_path):
@@ -196,8 +169,6 @@ def test_xlnets_unused_parameters_get_no_decay_and_no_stale_gradient(device, tmp
 
     stock, ours = both(xlnet, device, tmp_path)
     unused = copy.deepcopy(ours.model.transformer.mask_emb.detach())
-    train_alike(stock, ours)
+    assert_train_alike(stock, ours)
     assert_same_bits(ours.model.transformer.mask_emb.detach().cpu(), unused)
     assert ours.model.transformer.mask_emb.grad is None
-    assert logged(ours, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-4)
-    assert_close_weights(ours.model, stock.model)

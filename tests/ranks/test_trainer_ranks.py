@@ -6,12 +6,13 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import fastoffload
 from support import arguments, assert_close_weights, logged, tiny_gpt2, tiny_t5, token_dataset
 from support.launch import launch
 from support.ranks import shared_budget
-from support.trainers import Ema, mixed
+from support.trainers import mixed
 
 CPU = torch.device("cpu")
 
@@ -37,6 +38,18 @@ def run(build, directory, cls=transformers.Trainer, callbacks=(), **overrides):
         assert logged(ours, key) == pytest.approx(logged(stock, key), rel=1e-4)
     assert_close_weights(ours.model, stock.model)
     return stock, ours
+
+
+class Ema(transformers.TrainerCallback):
+    """Keeps an average, and goes on from it after the second step."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.average.update_parameters(model)
+        if state.global_step == 2:
+            model.load_state_dict(self.average.module.state_dict())
 
 
 def accumulates(directory):

@@ -13,3 +13,8 @@ def assert_close_weights(model, reference):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def gradients_of(model):
+    named = model.named_parameters()
+    return {name: p.grad if p.grad is None else p.grad.cpu().clone() for name, p in named}

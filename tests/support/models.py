@@ -85,3 +85,13 @@ def tiny_mixtral(seed=0):
         attention_dropout=0.1,
     )
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def without_dropout(model):
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+        for name in ("dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    return model

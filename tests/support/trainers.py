@@ -1,11 +1,12 @@
 """Trainers on tiny models, with and without the engine."""
 
+import pytest
 import torch
 import transformers
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import fastoffload
 from support.budgets import budget
+from support.compare import assert_close_weights
 from support.models import token_dataset
 
 
@@ -27,18 +28,6 @@ def arguments(output_dir, device, cls=transformers.TrainingArguments, **override
 
 def logged(trainer, key):
     return [float(row[key]) for row in trainer.state.log_history if key in row]
-
-
-class Ema(transformers.TrainerCallback):
-    """Keeps an average, and goes on from it after the second step."""
-
-    def on_train_begin(self, args, state, control, model, **_):
-        self.average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
-
-    def on_step_end(self, args, state, control, model, **_):
-        self.average.update_parameters(model)
-        if state.global_step == 2:
-            model.load_state_dict(self.average.module.state_dict())
 
 
 def trainer_for(
@@ -71,3 +60,11 @@ def train_alike(*trainers):
     for trainer in trainers:
         torch.manual_seed(0)
         trainer.train()
+
+
+def assert_train_alike(stock, ours):
+    train_alike(stock, ours)
+    assert logged(ours, "learning_rate") == logged(stock, "learning_rate")
+    for key, tolerance in (("loss", 1e-4), ("grad_norm", 1e-4), ("eval_loss", 1e-5)):
+        assert logged(ours, key) == pytest.approx(logged(stock, key), rel=tolerance)
+    assert_close_weights(ours.model, stock.model)

@@ -27,6 +27,7 @@ from support import (
 from support.checkpoints import state_of
 from support.launch import launch
 from support.mishaps import run_out_of_memory
+from support.models import without_dropout
 from support.small_gpu import SmallGpu
 
 SLOW_LINK = hardware.Card(0, 1000, 1000, 1000, link_rate=0.001)
@@ -190,9 +191,7 @@ def test_a_chosen_group_that_cannot_run_is_redone_one_at_a_time(make, groups, mo
 
     def run(group):
         trainer = make(group=group)
-        for module in trainer.model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0
+        without_dropout(trainer.model)
 
         def keep(module, _, output):
             if cause != "out of memory":
@@ -275,9 +274,7 @@ def one_rank_gives_up(folder):
     make, norms = maker(torch.device("cpu"), folder, monkeypatch), []
     for group in (1, None):
         trainer = make(group=group, save_strategy="steps", save_steps=1)
-        for module in trainer.model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0
+        without_dropout(trainer.model)
         if dist.get_rank() == 1:
             fail_a_group_in_backward_of(trainer.model.transformer.ln_f)
         trainer.train()

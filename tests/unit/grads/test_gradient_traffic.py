@@ -10,6 +10,7 @@ from fastoffload import _native
 from fastoffload._compute import bundles
 from fastoffload._grads.gradients import Gradients
 from support import Net, assert_close_weights, batches, offload, stock, train
+from support.compare import gradients_of
 
 
 @pytest.fixture
@@ -27,11 +28,6 @@ def calls(monkeypatch):
 
 def wide_net(**settings):
     return Net(width=16, depth=3, vocabulary=4001, **settings)
-
-
-def gradients_of(model):
-    named = model.named_parameters()
-    return {name: p.grad if p.grad is None else p.grad.cpu().clone() for name, p in named}
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
