@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import torch
+import transformers
 
 import fastoffload
 
@@ -31,7 +32,8 @@ def train(
     """Yield the curve so far after each evaluation. `held_out` is batched as `batches` is."""
     adamw = torch.optim.AdamW(model.parameters(), args.learning_rate)
     _, optimizer = fastoffload.prepare(model, adamw, config, dtype=dtype)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _share(step, args.steps))
+    warm_up = args.steps // _WARM_UP_PARTS
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, warm_up, args.steps)
     batches, held_out = batches.to(DEVICE), held_out.to(DEVICE)
     curve = Curve(seed=seed, moments=config.moments)
 
@@ -57,8 +59,3 @@ def train(
         curve.train.append(round(loss.item(), _DIGITS))
         if step % args.every == 0 or step == args.steps:
             yield evaluate()
-
-
-def _share(step: int, steps: int) -> float:
-    warm_up = steps // _WARM_UP_PARTS
-    return step / warm_up if step < warm_up else (steps - step) / (steps - warm_up)

@@ -4,9 +4,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
-import transformers
-from bench.moments import curves, loop, source_text
+from bench.moments import curves, source_text
 
 from support.paths import ROOT
 
@@ -22,14 +20,6 @@ def test_runs_are_paired_by_seed_and_a_spike_is_reported():
     ]
     assert curves.pairs(runs) == [(runs[2], runs[0])]
     assert "(+1.000%); the worst step's loss is +50.00%" in curves.compare(runs)
-
-
-@pytest.mark.parametrize("steps", [7, 300])
-def test_the_schedule_is_trainers_linear_one(steps):
-    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
-    theirs = transformers.get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
-    for step in range(steps + 1):
-        assert loop._share(step, steps) == theirs.lr_lambdas[0](step)
 
 
 def test_held_out_text_comes_from_other_files_and_too_little_text_is_refused(monkeypatch):
