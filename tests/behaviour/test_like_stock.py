@@ -146,3 +146,76 @@ def test_backward_after_a_release_names_the_cause(placement, device, tmp_path):
     fastoffload.release(model)
     with pytest.raises(fastoffload.UnsupportedError, match=r"released.* after its forward pass"):
         loss.backward()
+
+
+def test_an_edit_after_every_micro_batch_keeps_the_sum_exact(device, tmp_path):
+    results = []
+    for job in (Job(device, tmp_path), Job(device, tmp_path, torch.bfloat16, "ram")):
+        for _ in range(200):
+            job.backward(step=1e-3 / 3)
+            job.params[0].grad.clamp_(-9, 9)
+            job.params[1].grad.mul_(0.999)
+        results.append(habits.on_cpu(param.grad for param in job.params[:2]))
+    assert all((a - b).norm() < 0.005 * a.norm() for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_clipping_by_value_does_not_hide_an_overflow(in_place, device, tmp_path):
+    job = Job(device, tmp_path, torch.float16, "ram")
+    for step, is_skipped in ((64, True), (1 / 64, False)):
+        job.backward(step=step)
+        for param in job.params:
+            param.grad = param.grad.clamp_(-1, 1) if in_place else param.grad.clamp(-1, 1)
+        job.optimizer.step()
+        assert (job.optimizer.step_was_skipped, job.optimizer.loss_scale) == (is_skipped, 128)
+        for param in job.params:
+            param.grad = torch.zeros_like(param)
+
+
+@pytest.mark.parametrize("scaler", ["another optimizer", "GradScaler"])
+def test_a_scale_from_elsewhere_is_undone(scaler, device, tmp_path):
+    stock, job, other = (Job(device, tmp_path, *a) for a in ((), *[(torch.float16, "ram")] * 2))
+    stock.model(0, 2**-26).backward()
+    if scaler == "GradScaler":
+        own = torch.amp.GradScaler(device.type)
+        own.scale(job.model(0, 2**-26)).backward()
+        own.unscale_(job.optimizer)
+        nn.utils.clip_grad_value_(job.params, 1.0)
+    else:
+        other.optimizer.scale(job.model(0, 2**-26) + other.model(0)).backward()
+    grads = (habits.on_cpu(param.grad for param in each.params) for each in (job, stock))
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+def test_fp32_adapters_on_a_frozen_fp16_base_get_a_loss_scale(device):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).half().requires_grad_(False))
+    _, optimizer = fastoffload.prepare(
+        model, torch.optim.Adam(model[0].parameters()), device=device
+    )
+    assert optimizer.loss_scale == 65536
+
+
+@each_placement
+def test_state_dicts_outlive_the_engine(placement, device, tmp_path):
+    results = []
+    for job in (Job(device, tmp_path), Job(device, tmp_path, torch.bfloat16, placement)):
+        job.backward()
+        norm = job.clip(0.5, job.params[0])
+        job.optimizer.step()
+        held = job.model.state_dict(), job.optimizer.state_dict()["state"]
+        fastoffload.release(job.model)
+        results.append((norm, copy.deepcopy(held)))
+    torch.testing.assert_close(*results, check_device=False)
+
+
+def test_a_16_bit_output_meets_a_weight_outside_the_model(device, tmp_path):
+    weight = Job(device, tmp_path, torch.bfloat16, "ram").params[0]
+    hidden = torch.ones(2, 24, dtype=torch.bfloat16, device=device)
+    (hidden @ weight.T + nn.functional.linear(hidden, weight)).sum().backward()
+    assert weight.grad.cpu().equal(torch.full((40, 24), 4.0))
+
+
+def test_a_graph_in_grad_is_refused(tmp_path):
+    job = Job(torch.device("cpu"), tmp_path, torch.bfloat16, "ram")
+    with pytest.raises(fastoffload.UnsupportedError, match=r"create_graph.*autograd\.grad"):
+        job.model(0).square().backward(create_graph=True)

@@ -7,6 +7,7 @@ the same gradients, and all that follows must agree to fp32's rounding.
 import copy
 import io
 import random
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -72,9 +73,10 @@ class Job:
         getattr(self.optimizer, "scale", lambda same: same)(loss).backward()
 
     def clip(self, limit, params=None):
+        params = self.params if params is None else params
         if hasattr(self.optimizer, "scale"):
-            return self.optimizer.clip_grad_norm_(limit, parameters=params or self.params).cpu()
-        return nn.utils.clip_grad_norm_(params or self.params, limit).cpu()
+            return self.optimizer.clip_grad_norm_(limit, parameters=params).cpu()
+        return nn.utils.clip_grad_norm_(params, limit).cpu()
 
     def step(self, count=1):
         for _ in range(count):
@@ -115,6 +117,37 @@ def adds_noise_and_takes_it_off(job):
             param.data -= each
         job.step()
     return job.weights()
+
+
+def masks_a_gradient_in_a_hook(job):
+    mask = (torch.arange(24) % 2).float()
+    job.params[0].register_hook(lambda grad: grad * mask.to(grad.device))
+    job.step(2)
+    return job.weights()
+
+
+def looks_at_a_plain_backward_pass_between_steps(job):
+    job.step()
+    job.call(0).backward()
+    grads = on_cpu(param.grad for param in job.params)
+    job.step()  # It adds a scaled gradient to those.
+    return grads, job.weights()
+
+
+def makes_gradients_much_larger(job):
+    job.backward()
+    job.params[0].grad.sign_().mul_(torch.full((24,), 512.0))
+    job.params[1].grad = torch.full_like(job.params[1], 1024)
+    grads = on_cpu(param.grad for param in job.params)
+    job.optimizer.step()
+    return grads, job.weights()
+
+
+def replaces_the_optimizers_state(job):
+    job.step(2)
+    job.optimizer.state = defaultdict(dict)
+    job.step()
+    return job.weights(), len(job.optimizer.state_dict()["state"])
 
 
 def decays_by_hand(job):
@@ -298,6 +331,10 @@ HABITS = {
     edits_gradients: {},
     clips_with_a_parameter_of_its_own: {},
     writes_through_numpy: {},
+    masks_a_gradient_in_a_hook: {},
+    looks_at_a_plain_backward_pass_between_steps: {},
+    makes_gradients_much_larger: {},
+    replaces_the_optimizers_state: {},
     saves_and_restores_the_optimizer: {},
     thaws_a_layer: {"frozen": [0, 1]},
     adds_a_group: {"optimized": 2},

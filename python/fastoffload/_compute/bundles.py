@@ -7,7 +7,7 @@ gradients at once.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,7 @@ from fastoffload._grads.gradients import GradientSink
 from fastoffload._sizes import MIB
 from fastoffload._store.record import Record
 from fastoffload._system.autograd import run_as_soon_as_ready
+from fastoffload.errors import UnsupportedError
 
 _BUNDLE_NBYTES = 64 * MIB  # Of gradients that may wait on the device for a neighbour's.
 
@@ -81,6 +82,16 @@ class _GraftAcrossDevices(_Graft):
         return None, *(grad.to(ctx.device) for grad in grads)
 
 
+def _hooked(record: Record, given: Tensor, hooks: Iterable[Callable[[Tensor], Any]]) -> Tensor:
+    """They see it in the dtype that the parameter shows."""
+    grad = given.to(record.user_dtype)
+    for hook in list(hooks):
+        grad = replaced if (replaced := hook(grad)) is not None else grad
+    if grad.shape != given.shape:
+        raise RuntimeError(f"A hook has changed the gradient of {record.name} to {grad.shape}.")
+    return grad.detach().to(given)
+
+
 class Bundles:
     def __init__(self, blocks: Blocks, device: torch.device, sink: GradientSink) -> None:
         self.sink = sink
@@ -133,11 +144,13 @@ class Bundles:
         for record, given, own_hooks in zip(records, grads, hooks, strict=True):
             if given is None or (self._wanted is not None and record not in self._wanted):
                 continue
-            grad = given
-            for hook in list(own_hooks.values()) if own_hooks else ():
-                grad = replaced if (replaced := hook(grad)) is not None else grad
-            is_plain = grad.layout is torch.strided and not grad.requires_grad
-            found[record] = (grad if is_plain else grad.detach().to_dense()).contiguous()
+            if given.requires_grad:
+                raise UnsupportedError(
+                    f"backward(create_graph=True) cannot keep a graph in {record.name}.grad. "
+                    "Use torch.autograd.grad(loss, parameters, create_graph=True)."
+                )
+            grad = _hooked(record, given, own_hooks.values()) if own_hooks else given
+            found[record] = (grad if grad.layout is torch.strided else grad.to_dense()).contiguous()
         if found:
             self.sink.put(found)
 

@@ -97,7 +97,6 @@ class Engine:
 
     def before_step(self) -> None:
         """On every rank, once the gradients are settled."""
-        self.gradients.end_step()
         if self.timeline:
             self.timeline.end_step()
         if self.activation_budget:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from fastoffload._engine.engine import Engine
+from fastoffload._grads import scaled_pass
 from fastoffload._optim import state as optimizer_state
 from fastoffload._optim.clipping import Clipping
 from fastoffload._optim.in_backward import UpdateInBackward
@@ -47,7 +48,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._optimizer_step_post_hooks.update(original._optimizer_step_post_hooks)
 
         parameters = engine.parameters
-        self._state = optimizer_state.State(parameters, self.state)
+        self._state = optimizer_state.State(parameters, self)
         self._update = Update(rule_of(original), parameters, self._state)
         self._clipping = Clipping(parameters, engine.gradients)
         self._early: UpdateInBackward | None = None
@@ -60,8 +61,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
             parameters.check_gradient = self._early.check_gradient_unapplied
             engine.blocks.check_use = self._early.check_unused
 
-        records = (parameters.records[id(param)] for param in self._parameters())
-        has_fp16 = any(record.dtype == torch.float16 for record in records)
+        # Gradients pass through frozen weights too. An update in backward could not be skipped.
+        has_fp16 = not self._early and any(r.dtype == torch.float16 for r in engine.store.records)
         self._loss_scale = LossScale(config.initial_loss_scale) if has_fp16 else None
         self._scale_rule: Hysteresis | None = None
         self._loss_is_scaled = False
@@ -88,7 +89,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
 
     @property
     def loss_scale(self) -> float:
-        """What `scale` multiplies by: 1 unless fp16 weights are trained."""
+        """What `scale` multiplies by: 1 unless the model has fp16 weights."""
         return self._loss_scale.value if self._loss_scale else 1.0
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -96,10 +97,13 @@ class OffloadOptimizer(torch.optim.Optimizer):
         if not self._loss_scale:
             return loss
         self._loss_is_scaled = True
-        self._engine.gradients.unscale = 1 / self._loss_scale.value
+        value = self._loss_scale.value
+        self._engine.gradients.expect(value)
         self._clipping.expect_backward()
         self._loss_watch.see(loss)
-        return loss.float() * self._loss_scale.value
+        if (scaled := loss.float() * value).requires_grad:
+            scaled.register_hook(lambda _: scaled_pass.begin(value))
+        return scaled
 
     def clip_grad_norm_(
         self, max_norm: float, *, parameters: Iterable[torch.Tensor] | None = None
@@ -124,6 +128,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         engine.before_step()
         self._original._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
         self.step_was_skipped = self._overflows([r for _, scales in due for r in scales])
+        engine.gradients.end_step(self.loss_scale)
         if not self.step_was_skipped:
             engine.gradients.wait()
             self._update.start(due, updated)
@@ -165,10 +170,10 @@ class OffloadOptimizer(torch.optim.Optimizer):
         """Also moves the loss scale."""
         if not (self._loss_scale and records):
             return False
-        if not self._loss_is_scaled:
+        if not self._loss_is_scaled and self._engine.gradients.unscale == 1:
             warnings.warn(
-                "fastoffload: small fp16 gradients are being lost, because the loss is not scaled. "
-                "Call optimizer.scale(loss).backward().",
+                "fastoffload: small fp16 gradients are being lost, unless a GradScaler of your own "
+                "scales the loss. Call optimizer.scale(loss).backward().",
                 stacklevel=2,
             )
         overflow = not math.isfinite(self._engine.gradients.sum_squares(records))

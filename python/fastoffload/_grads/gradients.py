@@ -5,12 +5,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from fastoffload import _native
+from fastoffload._grads import scaled_pass
 from fastoffload._grads.reducer import Reducer
 from fastoffload._planning.arrays import Array
 from fastoffload._store import masters
@@ -24,6 +26,7 @@ from fastoffload.errors import UnsupportedError
 PLAIN_SUM_LIMITS = {
     dtype: _native.plain_sum_limit(code) or math.inf for dtype, code in masters.DTYPE_CODES.items()
 }
+_FP16_HIGH = 2.0**14  # Where an edit that would overflow puts its largest value.
 
 
 class GradientSink(Protocol):
@@ -33,20 +36,21 @@ class GradientSink(Protocol):
 
 @dataclass(slots=True)
 class _Sum:
-    count: int = 0  # Of the gradients in it. 0: `.grad` is None.
-    factor: float = 1.0  # Clipping that the update will apply.
+    exists: bool = False  # Otherwise `.grad` is None.
+    count: int = 0  # Of the gradients in it.
+    scale: float = 1.0  # Its true values are the stored ones times this, which the update applies.
+    is_unchecked: bool = False  # A backward pass has added to it since the last look for overflow.
+    has_overflowed: bool = False  # Even if an edit has hidden that since.
 
 
 class Gradients:
-    """Every rank knows which gradients exist and how they were clipped. Owners have the values.
-
-    A gradient's true value is what is stored, times its factor, times `unscale`.
-    """
+    """Every rank knows which gradients exist and how they are scaled. Owners have the values."""
 
     def __init__(self, store: Store, make_room: Callable[[Record, int], None]) -> None:
         """`make_room` allocates what a record lacks for the sum of that many gradients."""
-        self.unscale = 1.0
+        self.unscale = 1.0  # For those that arrive.
         self.arrival_count = 0  # Ever.
+        self._is_announced = False  # That this step's loss is scaled.
         self._store = store
         self._make_room = make_room
         self._sums = {record: _Sum() for record in store.records}
@@ -66,9 +70,15 @@ class Gradients:
         """The reducer refers back to this, and would keep the pipeline until a collection."""
         self._reducer = None
 
+    def expect(self, loss_scale: float) -> None:
+        """As with GradScaler, all that arrives until the step is taken to be scaled."""
+        self.unscale, self._is_announced = 1 / loss_scale, True
+
     def put(self, grads: Mapping[Record, Tensor]) -> None:
         with self._lock:
             self.arrival_count += len(grads)
+            if not self._is_announced:
+                self.unscale = 1 / scaled_pass.loss_scale()
             if self._reducer:
                 for record in reversed(list(grads)):
                     self._reducer.add(record, grads[record])
@@ -83,8 +93,8 @@ class Gradients:
             needs_carry = total.count >= PLAIN_SUM_LIMITS[record.dtype]
             if not record.spec.has_grad or (needs_carry and not record.spec.has_carry):
                 self._make_room(record, total.count + 1)
-            if total.factor != 1:
-                self._apply_factor(record)
+            if total.scale != self.unscale:
+                self._rescale(record, self.unscale)
             if grad is not None and Array.GRAD in record.places:
                 tensors.append(record.index)
                 values.append(grad)
@@ -95,7 +105,9 @@ class Gradients:
             pipeline.read_ahead(self._store.forward_order())
         _native.put_grads(pipeline.handle, tensors, values, counts, pipeline.submitting())
         for record in grads:
-            self._sums[record].count += 1
+            total = self._sums[record]
+            total.count += 1
+            total.exists = total.is_unchecked = True
         self.wait(self._store.plan.grad_queue_nbytes)
 
     def wait(self, room: int = -1) -> None:
@@ -115,51 +127,86 @@ class Gradients:
 
     def exists(self, record: Record) -> bool:
         with self._lock:
-            return bool(self._sums[record].count or (self._reducer and self._reducer.holds(record)))
+            return self._sums[record].exists or bool(self._reducer and self._reducer.holds(record))
 
     def scales(self, records: Iterable[Record]) -> dict[Record, float]:
         """Once settled: for each that has a gradient, what its stored values are multiplied by."""
-        sums, unscale = self._sums, self.unscale
-        return {record: sums[record].factor * unscale for record in records if sums[record].count}
+        return {record: self._sums[record].scale for record in records if self._sums[record].exists}
 
-    def clear(self, records: Sequence[Record]) -> None:
+    def clear(self, records: Sequence[Record], *, to_replace: bool = False) -> None:
         with self._lock:
             if self._reducer:
                 self._reducer.drop(records)
             for record in records:
-                total = self._sums[record]
-                total.count, total.factor = 0, 1.0
+                overflow = to_replace and self._check_overflow(record)
+                self._sums[record] = _Sum(scale=self.unscale, has_overflowed=overflow)
 
-    def end_step(self) -> None:
-        self._has_read_ahead = False
+    def zero(self, record: Record) -> None:
+        """On every rank. It also drops whatever a failed pass has left on the way."""
+        self.clear([record])
+        with self.editing(record):
+            if Array.GRAD in record.places:
+                self._store.pipeline.claim(record, Array.GRAD, write=True).zero_()
+        self._sums[record].count = 0
+
+    def end_step(self, loss_scale: float) -> None:
+        """A rank that runs no backward pass in the next step takes the others' as it did these."""
+        self._has_read_ahead = self._is_announced = False
+        if self.unscale != 1:
+            self.unscale = 1 / loss_scale
+            for total in self._sums.values():
+                total.is_unchecked = total.has_overflowed = False
+
+    def _check_overflow(self, record: Record) -> bool:
+        total = self._sums[record]
+        if total.is_unchecked and self.unscale != 1 and Array.GRAD in record.places:
+            total.has_overflowed |= not math.isfinite(self.norm(record))
+        total.is_unchecked = False
+        return total.has_overflowed
 
     def sum_squares(self, records: Iterable[Record]) -> float:
-        """On every rank. Of the gradients as they are stored, and as clipped so far.
-
-        It is not finite if any element is not.
-        """
+        """On every rank. It is not finite if any element is not, or has overflowed."""
         self.settle()
         pipeline, sums = self._store.pipeline, self._sums
-        mine = [record for record in records if sums[record].count and Array.GRAD in record.places]
+        mine = [record for record in records if sums[record].exists and Array.GRAD in record.places]
         self.wait()
         with pipeline.stalls.on("gradients"):
-            stored = zip(mine, pipeline.grad_sum_squares(mine), strict=True)
-        terms = [total * sums[record].factor ** 2 for record, total in stored]
+            stored = zip(map(sums.__getitem__, mine), pipeline.grad_sum_squares(mine), strict=True)
+        terms = [math.inf if s.has_overflowed else total * s.scale**2 for s, total in stored]
         with pipeline.stalls.on("reduction") if self._reducer else nullcontext():
             return math.fsum([term for each in self._store.ranks.gather(terms) for term in each])
 
     def multiply(self, records: Iterable[Record], factor: float) -> None:
         """This costs nothing and rounds nothing: the update applies it."""
         for record in records:
-            if (total := self._sums[record]).count:
-                total.factor *= factor
+            if (total := self._sums[record]).exists:
+                total.scale *= factor
 
-    def _apply_factor(self, record: Record) -> None:
+    def _has_carry(self, record: Record) -> bool:
+        return self._sums[record].count > PLAIN_SUM_LIMITS[record.dtype]
+
+    def _stored(self, record: Record, span: slice, device: torch.device | str) -> Tensor:
+        store = self._store
+        carry = store.read(record, Array.CARRY, span) if self._has_carry(record) else None
+        values = store.read(record, Array.GRAD, span)
+        return masters.join(values, carry, device, store.allocator.device)
+
+    def _store_as(self, record: Record, span: slice, values: Tensor) -> None:
+        claim = partial(self._store.pipeline.claim, record, span=span, write=True)
+        if self._has_carry(record):
+            grad, carry = claim(Array.GRAD), claim(Array.CARRY)
+            masters.split(values, grad, carry, self._store.allocator.device)
+        else:
+            claim(Array.GRAD).copy_(values)
+
+    def _rescale(self, record: Record, scale: float) -> None:
+        """Store the same true values under another scale."""
         total = self._sums[record]
-        if Array.GRAD in record.places and total.factor != 1:
-            self._store.pipeline.claim(record, Array.GRAD, write=True).mul_(total.factor)
-        total.factor = 1.0
-        total.count = int(min(total.count, PLAIN_SUM_LIMITS[record.dtype]))  # Drops the carry.
+        if total.count and total.scale != scale and (place := record.places.get(Array.GRAD)):
+            for span in masters.spans(record.spec.count):
+                values = self._stored(record, span, place.tensor.device)
+                self._store_as(record, span, values.mul_(total.scale / scale))
+        total.scale = scale
 
     def check_reduced(self, record: Record) -> None:
         if self._reducer and (in_backward() or self._reducer.holds(record)):
@@ -171,8 +218,7 @@ class Gradients:
     def read(self, record: Record, span: slice, device: torch.device | str) -> Tensor:
         """The true values, as a flat fp32 copy."""
         self.check_reduced(record)
-        values = self._store.read(record, Array.GRAD, span).to(device, torch.float32, copy=True)
-        return values.mul_(self._sums[record].factor * self.unscale)
+        return self._stored(record, span, device).mul_(self._sums[record].scale)
 
     def norm(self, record: Record) -> float:
         """The true L2 norm, which the core took as the gradient arrived."""
@@ -181,7 +227,7 @@ class Gradients:
             (total,) = self._store.pipeline.grad_sum_squares([record])
         else:
             total = self._store.remote.grad_sum_squares(record)
-        return math.sqrt(total) * abs(self._sums[record].factor * self.unscale)
+        return math.sqrt(total) * abs(self._sums[record].scale)
 
     @contextmanager
     def editing(self, record: Record) -> Iterator[None]:
@@ -189,14 +235,31 @@ class Gradients:
         self.check_reduced(record)
         if not record.spec.has_grad:
             self._make_room(record, 1)
-        with self._store.changing(f"{EDITING} the gradient of {record.name}"):
-            self._apply_factor(record)
+        total, purpose = self._sums[record], f"{EDITING} the gradient of {record.name}"
+        is_fp16 = record.dtype == torch.float16
+        with self._store.changing(purpose):
+            self._check_overflow(record)
+            # fp16 keeps the scale's power of two, or small values would be lost.
+            self._rescale(record, _power_of_two(total.scale) if is_fp16 else 1.0)
             try:
                 yield
-                self._sums[record].count = max(self._sums[record].count, 1)
+                total.exists, total.count = True, max(total.count, 1)
             finally:
                 if Array.GRAD in record.places:
                     self._store.pipeline.measure_grads([record])
+        if is_fp16:  # The owner may have had to change it.
+            total.scale = self._store.ranks.gather(total.scale)[record.spec.owner]
 
     def write(self, record: Record, span: slice, values: Tensor) -> None:
-        self._store.write(record, Array.GRAD, span, values.float() / self.unscale)
+        total, values = self._sums[record], values.float()
+        if record.dtype == torch.float16 and values.numel():
+            largest = float(values.abs().max())
+            if math.inf > largest > total.scale * torch.finfo(torch.float16).max:
+                total.count = max(total.count, 1)  # An earlier piece may be in it.
+                self._rescale(record, _power_of_two(largest) / _FP16_HIGH)
+        self._store_as(record, span, values / total.scale)
+
+
+def _power_of_two(value: float) -> float:
+    """The largest that is not above its magnitude. 1 if there is none."""
+    return math.ldexp(0.5, math.frexp(value)[1]) if value and math.isfinite(value) else 1.0

@@ -38,9 +38,9 @@ class Clipping:
         self, params: Iterable[Tensor], max_norm: float, early: UpdateInBackward | None
     ) -> float:
         """On every rank. Returns the norm before clipping."""
-        by_id = {id(param): param for param in params}
+        by_id = {id(param): param for param in ([params] if isinstance(params, Tensor) else params)}
         records = [self._records[key] for key in by_id if key in self._records]
-        norm = math.sqrt(self._gradients.sum_squares(records)) * self._gradients.unscale
+        norm = math.sqrt(self._gradients.sum_squares(records))
         others: list[Tensor] = []
         if len(records) < len(by_id):
             others = self._other_gradients(

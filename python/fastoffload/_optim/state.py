@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fastoffload._optim.loss_scale import LossScale
 from fastoffload._optim.rules import Group, Rule, check_group, step_tensor
@@ -28,14 +29,18 @@ def holds_low_half(record: Record) -> bool:
 
 
 class State:
-    """`values` is `optimizer.state`: an ordinary dict, whose tensors are views of the arrays."""
-
-    def __init__(self, parameters: Parameters, values: MutableMapping[Tensor, Any]) -> None:
-        self.values = values
+    def __init__(self, parameters: Parameters, optimizer: Optimizer) -> None:
+        self._attributes = vars(optimizer)
         self._parameters = parameters
         self._store = parameters.store
         self._views: dict[Record, dict[str, Tensor]] = {}
         self._forms: dict[Record, tuple[object, ...]] = {}  # What each one's views were made for.
+
+    @property
+    def values(self) -> MutableMapping[Tensor, Any]:
+        """`optimizer.state`: a dict that the user may replace, whose tensors are views."""
+        state: MutableMapping[Tensor, Any] = self._attributes["state"]
+        return state
 
     def close(self) -> None:
         """An old Trainer may keep the optimizer alive, and must not keep the arrays with it."""

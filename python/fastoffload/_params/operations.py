@@ -6,7 +6,8 @@ those as it would on any tensor, and what it wrote is stored again.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
@@ -27,6 +28,7 @@ _ASSIGNMENTS = frozenset(("copy_", "index_put_", "index_copy_", "masked_scatter_
 _COPIES = frozenset(("clone", "_to_copy", "copy_", "cat", "stack", "index", "index_select"))
 _BY_INDICES = frozenset(("index", "index_put_"))
 _BY_DIMENSION = frozenset(("index_select", "index_copy_", "index_fill_", "index_add_"))
+_PRODUCTS = frozenset(("mm", "addmm", "bmm", "mv", "linear", "matmul", "__matmul__", "__rmatmul__"))
 _ROW_COST = 1 << 14  # Reading a row apart takes as long as reading this many more elements.
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -115,6 +117,14 @@ class Call:
         return replace(self, args=args, kwargs=kwargs)
 
 
+def factor_dtype(name: str, tensor: Tensor, operands: Iterable[Tensor]) -> torch.dtype:
+    """A weight that shows fp32 is multiplied with the model's 16-bit outputs in their dtype."""
+    if name in _PRODUCTS and isinstance(tensor, Stored):
+        narrow = tensor.source.record.dtype
+        return narrow if any(each.dtype == narrow for each in operands) else tensor.dtype
+    return tensor.dtype
+
+
 def _meeting_place(call: Call, stored: Sequence[Stored]) -> torch.device | None:
     """Arrays are on different devices, which code written for one GPU has no reason to expect."""
     tensors, device = call.tensors(), stored[0].source.compute_device
@@ -142,7 +152,7 @@ def _compute(call: Call) -> tuple[Any, list[tuple[_Operand, Tensor]]]:
     place = _meeting_place(call, stored)
     edits, actual = [], {}
     for source in {tensor.source for tensor in stored}:
-        source.store.trim()
+        source.settle()
     for tensor in stored:
         operand = _Operand.of(tensor, call.rows if tensor is call.args[0] else None)
         dtype = edit_dtypes.get(tensor.source, tensor.source.dtype)
@@ -155,9 +165,12 @@ def _compute(call: Call) -> tuple[Any, list[tuple[_Operand, Tensor]]]:
 
     def substitute(given: Tensor) -> Tensor:
         tensor = actual.get(id(given), given)
-        if edited and not any(given is each for each in call.written()):
+        if any(given is each for each in call.written()):
+            return tensor
+        if edited:
             return tensor.to(place, torch.float32 if widens and tensor.dtype in _NARROW else None)
-        return tensor
+        moved_to = place if tensor.ndim else None
+        return tensor.to(moved_to, factor_dtype(call.name, given, tensors.values()))
 
     ready = call.with_tensors(substitute)
     result = call.func(*ready.args, **ready.kwargs)
@@ -198,7 +211,7 @@ def _run_in_pieces(call: Call, target: Tensor) -> None:
         if isinstance(target, Stored):
             for tensor in call.tensors():
                 if isinstance(tensor, Stored):
-                    tensor.source.store.flush(tensor.source.record)
+                    tensor.source.settle()
             stack.enter_context(target.source.editing())
             if not target.source.is_written_here:
                 return
@@ -246,7 +259,8 @@ def _gradient_shortcut(call: Call) -> Any:
         gradients.multiply([record], float(rest[0]))
         return grad
     if call.name == "zero_":
-        gradients.clear([record])  # With whatever a failed pass has left on the way.
+        gradients.zero(record)
+        return grad
     return None
 
 
@@ -288,10 +302,21 @@ def _number_for_any_device(result: Tensor, stored: Sequence[Stored]) -> Tensor:
         return result
     if any(tensor.requires_grad for tensor in stored):
         return result  # `TrackedView` moves it, where autograd sees that.
-    return as_scalar(result.to(stored[0].source.compute_device))
+    number: Tensor = as_scalar(result.to(stored[0].source.compute_device))
+    return number
+
+
+def _unscale(grads: Sequence[Tensor], found_inf: Tensor, factor: Tensor) -> None:
+    """GradScaler's operation, in those that read and round nothing."""
+    for grad in grads:
+        if not math.isfinite(torch.linalg.vector_norm(grad, dtype=torch.float32)):
+            found_inf.fill_(1)
+        grad.mul_(float(factor))
 
 
 def run(call: Call) -> Any:
+    if call.name == "_amp_foreach_non_finite_check_and_unscale_":
+        return _unscale(*call.args)
     if not call.func._opname.startswith(_FOREACH):
         return _run_one(call)
     results = [_run_one(each) for each in _split_foreach(call)]

@@ -24,6 +24,7 @@ from fastoffload._params.sources import (
     Source,
     WeightSource,
     copy_of,
+    gradient_dtype,
 )
 from fastoffload._params.view import TrackedView, View
 from fastoffload._planning.arrays import Array
@@ -187,7 +188,7 @@ class Parameters:
 
     def _detach_views(self, record: Record, array: Array) -> None:
         """Where torch would bind a new tensor: `old = p.data; p.data = new` leaves `old` alone."""
-        for dtype in {record.dtype, record.user_dtype}:
+        for dtype in {record.dtype, torch.float32}:
             if (source := self._sources.get((record, array, dtype))) is not None:
                 with torch.inference_mode(False):
                     values = torch.empty(record.spec.count, dtype=dtype, device=source.device)
@@ -229,7 +230,7 @@ class Parameters:
         if self.check_gradient:
             self.check_gradient(record)
         if self._gradients.exists(record):
-            return self._view((record, Array.GRAD, record.user_dtype), None)
+            return self._view((record, Array.GRAD, gradient_dtype(record)), None)
         if not in_backward():  # Module.zero_grad() will not come to the setter.
             self._drop_strays([record])
         return None
@@ -240,18 +241,17 @@ class Parameters:
             return
         if self.check_gradient:
             self.check_gradient(record)
-        if value.shape != record.shape or value.dtype not in (record.dtype, record.user_dtype):
+        if value.shape != record.shape or value.dtype not in (record.dtype, torch.float32):
             raise RuntimeError(
                 f"{record.name} is {_describe(record.user_dtype, record.shape)}, so its gradient "
                 f"cannot be {_describe(value.dtype, value.shape)}."
             )
         if not self._is_itself(value, record, Array.GRAD):
-            self.zero_grad([record])
-            self._view((record, Array.GRAD, record.user_dtype), None).copy_(
-                value.detach().to_dense()
-            )
+            self.zero_grad([record], to_replace=True)
+            view = self._view((record, Array.GRAD, gradient_dtype(record)), None)
+            view.copy_(value.detach().to_dense())
 
-    def zero_grad(self, records: Sequence[Record]) -> None:
+    def zero_grad(self, records: Sequence[Record], *, to_replace: bool = False) -> None:
         if self.check_gradient:
             for record in records:
                 self.check_gradient(record)
@@ -260,7 +260,7 @@ class Parameters:
             if array is Array.GRAD and record in cleared:
                 with suppress(UnsupportedError):  # A failed pass had not finished it.
                     self._detach_views(record, array)
-        self._gradients.clear(records)
+        self._gradients.clear(records, to_replace=to_replace)
         self._drop_strays(records)
 
     def zero_grad_of(self, params: Iterable[Tensor]) -> None:

@@ -68,6 +68,11 @@ class Source:
     def write(self, span: slice, values: Tensor) -> None:
         self.store.write(self.record, self.array, span, values)
 
+    def settle(self) -> None:
+        """Before an operation, while none of the store's memory is in use."""
+        self.store.flush(self.record)
+        self.store.trim()
+
     def note_copy(self) -> None:
         """User code now holds a copy, and may put it back."""
 
@@ -104,11 +109,16 @@ class WeightSource(Source):
             self.store.undo.note_copy(self.record)
 
 
+def gradient_dtype(record: Record) -> torch.dtype:
+    """fp16 could not show an unscaled gradient's small values."""
+    return torch.float32 if record.dtype == torch.float16 else record.user_dtype
+
+
 class GradientSource(Source):
     """Unscaled, clipped as far as clipping was asked for, and averaged over the ranks."""
 
     def __init__(self, store: Store, record: Record, gradients: Gradients) -> None:
-        super().__init__(store, record, Array.GRAD, record.user_dtype)
+        super().__init__(store, record, Array.GRAD, gradient_dtype(record))
         self.gradients = gradients
 
     @property
@@ -171,6 +181,9 @@ class DetachedSource(Source):
     def read(self, span: slice, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._flat()[span].to(device, dtype)
 
+    def settle(self) -> None:
+        pass
+
     def editing(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -180,8 +193,7 @@ class DetachedSource(Source):
 
 def copy_of(source: Source, target: Tensor) -> Tensor:
     """Fill the flat `target`, with no temporary larger than a piece."""
-    for start in range(0, len(target), masters.PIECE_COUNT):
-        span = slice(start, min(start + masters.PIECE_COUNT, len(target)))
+    for span in masters.spans(len(target)):
         target[span] = source.read(span, source.dtype, target.device)
     source.note_copy()
     return target

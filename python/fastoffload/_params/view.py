@@ -92,7 +92,10 @@ class LikePlainTensor(Tensor):
         return self.plain().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
+        values = self.detach().clone()
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_view().detach().clone())
@@ -223,7 +226,8 @@ class TrackedView(View):
                 return func(*args, **kwargs)
             gpu = views[0].source.compute_device
             if torch.is_grad_enabled() and any(each.device == gpu for each in tensors):
-                args, kwargs = tree_map_only(cls, lambda view: view.to(gpu), (args, kwargs))
+                dtype_of = partial(operations.factor_dtype, name_of(func), operands=tensors)
+                args, kwargs = tree_map_only(cls, lambda v: v.to(gpu, dtype_of(v)), (args, kwargs))
             result = func(*args, **kwargs)
             is_number = type(result) is Tensor and not result.ndim and all(v.ndim for v in views)
             return result.to(gpu) if is_number else result

@@ -30,6 +30,11 @@ def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield tuple(tensor[start : start + PIECE_COUNT] for tensor in flat)
 
 
+def spans(count: int) -> Iterator[slice]:
+    """Of the same pieces, of that many elements."""
+    return (slice(start, min(start + PIECE_COUNT, count)) for start in range(0, count, PIECE_COUNT))
+
+
 def _convert(
     convert: Callable[..., None], master: Tensor, weight: Tensor, low: Tensor, gpu: Gpu
 ) -> None:

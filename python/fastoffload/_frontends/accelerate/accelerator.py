@@ -178,8 +178,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
             raise UnsupportedError(
                 f"norm_type={norm_type} is not implemented. Clip by the L2 norm."
             )
-        params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
-        return self._offloaded.clip_grad_norm_(max_norm, parameters=params)
+        return self._offloaded.clip_grad_norm_(max_norm, parameters=parameters)
 
     def _parts(self) -> list[tuple[Any, ...]]:
         """The checkpoints of a saved state: what is trained, and then each other model."""
