@@ -11,6 +11,7 @@ import fastoffload
 from fastoffload import _native
 from fastoffload._store import moments
 from support import (
+    CPU,
     PLACEMENTS,
     Net,
     arguments,
@@ -23,7 +24,6 @@ from support import (
     train,
 )
 
-CPU = torch.device("cpu")
 COUNT = 8192 + 37
 LEVEL = 1 / 8  # The widest gap between neighbouring levels, as a share of the lower.
 

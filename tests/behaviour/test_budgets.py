@@ -10,9 +10,7 @@ import fastoffload
 from fastoffload import BudgetError, Config, ConfigError, UnsupportedError, _native
 from fastoffload._sizes import GIB
 from fastoffload._system.limits import host_budget
-from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
-
-CPU = torch.device("cpu")
+from support import CPU, Net, adamw, assert_same_bits, batches, offload, train, weights_of
 
 
 def assert_untouched(model):

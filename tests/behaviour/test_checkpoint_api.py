@@ -2,20 +2,16 @@
 
 import copy
 import os
-import zlib
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastoffload
-from fastoffload._checkpoint import stored
-from fastoffload._files import jobs, manifest, sources, staging, tensor_file
-from fastoffload._files.layout import Layout
+from fastoffload._files import jobs
 from support import (
+    CPU,
     PLACEMENTS,
     Net,
     assert_same_bits,
@@ -27,8 +23,7 @@ from support import (
     train,
     weights_of,
 )
-from support.checkpoints import CPU, whole_state
-from support.small_gpu import SHORT, Gpu
+from support.checkpoints import whole_state
 
 AUTO = transformers.AutoModelForCausalLM
 
@@ -121,25 +116,6 @@ def test_buffers_frozen_weights_and_extras_come_back(tmp_path):
     assert_same_bits(copy.deepcopy(other[0].state_dict()), copy.deepcopy(model.state_dict()))
 
 
-def test_moments_that_wait_for_the_first_step_are_counted_and_loaded(device, tmp_path, monkeypatch):
-    gpu = Gpu(device, monkeypatch)
-    gpu.total //= 2
-    data, settings = gpu.data(SHORT, SHORT), {"swap_dir": tmp_path, "host_memory": gpu.state // 4}
-    first = gpu.prepare(**settings)
-    fastoffload.save_checkpoint(tmp_path / "saved", *first)
-    expected = first[1].stats()["swap_bytes"] + stored.State(first[1]).swap_to_come()
-    train(*first, data[:1])
-    assert 0 < expected <= first[1].stats()["swap_bytes"]
-    fastoffload.save_checkpoint(tmp_path / "saved", *first)
-    train(*first, data[1:])
-    unbroken = whole_state(*first)
-    del first
-    second = gpu.prepare(**settings)
-    fastoffload.load_checkpoint(tmp_path / "saved", *second)
-    train(*second, data[1:])
-    assert_same_bits(whole_state(*second), unbroken)
-
-
 def test_a_group_setting_that_needs_pickle_is_left_out_and_said_so(tmp_path):
     model, optimizer = trained(tmp_path, "ram")
     optimizer.param_groups[0]["decay_of"] = print
@@ -185,55 +161,6 @@ def test_shards_and_bin_files_load(tmp_path):
         assert_same_bits(masters_of(model, optimizer), weights_of(expected))
 
 
-@pytest.mark.parametrize(
-    "convert",
-    [
-        lambda t: {"a.T": t["a"].T.contiguous()} if "a" in t else {},
-        lambda t: dict(zip("xy", (c.contiguous() for c in t["a"].chunk(2, 1)), strict=True)),
-        lambda t: {"flat": t["a"].T.contiguous().view(-1)},
-        lambda t: {"fused": torch.cat([t["b"], t["a"]])},
-        lambda t: {"a": t["a"].flip(0)},
-    ],
-)
-def test_a_conversion_that_moves_values_is_streamed_and_undone(convert):
-    tensors = {"a": torch.randn(4, 6), "b": torch.randn(3, 6)}
-    layout = Layout(convert, {name: sources.from_tensor(each) for name, each in tensors.items()})
-    saved = layout.saved()
-    assert_same_bits({name: each.whole() for name, each in saved.items()}, convert(tensors))
-    assert_same_bits(layout.restored("a", saved).whole().view(4, 6), tensors["a"])
-
-
-def test_a_conversion_that_computes_is_not_undone_wrongly():
-    layout = Layout(lambda t: {"a": t["a"] / 2}, {"a": sources.from_tensor(torch.ones(3))})
-    with pytest.raises(fastoffload.UnsupportedError, match="a cannot be rebuilt"):
-        layout.restored("a", layout.saved()).whole()
-
-
-@pytest.mark.parametrize("direct", [True, False])
-def test_files_agree_with_the_safetensors_library_and_zlib(direct, tmp_path, monkeypatch):
-    if not direct:
-        monkeypatch.setattr("fastoffload._files.files.fcntl.fcntl", refuse_direct)
-    tensors = {
-        f"{dtype}-{count}": torch.randint(2 if dtype is torch.bool else 99, (count,)).to(dtype)
-        for dtype in (torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64)
-        for count in (0, 1, 511, 513, 4096, (1 << 20) + 1)
-    }
-    given = {name: sources.from_tensor(each) for name, each in tensors.items()}
-    tensor_file.write(tmp_path / "ours.safetensors", given, {"format": "pt"})
-    assert_same_bits(load_file(tmp_path / "ours.safetensors"), tensors)
-    data = (tmp_path / "ours.safetensors").read_bytes()
-    sums = [f"{zlib.crc32(data[at : at + (4 << 20)]):08x}" for at in range(0, len(data), 4 << 20)]
-    assert manifest.take_remembered(tmp_path) == {"ours.safetensors": (len(data), "".join(sums))}
-    save_file(tensors, tmp_path / "theirs.safetensors")
-    found, _ = tensor_file.read(tmp_path / "theirs.safetensors")
-    assert_same_bits({name: each.whole() for name, each in found.items()}, tensors)
-
-
-def refuse_direct(descriptor, command, flags):
-    if flags:
-        raise OSError(22, "Invalid argument")
-
-
 def test_bad_arguments_are_named_and_nothing_is_replaced(tmp_path):
     model, optimizer = trained(tmp_path, "ram")
     (tmp_path / "notes").touch()
@@ -252,26 +179,6 @@ def test_bad_arguments_are_named_and_nothing_is_replaced(tmp_path):
         with pytest.raises(fastoffload.ConfigError, match=named):
             call()
     assert sorted(os.listdir(tmp_path)) == ["model", "notes"]
-
-
-def test_a_replacement_that_stops_between_its_renames_loses_nothing(tmp_path, monkeypatch):
-    model, optimizer = trained(tmp_path, "ram")
-    fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
-    before = whole_state(model, optimizer)
-    train(model, optimizer, batches(1, CPU))
-    rename = Path.rename
-
-    def stop_at_the_second(source, target):
-        if "_incomplete" in str(source):
-            raise KeyboardInterrupt
-        return rename(source, target)
-
-    monkeypatch.setattr(staging, "_exchange", lambda *_: False)
-    monkeypatch.setattr(Path, "rename", stop_at_the_second)
-    with pytest.raises(KeyboardInterrupt):
-        fastoffload.save_checkpoint(tmp_path / "saved", model, optimizer)
-    fastoffload.load_checkpoint(tmp_path / "saved", model, optimizer)
-    assert_same_bits(whole_state(model, optimizer), before)
 
 
 def test_saving_again_replaces_the_checkpoint_and_keeps_what_was_added(tmp_path):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fastoffload
 from fastoffload._planning.arrays import Array
 from support import (
+    CPU,
     PLACEMENTS,
     Net,
     arguments,
@@ -28,7 +29,6 @@ from support import (
 )
 from support.checkpoints import state_of
 
-CPU = torch.device("cpu")
 EARLY = {"update_in_backward": True}
 
 

@@ -15,6 +15,7 @@ import transformers
 
 import fastoffload
 from support import (
+    CPU,
     Net,
     adamw,
     arguments,
@@ -28,7 +29,7 @@ from support import (
     weights_of,
 )
 from support import ranks as rank_support
-from support.checkpoints import CPU, make_trainer
+from support.checkpoints import make_trainer
 from support.conditions import Mounts, Refused, deny, fill, in_child
 from support.launch import HANG_SECONDS, launch
 

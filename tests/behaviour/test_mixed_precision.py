@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fastoffload
-from fastoffload._optim.loss_scale import LossScale
 from support import PLACEMENTS, Net, adamw, assert_same_bits, batches, offload, train
 from support.mixed_precision import (
     CLIP,
@@ -79,21 +78,6 @@ def test_an_overflow_skips_the_step_and_changes_nothing(placement, poison, devic
     twin_optimizer._loss_scale.value /= 2
     train(twin, twin_optimizer, data[3:])
     assert_same_bits(snapshot(model, optimizer), snapshot(twin, twin_optimizer))
-
-
-def test_the_loss_scale_follows_grad_scaler():
-    ours, theirs = LossScale(65536.0), torch.amp.GradScaler("cpu")
-    param = torch.nn.Parameter(torch.zeros(1))
-    sgd = torch.optim.SGD([param])
-    for step in range(4200):
-        overflow = step in (0, 1, 150)
-        theirs.scale(param.sum() * (math.inf if overflow else 1)).backward()
-        theirs.step(sgd)
-        theirs.update()
-        sgd.zero_grad()
-        ours.record(overflow=overflow)
-        assert ours.value == theirs.get_scale()
-    assert ours.value == 32768
 
 
 def test_a_loss_that_is_never_finite_stops_with_advice(tmp_path):

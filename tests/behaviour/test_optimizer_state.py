@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import fastoffload
 from support import (
+    CPU,
     Net,
     arguments,
     assert_close_weights,
@@ -20,8 +21,6 @@ from support import (
     train,
 )
 from support.paths import FIXTURES
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("name", ["v1-fp32", "v1-8bit", "v2-8bit"])

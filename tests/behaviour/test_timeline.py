@@ -6,15 +6,13 @@ from collections import defaultdict
 from itertools import pairwise
 
 import pytest
-import torch
 
 import fastoffload
 from fastoffload._engine import timeline
 from fastoffload._planning import trace
 from fastoffload._planning.trace import Span
-from support import Net, assert_same_bits, batches, offload, train, weights_of
+from support import CPU, Net, assert_same_bits, batches, offload, train, weights_of
 
-CPU = torch.device("cpu")
 MS = 1_000_000
 
 

@@ -3,29 +3,19 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 
+from fastoffload import _cli as cli
+from support.commands import FASTOFFLOAD, run
 from support.paths import ROOT
 
 QUICK = ["--size", "2MiB", "--seconds", "0.01"]
 
 
-def python(*args, **options):
-    return subprocess.run(
-        [sys.executable, *args],
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-        **options,
-    )
-
-
 def bench(*args, **options):
-    return python("-m", "fastoffload", "bench", *args, **options)
+    return run(*FASTOFFLOAD, "bench", *args, **options)
 
 
 def report_of(*args):
@@ -186,12 +176,14 @@ def test_help_lists_the_commands():
         ("all --queue-depth 8", "--queue-depth", "run swap DIR"),
     ],
 )
-def test_bad_input_names_the_value_and_the_remedy(args, value, remedy, tmp_path):
+def test_bad_input_is_named_with_its_remedy(args, value, remedy, tmp_path, monkeypatch, capfd):
     (tmp_path / "file").touch()
-    done = bench("--json", *args.split(), cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert value in done.stderr
-    assert remedy in done.stderr
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["bench", "--json", *args.split()]) == 2
+    output, errors = capfd.readouterr()
+    assert output == ""
+    assert value in errors
+    assert remedy in errors
 
 
 def test_swap_refuses_more_than_the_drive_has_free(tmp_path):
@@ -206,7 +198,7 @@ def test_swap_refuses_more_than_the_drive_has_free(tmp_path):
 @pytest.mark.skipif(shutil.which("fio") is None, reason="fio is not installed")
 def test_the_fio_comparison_gives_a_ratio_for_each_pattern(report, tmp_path):
     flags = "--mib=4", "--seconds=0.05", "--rounds=1"
-    done = python("-m", "bench.compare_fio", tmp_path, *flags, cwd=ROOT)
+    done = run(sys.executable, "-m", "bench.compare_fio", tmp_path, *flags, cwd=ROOT)
     if done.returncode != 0 and any("io_uring" in line for line in report["fallbacks"]):
         pytest.skip("io_uring is not available")
     if "does not support direct" in done.stderr:
@@ -217,6 +209,6 @@ def test_the_fio_comparison_gives_a_ratio_for_each_pattern(report, tmp_path):
 
 
 def test_the_fio_comparison_says_when_fio_is_missing(tmp_path):
-    done = python("-m", "bench.compare_fio", tmp_path, cwd=ROOT, env={"PATH": str(tmp_path)})
+    done = run(sys.executable, "-m", "bench.compare_fio", tmp_path, cwd=ROOT, env={"PATH": ""})
     assert done.returncode == 2
     assert "Install fio" in done.stderr

@@ -5,6 +5,7 @@ import gc
 import os
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +13,14 @@ from torch import nn
 
 import fastoffload
 from fastoffload._files import files, staging
-from support import assert_same_bits, offload, tiny_gpt2, train
-from support.checkpoints import CPU, make_trainer, state_of, whole_state
+from support import (
+    CPU,
+    assert_same_bits,
+    offload,
+    tiny_gpt2,
+    train,
+)
+from support.checkpoints import make_trainer, state_of, whole_state
 from support.faulty_files import SHORT, STUCK, held_under, sweep
 
 ERRNOS = (errno.EIO, errno.ENOSPC, errno.ENOMEM, errno.EINTR, errno.EAGAIN)
@@ -201,3 +208,18 @@ def test_trainers_save_fails_anywhere_and_the_last_checkpoint_resumes(lasts, tmp
             assert contents(out / "checkpoint-3").keys() == names, fault
             fastoffload.load_checkpoint(out / "checkpoint-3", trainer.model, trainer.optimizer)
             assert_same_bits(state_of(trainer), expected)
+
+
+def test_a_replacement_that_stops_between_its_renames_loses_nothing(tmp_path, monkeypatch):
+    job, rename = Job(tmp_path), Path.rename
+
+    def stop_at_the_second(source, target):
+        if "_incomplete" in str(source):
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+    monkeypatch.setattr(Path, "rename", stop_at_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        fastoffload.save_checkpoint(tmp_path / "old", *job.pair)
+    assert job.load(tmp_path / "old") == "old"

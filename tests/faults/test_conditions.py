@@ -19,8 +19,8 @@ import torch
 import fastoffload
 from fastoffload import BudgetError, ConfigError, EngineError, _native
 from fastoffload._sizes import GIB, KIB, MIB
-from support import Net, adamw, assert_same_bits, batches, budget, tiny_gpt2, train, weights_of
-from support.checkpoints import CPU, make_trainer, state_of, whole_state
+from support import CPU, Net, adamw, assert_same_bits, batches, budget, tiny_gpt2, train, weights_of
+from support.checkpoints import make_trainer, state_of, whole_state
 from support.conditions import (
     Mounts,
     Refused,

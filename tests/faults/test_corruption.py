@@ -13,11 +13,10 @@ import fastoffload
 from fastoffload import EngineError
 from fastoffload._params.parameter import link_of
 from fastoffload._planning.arrays import Array
-from support import Net, assert_close_weights, batches, offload, stock, train
+from support import CPU, Net, assert_close_weights, batches, offload, stock, train
 from support import ranks as rank_support
 from support.launch import launch
 
-CPU = torch.device("cpu")
 NAME = "layers.2.1.weight"
 PAGE = 4096
 

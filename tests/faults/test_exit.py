@@ -15,13 +15,12 @@ import torch
 import torch.distributed as dist
 
 import fastoffload
-from support import Net, adamw, assert_same_bits, batches, budget, offload, train
+from support import CPU, Net, adamw, assert_same_bits, batches, budget, offload, train
 from support import ranks as rank_support
 from support.features import spill_activations
 from support.launch import Job, until
 from support.mishaps import InterruptAt, ends_quietly, ignores_late_scopes, run_out_of_memory
 
-CPU = torch.device("cpu")
 pytestmark = ignores_late_scopes
 
 

@@ -19,14 +19,13 @@ from fastoffload._params import parameters
 from fastoffload._ranks import connection
 from fastoffload._ranks.transport import Transport
 from fastoffload._ranks.world import Ranks
-from support import PLACEMENTS, Net, assert_same_bits, batches, offload, train
+from support import CPU, PLACEMENTS, Net, assert_same_bits, batches, offload, train
 from support import ranks as rank_support
 from support.checkpoints import whole_state
 from support.features import spill_activations
 from support.launch import launch
 from support.mishaps import InterruptAt, ignores_late_scopes
 
-CPU = torch.device("cpu")
 pytestmark = ignores_late_scopes
 
 

@@ -16,11 +16,10 @@ import torch
 import fastoffload
 from fastoffload import _native, errors
 from fastoffload._store import allocate
-from support import Net, adamw, assert_same_bits, batches, budget, faulty_core, train
+from support import CPU, Net, adamw, assert_same_bits, batches, budget, faulty_core, train
 from support.checkpoints import whole_state
 from support.features import spill_activations
 
-CPU = torch.device("cpu")
 START = Net(width=40, depth=1, vocabulary=60)
 DATA = batches(6, CPU, vocabulary=60, shape=(1, 4))
 CUDA_OUT_OF_MEMORY, CUDA_LAUNCH_FAILED = 2, 719

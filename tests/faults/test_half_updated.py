@@ -16,13 +16,12 @@ from fastoffload import EngineError, UnsupportedError, _native
 from fastoffload._checkpoint import filling, state
 from fastoffload._checkpoint.stored import State
 from fastoffload._system import signals
-from support import Net, assert_same_bits, batches, offload, train
+from support import CPU, Net, assert_same_bits, batches, offload, train
 from support import ranks as rank_support
 from support.checkpoints import whole_state
 from support.launch import launch
 from support.mishaps import press_ctrl_c, run_out_of_memory
 
-CPU = torch.device("cpu")
 pytestmark = pytest.mark.usefixtures("heeding_ctrl_c")
 
 

@@ -22,8 +22,8 @@ from torch import nn
 
 import fastoffload
 from fastoffload._engine.engine import Engine
-from support import mutations, offload, tiny_gpt2, train, weights_of
-from support.checkpoints import CPU, make_trainer, whole_state
+from support import CPU, mutations, offload, tiny_gpt2, train, weights_of
+from support.checkpoints import make_trainer, whole_state
 
 MANIFEST, WEIGHTS, EXTRA = "fastoffload.json", "model.safetensors", "extra.json"
 STATE, INDEX = "optimizer/state-00001-of-00001.safetensors", f"{WEIGHTS}.index.json"

@@ -13,13 +13,11 @@ import fastoffload
 from fastoffload._files import files
 from fastoffload._ranks.transport import Transport
 from fastoffload._ranks.world import Ranks
-from support import Net, assert_same_bits, batches, offload, train
+from support import CPU, Net, assert_same_bits, batches, offload, train
 from support import ranks as rank_support
 from support.checkpoints import whole_state
 from support.launch import Job
 from support.mishaps import HANG_SECONDS, ctrl_c, ends_quietly
-
-CPU = torch.device("cpu")
 
 
 def waits(swap_dir):

@@ -21,8 +21,8 @@ import fastoffload
 from fastoffload._ranks import connection
 from fastoffload._ranks.world import Ranks
 from fastoffload._system import orphans
-from support import Net, arguments, assert_same_bits, tiny_gpt2, token_dataset
-from support.checkpoints import CPU, state_of
+from support import CPU, Net, arguments, assert_same_bits, tiny_gpt2, token_dataset
+from support.checkpoints import state_of
 from support.launch import HANG_SECONDS, Job, sessions, until
 from support.paths import TESTS
 from support.ranks import shared_budget

@@ -10,8 +10,7 @@ import torch
 
 from fastoffload._load import loading, shared_load
 from fastoffload._store import shared_memory
-from support import Net, offload
-from support.checkpoints import CPU
+from support import CPU, Net, offload
 from support.conditions import NOBODY, drop_privileges, in_child, open_directory
 
 

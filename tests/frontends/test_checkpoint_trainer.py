@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import fastoffload
 from fastoffload._checkpoint import checks
 from support import (
+    CPU,
     assert_close_weights,
     assert_same_bits,
     logged,
@@ -23,7 +24,7 @@ from support import (
     tiny_mixtral,
     weights_of,
 )
-from support.checkpoints import CPU, Look, make_trainer, state_of
+from support.checkpoints import Look, make_trainer, state_of
 
 AUTO = transformers.AutoModelForCausalLM
 

@@ -12,8 +12,8 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import fastoffload
-from fastoffload._optim.loss_scale import LossWatch
 from support import (
+    CPU,
     arguments,
     assert_close_weights,
     assert_same_bits,
@@ -28,8 +28,6 @@ from support import (
 )
 from support.models import without_dropout
 from support.trainers import assert_train_alike, both, train_alike, trainer_for
-
-CPU = torch.device("cpu")
 
 
 def test_enable_reaches_subclasses_and_disable_undoes_it(tmp_path, capfd):
@@ -474,17 +472,3 @@ def test_a_forward_overflow_is_named_and_its_remedy_works(device, tmp_path, monk
     trainer.train()
     assert torch.tensor(logged(trainer, "loss")).isfinite().all()
     assert trainer.optimizer.loss_scale == 256
-
-
-def test_only_frequent_bad_losses_stop_training():
-    def run(period):
-        watch = LossWatch()
-        for step in range(20 * period):
-            watch.see(torch.tensor(1.0))
-            watch.see(torch.tensor(1.0 if step % period else torch.inf))
-            watch.end_step(step % period == 0 or step % 7 == 0, lambda value: [value])
-
-    with pytest.warns(UserWarning, match="loss is not finite"):
-        run(2001)
-        with pytest.raises(fastoffload.EngineError, match="not finite in 16 steps"):
-            run(5)

@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import tiny_gpt2
+from support import CPU, tiny_gpt2
 from support.trainers import trainer_for
-
-CPU = torch.device("cpu")
 
 
 def test_a_run_that_was_moved_keeps_its_best_checkpoint(tmp_path):

@@ -8,8 +8,6 @@ import json
 import math
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +15,7 @@ import torch
 import transformers
 
 from support import examples, tiny_gpt2, weights_of
+from support.commands import FASTOFFLOAD, succeed
 from support.paths import ROOT
 
 FILES = Path(os.environ.get("DS_CONFIGS", ROOT.parent / "shared" / "ds_configs")).absolute()
@@ -44,16 +43,9 @@ def train(directory, source, file, steps, flags, options=""):
     (directory / "train.py").write_text(source)
     flags = f"{flags} --output_dir out --use_cpu --disable_tqdm true --max_steps {steps}"
     flags += f" --logging_steps 1 --save_strategy steps --save_steps {steps}"
-    command = [sys.executable, "-m", "fastoffload", "run", *options.split(), "train.py"]
-    done = subprocess.run(
-        [*command, "--deepspeed", file, *flags.split()],
-        cwd=directory,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    command = [*FASTOFFLOAD, "run", *options.split(), "train.py", "--deepspeed", file]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = succeed(*command, *flags.split(), cwd=directory, env=env)
     assert done.stderr.count(f"fastoffload: following {file}, without DeepSpeed.") == 1
     state = directory / "out" / f"checkpoint-{steps}" / "trainer_state.json"
     rows = json.loads(state.read_text())["log_history"]

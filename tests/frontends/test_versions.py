@@ -10,9 +10,7 @@ import transformers
 
 import fastoffload
 from fastoffload._frontends import hooks
-from support import arguments, tiny_gpt2, token_dataset
-
-CPU = torch.device("cpu")
+from support import CPU, arguments, tiny_gpt2, token_dataset
 
 
 def start(tmp_path, cls=fastoffload.Trainer):

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import assert_same_bits, tiny_gpt2
+from support.commands import succeed
 from support.paths import ROOT
 
 GLIBC = "2.28"
@@ -74,12 +74,6 @@ for _ in range(3):
 torch.save([{"weight": param, **adam.state[param]} for param in params], sys.argv[1])
 print(_native.__file__, *_native.supported_isas(), sep="\\n")
 """
-
-
-def succeed(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
 
 
 def tool(name):

@@ -10,9 +10,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import fastoffload
-from support import Net, assert_same_bits, tiny_gpt2, tiny_mixtral, train, weights_of
+from support import CPU, Net, assert_same_bits, tiny_gpt2, tiny_mixtral, train, weights_of
 from support import checkpoints as checkpoint_support
-from support.checkpoints import CPU, Look, make_trainer, state_of, whole_state
+from support.checkpoints import Look, make_trainer, state_of, whole_state
 from support.launch import launch
 from support.ranks import my_batches, offload, shared_budget
 

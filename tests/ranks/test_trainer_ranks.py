@@ -9,12 +9,10 @@ from peft import LoraConfig, get_peft_model
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import fastoffload
-from support import arguments, assert_close_weights, logged, tiny_gpt2, tiny_t5, token_dataset
+from support import CPU, arguments, assert_close_weights, logged, tiny_gpt2, tiny_t5, token_dataset
 from support.launch import launch
 from support.ranks import shared_budget
 from support.trainers import mixed
-
-CPU = torch.device("cpu")
 
 
 def run(build, directory, cls=transformers.Trainer, callbacks=(), **overrides):

@@ -4,6 +4,7 @@ from support.budgets import PLACEMENTS, budget
 from support.compare import assert_close_weights, assert_same_bits, weights_of
 from support.loops import adamw, offload, stock, train
 from support.models import (
+    CPU,
     Net,
     batches,
     next_token_loss,
@@ -15,6 +16,7 @@ from support.models import (
 from support.trainers import arguments, logged
 
 __all__ = [
+    "CPU",
     "PLACEMENTS",
     "Net",
     "adamw",

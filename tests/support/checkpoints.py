@@ -5,8 +5,7 @@ import transformers
 
 import fastoffload
 from support import arguments, budget, token_dataset
-
-CPU = torch.device("cpu")
+from support.models import CPU
 
 
 def make_trainer(

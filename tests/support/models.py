@@ -5,6 +5,8 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+CPU = torch.device("cpu")
+
 
 class Net(nn.Module):
     """A small language model with a tied head, in plain torch."""

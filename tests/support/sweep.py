@@ -26,8 +26,8 @@ import transformers
 import fastoffload
 from fastoffload._compute import partition
 from support import architectures, assert_same_bits, budget
+from support.models import CPU
 
-CPU = torch.device("cpu")
 MODES = ("plain", "checkpointed", "bf16")
 _SECONDS_PER_TYPE = 300
 _BYTES_PER_TYPE = 4 << 30

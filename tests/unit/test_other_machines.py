@@ -21,11 +21,10 @@ from fastoffload._ranks.transport import Transport, connect_gpus, exercise
 from fastoffload._ranks.world import Ranks
 from fastoffload._system import attention, pinning
 from fastoffload._system.numa import Nodes
-from support import Net, arguments, batches, logged, tiny_gpt2, token_dataset, train
+from support import CPU, Net, arguments, batches, logged, tiny_gpt2, token_dataset, train
 from support.launch import launch
 from support.ranks import offload
 
-CPU = torch.device("cpu")
 MIB = 1 << 20
 
 

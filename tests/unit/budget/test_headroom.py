@@ -5,9 +5,17 @@ import copy
 import pytest
 import torch
 
+import fastoffload
 from fastoffload._budget.peak_history import PeakHistory, Size
+from fastoffload._checkpoint import stored
 from fastoffload._engine.prepare import engines_of
-from support import assert_same_bits, offload, train, weights_of
+from support import (
+    assert_same_bits,
+    offload,
+    train,
+    weights_of,
+)
+from support.checkpoints import whole_state
 from support.small_gpu import DEPTH, LONG, SHORT, Gpu
 
 
@@ -20,7 +28,7 @@ def gpu(device, monkeypatch):
 def test_memory_is_taken_from_evidence_and_given_back_for_a_longer_batch(
     gpu, tmp_path, spare_tier, capsys
 ):
-    data = gpu.data(SHORT, SHORT, SHORT, LONG, SHORT, LONG)
+    data = gpu.data(SHORT, SHORT, *[SHORT, LONG] * 3)
     expected = gpu.reference(data, tmp_path, accumulate=2)
     settings = {"swap_dir": tmp_path, "host_memory": gpu.state // 4} if spare_tier == "swap" else {}
     model, optimizer = gpu.prepare(**settings)
@@ -33,7 +41,7 @@ def test_memory_is_taken_from_evidence_and_given_back_for_a_longer_batch(
     assert held[0]["gpu_bytes"] > gpu.state > gpu.total / 2
     assert held[1]["gpu_bytes"] < 0.3 * gpu.total
     assert (held[1]["swap_bytes"] > 0) == (spare_tier == "swap")
-    assert held[2]["gpu_bytes"] == held[1]["gpu_bytes"]
+    assert held[3]["gpu_bytes"] == held[2]["gpu_bytes"] <= held[1]["gpu_bytes"]
     assert_same_bits((log, weights_of(model)), expected)
     assert_same_bits(cached.cpu(), expected[1][f"layers.{DEPTH - 1}.1.weight"][3])
     assert "for activations, as measured" in capsys.readouterr().err
@@ -108,3 +116,21 @@ def test_a_decoder_step_is_not_taken_for_a_huge_batch():
         assert evidence.predict(Size.of((), step)) == 3000
         assert evidence.predict(Size.of((), {"input_ids": tokens.repeat(2, 1)})) == 6000
     assert evidence.predict(Size.of((), {"input_ids": tokens.repeat(1, 2)})) == 12_000
+
+
+def test_moments_that_wait_for_the_first_step_are_counted_and_loaded(gpu, tmp_path):
+    gpu.total //= 2
+    data, settings = gpu.data(SHORT, SHORT), {"swap_dir": tmp_path, "host_memory": gpu.state // 4}
+    first = gpu.prepare(**settings)
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    expected = first[1].stats()["swap_bytes"] + stored.State(first[1]).swap_to_come()
+    train(*first, data[:1])
+    assert 0 < expected <= first[1].stats()["swap_bytes"]
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    train(*first, data[1:])
+    unbroken = whole_state(*first)
+    del first
+    second = gpu.prepare(**settings)
+    fastoffload.load_checkpoint(tmp_path / "saved", *second)
+    train(*second, data[1:])
+    assert_same_bits(whole_state(*second), unbroken)

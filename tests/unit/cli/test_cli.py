@@ -1,4 +1,3 @@
-import json
 import signal
 import subprocess
 import sys
@@ -10,12 +9,7 @@ import pytest
 
 import fastoffload
 from fastoffload import _cli as cli
-
-COMMAND = [sys.executable, "-m", "fastoffload"]
-
-
-def run(*args):
-    return subprocess.run([*COMMAND, *args], capture_output=True, text=True, check=False)
+from support.commands import FASTOFFLOAD, run
 
 
 def test_the_console_script_is_the_same_program():
@@ -37,7 +31,7 @@ def test_the_console_script_is_the_same_program():
 )
 def test_help_and_version_do_not_import_torch(args, expected, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    result = run(*args)
+    result = run(*FASTOFFLOAD, *args)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert expected in result.stdout
@@ -54,13 +48,13 @@ def test_importing_the_package_imports_neither_torch_nor_transformers():
 
 @pytest.mark.parametrize("args", [[], ["trian"]])
 def test_a_missing_or_unknown_command_lists_the_commands(args):
-    result = run(*args)
+    result = run(*FASTOFFLOAD, *args)
     assert result.returncode == 2
     assert all(name in result.stderr for name in cli.COMMANDS)
 
 
 def test_a_refusal_is_one_line_with_no_traceback():
-    result = run("demo", "--host-memory", "plenty")
+    result = run(*FASTOFFLOAD, "demo", "--host-memory", "plenty")
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert line.startswith("fastoffload demo: error: host_memory='plenty' is not a size")
@@ -78,12 +72,6 @@ def test_an_interrupt_exits_as_a_shell_expects(monkeypatch, capsys):
     assert "interrupted" in capsys.readouterr().err
 
 
-def test_bench_gets_its_arguments():
-    result = run("bench", "ram", "--json", "--seconds", "0.01", "--size", "8MiB")
-    assert result.returncode == 0, result.stderr
-    assert {row["benchmark"] for row in json.loads(result.stdout)["results"]} == {"ram"}
-
-
 def test_bench_fails_with_the_benchmarks_own_message(capfd):
     handler = signal.getsignal(signal.SIGINT)
     assert cli.main(["bench", "--no-such-option"]) == 2
@@ -93,7 +81,7 @@ def test_bench_fails_with_the_benchmarks_own_message(capfd):
 
 def test_an_interrupt_stops_a_running_benchmark():
     args = ["bench", "ram", "--seconds", "60", "--size", "8MiB", "--threads", "1"]
-    with subprocess.Popen([*COMMAND, *args], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([*FASTOFFLOAD, *args], stdout=subprocess.DEVNULL) as process:
         try:
             # A second thread is the benchmark's worker: the C code is running.
             threads = Path(f"/proc/{process.pid}/task")

@@ -17,6 +17,7 @@ import pytest
 from fastoffload import _cli as cli
 from fastoffload._cli.run import deaths, script, torchrun
 from fastoffload._cli.run import rank as _rank
+from support.commands import FASTOFFLOAD, run, succeed
 from support.launch import free_port
 
 TRAIN = """
@@ -69,15 +70,8 @@ def test_an_unchanged_script_trains_on_two_ranks(tmp_path):
     (tmp_path / "code/train.py").write_text(TRAIN)
     (tmp_path / "code/neighbour.py").write_text("STEPS = 2")
     command = "run --num_gpus=2 --moments 8bit code/train.py --nproc mine"
-    done = subprocess.run(
-        [sys.executable, "-m", "fastoffload", *command.split()],
-        cwd=tmp_path,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    succeed(*FASTOFFLOAD, *command.split(), cwd=tmp_path, env=no_gpu)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first.pop("weights") == second.pop("weights")
     assert first == second
@@ -258,14 +252,8 @@ def test_a_command_that_starts_its_own_torchrun_trains_on_the_engine(tmp_path):
     (tmp_path / "work.py").write_text(
         "import deepspeed, os; print(deepspeed.__version__, os.environ['WORLD_SIZE'])"
     )
-    command = [sys.executable, "-m", "fastoffload", "run", "--nproc=1", "torchrun"]
-    done = subprocess.run(
-        [*command, "--nproc-per-node=3", "work.py"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    command = "run --nproc=1 torchrun --nproc-per-node=3 work.py"
+    done = run(*FASTOFFLOAD, *command.split(), cwd=tmp_path)
     assert done.stdout.endswith("+fastoffload 1\n") and "not the 3" in done.stderr, done.stderr
 
 
