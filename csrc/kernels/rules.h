@@ -11,9 +11,10 @@
 
 #include "kernels/rule_adam.h"
 #include "kernels/rule_adam_8bit.h"
+#include "kernels/rule_lion.h"
 #include "kernels/rule_sgd.h"
 
-#define FO_RULES(X) X(adam) X(adam_8bit) X(sgd) X(sgd_momentum)
+#define FO_RULES(X) X(adam) X(adam_8bit) X(sgd) X(sgd_momentum) X(lion)
 
 /* Every kernel, in the order of their numbers. */
 #define FO_KERNELS(X)                                                                              \

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fastoffload._frontends.trainer.mixin import Seq2SeqTrainer, Trainer, TrainerMixin
     from fastoffload._load.loading import loading
     from fastoffload._optim.cpu_adam import CPUAdam
+    from fastoffload._optim.lion import Lion
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "EngineError",
     "FallbackWarning",
     "FastOffloadError",
+    "Lion",
     "OffloadOptimizer",
     "Seq2SeqTrainer",
     "Trainer",
@@ -54,6 +56,7 @@ __all__ = [
 _LAZY = {
     "CPUAdam": "_optim.cpu_adam",
     "LightningStrategy": "_frontends.lightning",  # Not in __all__, since Lightning may be absent.
+    "Lion": "_optim.lion",
     "OffloadOptimizer": "_engine.optimizer",
     "loading": "_load.loading",
     "prepare": "_frontends.loop",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastoffload import _native
+from fastoffload._optim.lion import Lion
 from fastoffload._planning.layout import ALIGNMENT
 from fastoffload.errors import ConfigError, UnsupportedError
 
@@ -43,10 +44,15 @@ SGD = Rule(
     counts_steps=False,
 )
 
+LION = Rule(
+    lambda *_: "lion", lambda g: (g["lr"], *g["betas"], g["weight_decay"]), counts_steps=False
+)
+
 RULES: dict[type[torch.optim.Optimizer], Rule] = {
     torch.optim.AdamW: ADAM,
     torch.optim.Adam: ADAM,
     torch.optim.SGD: SGD,
+    Lion: LION,
 }
 
 

@@ -28,6 +28,8 @@ from fastoffload._frontends.trainer.checkpointing import Checkpointing
 from fastoffload._frontends.trainer.figures import Figures
 from fastoffload._frontends.trainer.group_size import GroupSize
 from fastoffload._load.loading import loading
+from fastoffload._optim.lion import Lion
+from fastoffload._optim.rules import accepted_names
 from fastoffload._ranks.connection import explaining_lost_ranks
 from fastoffload.config import Config, _or_default
 from fastoffload.errors import UnsupportedError, _warn_fallbacks
@@ -40,6 +42,7 @@ else:
 _TORCHS_OWN = ("adamw_torch", "adamw_torch_fused", "sgd")
 _ADAMS_32BIT = ("paged_adamw_32bit", "adamw_apex_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+_LIONS = ("lion_32bit", "paged_lion_32bit")
 _DTYPE_MISMATCH = re.compile("same dtype|expected scalar type|and (weight|bias) type")
 
 # The config of enable(), for Trainers that are given none.
@@ -111,6 +114,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     It adds one keyword argument, `offload`: a `Config`.
     """
+
+    optimizer_cls_and_kwargs: Any
 
     model_wrapped: Any
     deepspeed: Any
@@ -261,6 +266,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return self.optimizer
         asked = self.args.optim
         name = getattr(asked, "value", asked)
+        if name in _LIONS and not self.optimizer_cls_and_kwargs:
+            betas = self.args.adam_beta1, self.args.adam_beta2
+            self.optimizer_cls_and_kwargs = Lion, {"lr": self.args.learning_rate, "betas": betas}
+            try:
+                return super().create_optimizer(*args, **kwargs)
+            finally:
+                self.optimizer_cls_and_kwargs = None
         if self.optimizer or self.optimizer_cls_and_kwargs or name in _TORCHS_OWN:
             return super().create_optimizer(*args, **kwargs)
         if name in _ADAMS_8BIT:
@@ -272,8 +284,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         elif super().create_optimizer.__func__ is transformers.Trainer.create_optimizer:
             # Asked here, or a missing third-party package would hide the real obstacle.
             raise UnsupportedError(
-                f"optim={name!r} is not supported: the engine computes Adam, AdamW and SGD. Use "
-                "optim='adamw_torch', 'adamw_8bit' or 'sgd'."
+                f"optim={name!r} is not supported: the engine computes {accepted_names()}. Use "
+                "optim='adamw_torch', 'adamw_8bit', 'lion_32bit' or 'sgd'."
             )
         try:
             return super().create_optimizer(*args, **kwargs)
