@@ -225,7 +225,8 @@ def test_the_readmes_install_passes_the_doctor(tmp_path):
     (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
     script = f"set -e\n{blocks(ROOT / 'README.md', 'sh')[0]}"
     path = f"{environment}/bin:{os.environ['PATH']}"
-    assert "Nothing blocks training" in succeed(script, source, PATH=path, PYTHONPATH="")
+    output = succeed(script, source, PATH=path, PYTHONPATH="", INSTALL_SYSTEM_PACKAGES="no")
+    assert "Nothing blocks training" in output
     assert (packages / "fastoffload/_native.abi3.so").exists()
 
 
