@@ -116,7 +116,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     optimizer_cls_and_kwargs: Any
-
     model_wrapped: Any
     deepspeed: Any
 
