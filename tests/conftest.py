@@ -70,7 +70,8 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def _imports_out_of_the_collectors_way():
     """Trainer and prepare() collect garbage, which would walk all that has been imported."""
     gc.collect()
     gc.freeze()

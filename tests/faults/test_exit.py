@@ -127,7 +127,9 @@ def ends_just_after_a_collective(folder):
     return pair
 
 
-@pytest.mark.parametrize("attempt", range(8))
+@pytest.mark.parametrize(
+    "attempt", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 8))]
+)
 def test_gloos_threads_do_not_abort_a_job_that_has_ended(attempt, tmp_path):
     with Job(ends_just_after_a_collective, 2, tmp_path) as job:
         ends_quietly(job, 0, 1)

@@ -61,15 +61,21 @@ def run(device, tmp_path, placement, reentrant=False, **settings):
     return log, [optimizer.master_weight(param) for param in model.parameters()]
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
+WAYS = [
+    (torch.float32, None, "auto"),
+    (torch.bfloat16, False, "threads"),
+    (torch.bfloat16, True, "auto"),
+]
+
+
 @pytest.mark.parametrize(
-    ("dtype", "reentrant", "backend"),
+    ("placement", "dtype", "reentrant", "backend"),
     [
-        (torch.float32, None, "auto"),
-        (torch.bfloat16, False, "threads"),
-        (torch.bfloat16, True, "auto"),
+        pytest.param(placement, *way, marks=[pytest.mark.slow] * (way is not WAYS[index % 3]))
+        for index, placement in enumerate(PLACEMENTS)
+        for way in WAYS
     ],
-    ids=["fp32", "bf16-non-reentrant", "bf16-reentrant"],
+    ids=str,
 )
 def test_no_race_shows(dtype, reentrant, backend, placement, hostile, device, tmp_path):
     calm = run(device, tmp_path, "ram", reentrant, dtype=dtype)

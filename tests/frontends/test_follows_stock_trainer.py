@@ -57,7 +57,8 @@ ON_DEVICE = [("device", {"threads": 3, "isa": "portable"}), ("device-state", {})
 @pytest.mark.parametrize(
     ("job", "others"),
     [
-        pytest.param("tiny-gpt2", SWAPPED + ON_DEVICE, id="tiny-gpt2"),
+        pytest.param("tiny-gpt2", SWAPPED[:1] + ON_DEVICE[-1:], id="tiny-gpt2"),
+        pytest.param("tiny-gpt2", SWAPPED + ON_DEVICE, id="tiny-gpt2-all", marks=slow),
         pytest.param("tiny-t5", SWAPPED[-1:], id="tiny-t5"),
         pytest.param("tiny-t5", SWAPPED + ON_DEVICE, id="tiny-t5-all", marks=slow),
         pytest.param("pretrained-t5-small", SWAPPED, id="pretrained-t5-small-all", marks=slow),

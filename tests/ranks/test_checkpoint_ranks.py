@@ -53,7 +53,9 @@ def stop_and_resume(folder, moments, from_one):
     return unbroken[2], unbroken["end"], resumed["end"], loaded[2]
 
 
-@pytest.mark.parametrize(("moments", "machines"), [("fp32", 1), ("8bit", 2)])
+@pytest.mark.parametrize(
+    ("moments", "machines"), [pytest.param("fp32", 1, marks=pytest.mark.slow), ("8bit", 2)]
+)
 def test_two_ranks_resume_their_own_checkpoint_and_trade_with_one(moments, machines, tmp_path):
     (tmp_path / "other").mkdir()
     (tmp_path / "one").mkdir()

@@ -1,6 +1,7 @@
 """One ordinary script, under the launchers that people use."""
 
 import os
+import runpy
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from support import arguments, assert_close_weights, tiny_gpt2, token_dataset
-from support.launch import HANG_SECONDS, free_port
+from support.launch import HANG_SECONDS, Job, free_port
 from support.paths import TESTS
 
 SCRIPT = """
@@ -60,17 +61,19 @@ LAUNCHERS = {  # A command for each machine.
 }
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [
-        "accelerate",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("torchrun", "nnodes")),
-    ],
-)
-def test_ranks_train_generate_unevenly_and_end_apart(launcher, tmp_path):
-    stock = tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-    stock.save_pretrained(tmp_path / "base")
-    (tmp_path / "script.py").write_text(SCRIPT)
+def run_script(folder):
+    sys.argv[1:] = [str(folder)]
+    return runpy.run_path(folder / "script.py")
+
+
+def run_forked(folder):
+    """As a launcher would, without the seconds that three new interpreters take."""
+    with Job(run_script, 2, folder) as ranks:
+        codes, errors = zip(*map(ranks.end_of, (0, 1)), strict=True)
+    return codes, "".join(errors)
+
+
+def run_under(launcher, tmp_path):
     paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo"}
     rest = [str(free_port()), tmp_path / "script.py", tmp_path]
@@ -84,9 +87,19 @@ def test_ranks_train_generate_unevenly_and_end_apart(launcher, tmp_path):
     finally:
         for machine in machines:
             machine.terminate()
-    errors = (tmp_path / "log").read_text()
+    return codes, (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "launcher", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in LAUNCHERS)]
+)
+def test_ranks_train_generate_unevenly_and_end_apart(launcher, tmp_path):
+    stock = tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    stock.save_pretrained(tmp_path / "base")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    codes, errors = run_under(launcher, tmp_path) if launcher else run_forked(tmp_path)
     assert not any(codes), errors
-    assert errors.count("of them trained, on 2 ranks") == len(machines)
+    assert errors.count("of them trained, on 2 ranks") == (2 if launcher == "nnodes" else 1)
 
     settings = {"max_steps": 3, "adam_epsilon": 1e-5, "per_device_train_batch_size": 4}
     args = arguments(tmp_path / "stock", torch.device("cpu"), **settings)

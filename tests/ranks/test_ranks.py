@@ -91,7 +91,7 @@ def takes_other_paths(device, swap_dir):
         torch.testing.assert_close(weights_of(model), skipping["device"], rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_may_skip_layers_and_route_to_different_experts(device, tmp_path, ranks):
     launch(takes_other_paths, ranks, device, tmp_path, device=device)
 

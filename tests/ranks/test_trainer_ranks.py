@@ -51,15 +51,17 @@ class Ema(transformers.TrainerCallback):
 
 
 def accumulates(directory):
-    _, ours = run(tiny_gpt2, directory, callbacks=[Ema], gradient_accumulation_steps=2)
+    settings = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.3}
+    stock, ours = run(tiny_gpt2, directory, callbacks=[Ema], **settings)
+    assert min(logged(stock, "grad_norm")) > 0.3
     if ours.is_world_process_zero():
         ours.log({"loss": 0.0})  # One rank alone must not wait for the other.
     return logged(ours, "offload/swap_gib")[-1] * 2**30, ours.optimizer.stats()["swap_bytes"]
 
 
-def test_accumulation_an_ema_and_the_figures_of_all_ranks(tmp_path):
-    (total, first), (_, second) = launch(accumulates, 2, tmp_path)
-    assert total == pytest.approx(first + second, rel=1e-4)
+def test_three_ranks_accumulate_clip_keep_an_ema_and_log_the_figures_of_all(tmp_path):
+    totals, own = zip(*launch(accumulates, 3, tmp_path), strict=True)
+    assert totals[0] == pytest.approx(sum(own), rel=1e-4)
 
 
 def generates(directory):
@@ -92,12 +94,3 @@ def adapts(directory):
 
 def test_an_adapter_is_trained_and_merged_once(tmp_path):
     launch(adapts, 2, tmp_path)
-
-
-def clips(directory):
-    stock, _ = run(tiny_gpt2, directory, gradient_accumulation_steps=2, max_grad_norm=0.3)
-    assert min(logged(stock, "grad_norm")) > 0.3
-
-
-def test_three_ranks_accumulate_and_clip(tmp_path):
-    launch(clips, 3, tmp_path)

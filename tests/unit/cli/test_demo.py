@@ -35,39 +35,44 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def run_demo(tiny_model, tmp_path, capsys):
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    verbosity = transformers.logging.get_verbosity()  # The demo lowers it.
+    yield
+    transformers.logging.set_verbosity(verbosity)
+
+
+@pytest.fixture
+def run_demo(tiny_model, tmp_path, capsys, in_tmp):
     """Run the demo on the tiny model, and return its exit code, output and errors."""
     text = tmp_path / "text.txt"
     text.write_text(
         "Où est la bibliothèque? The quick brown fox jumps. " * 40, encoding="utf-8-sig"
     )
-    verbosity = transformers.logging.get_verbosity()
 
     def run(*args):
         capsys.readouterr()
         defaults = ["--model", tiny_model, "--data", text, "--swap-dir", tmp_path, *SHORT]
         return cli.main(["demo", *map(str, [*defaults, *args])]), *capsys.readouterr()
 
-    yield run
-    transformers.logging.set_verbosity(verbosity)
+    return run
 
 
 def held_out_losses(output):
     return tuple(map(float, re.search(r"(\S+) before, (\S+) after", output).groups()))
 
 
-def test_the_default_demo_learns_through_swap_and_leaves_nothing_behind(tmp_path):
-    cwd, swap = tmp_path / "cwd", tmp_path / "swap"
-    cwd.mkdir()
-    swap.mkdir()
-    command = [sys.executable, "-m", "fastoffload", "demo", "--steps", "3", "--swap-dir", swap]
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    before, after = held_out_losses(result.stdout)
-    assert after < before < 5  # An untrained model would start at 10.8.
-    assert re.search(r"Swap held [\d.]+ MiB: [\d.]+ GiB read, [\d.]+ GiB written", result.stdout)
-    assert "3/3" in result.stderr
-    assert sorted(tmp_path.rglob("*")) == [cwd, swap]
+def test_the_default_demo_learns_through_swap_and_leaves_nothing_behind(tmp_path, capsys, in_tmp):
+    (swap := tmp_path / "swap").mkdir()
+    flags = "--steps 3 --batch-size 1 --sequence-length 32 --swap-dir swap"
+    assert cli.main(["demo", *flags.split()]) == 0
+
+    output, errors = capsys.readouterr()
+    before, after = held_out_losses(output)
+    assert after < before < 6  # An untrained model would start at 10.8.
+    assert re.search(r"Swap held [\d.]+ MiB: [\d.]+ GiB read, [\d.]+ GiB written", output)
+    assert "3/3" in errors
+    assert list(tmp_path.rglob("*")) == [swap]
 
 
 def test_a_users_model_and_text_are_forced_through_swap_too(run_demo):

@@ -1,5 +1,6 @@
 """`fastoffload plan` against what the engine really does."""
 
+import functools
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fastoffload
 from fastoffload import _cli as cli
 from fastoffload import _native
+from fastoffload._cli.plan import inputs as plan_inputs
 from fastoffload._engine.prepare import engines_of
 from fastoffload._forecast import config_limits, dry_run
 from fastoffload._frontends import skeleton
@@ -43,23 +45,28 @@ def opt(width, layers, vocabulary):
     )
 
 
-@pytest.fixture
-def small(tmp_path):
-    config = opt(128, 6, 512)
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    config, folder = opt(128, 6, 512), tmp_path_factory.mktemp("small")
     config.max_position_embeddings = 64
-    config.save_pretrained(tmp_path / "small")
-    return tmp_path / "small"
+    config.save_pretrained(folder)
+    return folder
 
 
-@pytest.fixture
-def large(tmp_path):
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
     """1.8 billion parameters in few tensors."""
-    opt(8192, 2, 20000).to_json_file(tmp_path / "large.json")
-    return tmp_path / "large.json"
+    opt(8192, 2, 20000).to_json_file(path := tmp_path_factory.mktemp("large") / "large.json")
+    return path
+
+
+traced_once = functools.cache(skeleton.Skeleton)  # Tracing is most of a plan's time.
 
 
 @pytest.fixture
-def plan(capsys):
+def plan(capsys, monkeypatch):
+    monkeypatch.setattr(plan_inputs, "Skeleton", traced_once)
+
     def run(model, flags="", *more):
         code = cli.main(["plan", str(model), "--json", *flags.split(), *map(str, more)])
         answer = json.loads(capsys.readouterr().out)
@@ -311,6 +318,7 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
 ):
     flags = "--gpu h100 --ram 64GiB --batch 8"
     traced = plan(large, flags)["activations"]
+    monkeypatch.setattr(plan_inputs, "Skeleton", skeleton.Skeleton)
     monkeypatch.setattr(transformers.OPTForCausalLM, "forward", lambda *_, **__: 1 // 0)
     reckoned = plan(large, flags)["activations"]
     assert reckoned["method"] == "formula"
@@ -513,7 +521,7 @@ def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, c
     text = capsys.readouterr().out
     for words in ("fits.", "Peak RAM", "bottleneck is the disk", "SSD rated for", "Assumed: "):
         assert words in text
-    assert os.listdir(tmp_path) == [large.name]
+    assert (os.listdir(tmp_path), os.listdir(large.parent)) == ([], [large.name])
     assert cli.main(command) == 1
     assert "  --swap-dir DIR\n" in capsys.readouterr().out
 

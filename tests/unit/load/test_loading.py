@@ -1,6 +1,5 @@
-import json
-import subprocess
-import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -8,46 +7,39 @@ import transformers
 
 import fastoffload
 from fastoffload._sizes import MIB
+from fastoffload._system.pages import resident_nbytes
 from support import adamw, assert_same_bits, tiny_gpt2, weights_of
+from support.launch import launch
 
 SHAPE = {"n_layer": 24, "n_embd": 512, "n_head": 4, "vocab_size": 300}  # 290 MiB in fp32.
 
-# Its own process, so that memory freed by other tests cannot hide an allocation.
-BUILD_AND_PREPARE = """
-import json, sys, threading, time
-import torch, transformers
-import fastoffload
-from fastoffload._system.pages import resident_nbytes
 
-how, folder, shape = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-auto = transformers.AutoModelForCausalLM
-torch.optim.AdamW(auto.from_config(transformers.GPT2Config(n_layer=1, n_embd=12)).parameters())
-config = fastoffload.Config(swap_dir=folder, host_memory="48MiB")
-loading, prepare = fastoffload.loading, fastoffload.prepare
-start, peak = resident_nbytes("RssAnon"), [0]
+def builds_and_prepares(how, folder):
+    """In its own process, so that memory freed by other tests cannot hide an allocation."""
 
-def watch():
-    while True:
-        peak[0] = max(peak[0], resident_nbytes("RssAnon") - start)
-        time.sleep(0.002)
+    def watch():
+        while True:
+            peak[0] = max(peak[0], resident_nbytes("RssAnon") - start)
+            time.sleep(0.002)
 
-threading.Thread(target=watch, daemon=True).start()
-with loading(config):
-    if how == "from_config":
-        model = auto.from_config(transformers.GPT2Config(**shape))
-    else:
-        model = auto.from_pretrained(folder, dtype=torch.float32)
-prepare(model, torch.optim.AdamW(model.parameters()), config, dtype=torch.bfloat16, device="cpu")
-print(peak[0])
-"""
+    adamw(tiny_gpt2())
+    config = fastoffload.Config(swap_dir=folder, host_memory="48MiB")
+    start, peak = resident_nbytes("RssAnon"), [0]
+    threading.Thread(target=watch, daemon=True).start()
+    with fastoffload.loading(config):
+        if how == "from_config":
+            model = tiny_gpt2(**SHAPE)
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    fastoffload.prepare(model, adamw(model), config, dtype=torch.bfloat16, device="cpu")
+    return peak[0]
 
 
 @pytest.mark.parametrize("how", ["from_config", "from_pretrained"])
 def test_a_model_six_times_the_budget_is_never_held_whole(how, tmp_path):
     if how == "from_pretrained":  # In fp16, so that every tensor is cast and none can be mapped.
         tiny_gpt2(**SHAPE).half().save_pretrained(tmp_path)
-    command = [sys.executable, "-c", BUILD_AND_PREPARE, how, tmp_path, json.dumps(SHAPE)]
-    peak = int(subprocess.check_output(command, text=True).split()[-1])
+    [peak] = launch(builds_and_prepares, 1, how, tmp_path)
     print(f"{how}: peak {peak / MIB:.0f} MiB")
     assert peak < (48 + 64) * MIB  # The allowance is for the tensor in hand and the allocator.
 
