@@ -23,6 +23,7 @@ from support import (
     token_dataset,
     train,
 )
+from support.checkpoints import state_of
 
 COUNT = 8192 + 37
 LEVEL = 1 / 8  # The widest gap between neighbouring levels, as a share of the lower.
@@ -135,16 +136,16 @@ def test_state_loads_under_either_setting(order, device, tmp_path):
     assert ("scales_8bit" in states[1]) == (order[1] == "8bit") != ("exp_avg" in states[1])
 
 
-@pytest.mark.parametrize("optim", ["adamw_8bit", "paged_adamw_8bit", "adamw_torch_8bit"])
-def test_trainers_8bit_names_need_no_other_package_and_resume_exactly(optim, tmp_path):
+def test_trainers_8bit_names_need_no_other_package_and_resume_exactly(tmp_path):
     def run(resume=None, **overrides):
         args = arguments(tmp_path, CPU, bf16=True, max_steps=6, **overrides)
         trainer = fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset())
         trainer.train(resume_from_checkpoint=resume)
-        masters = [trainer.optimizer.master_weight(p) for p in trainer.model.parameters()]
-        return trainer, masters
+        return trainer
 
-    small, masters = run(optim=optim, save_strategy="steps", save_steps=3)
+    small = run(optim="adamw_8bit", save_strategy="steps", save_steps=3)
     assert "scales_8bit" in small.optimizer.state[small.model.lm_head.weight]
-    assert logged(small, "loss") == pytest.approx(logged(run()[0], "loss"), rel=2e-3)
-    assert_same_bits(run(str(tmp_path / "checkpoint-3"), optim=optim)[1], masters)
+    assert logged(small, "loss") == pytest.approx(logged(run(), "loss"), rel=2e-3)
+    for optim in ("paged_adamw_8bit", "adamw_torch_8bit"):
+        resumed = run(str(tmp_path / "checkpoint-3"), optim=optim)
+        assert_same_bits(state_of(resumed), state_of(small))

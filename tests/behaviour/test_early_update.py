@@ -12,7 +12,6 @@ import fastoffload
 from fastoffload._planning.arrays import Array
 from support import (
     CPU,
-    PLACEMENTS,
     Net,
     arguments,
     assert_close_weights,
@@ -27,13 +26,13 @@ from support import (
     train,
     weights_of,
 )
+from support.budgets import placements_with
 from support.checkpoints import state_of
 
 EARLY = {"update_in_backward": True}
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@placements_with(["reentrant"], [[None], [False], [True]])
 def test_it_is_torchs_adam_and_no_gradient_has_a_home(device, tmp_path, placement, reentrant):
     source, data = Net(reentrant=reentrant), batches(4, device)
     reference, usual = stock(source, device), offload(source, device, tmp_path, "ram")

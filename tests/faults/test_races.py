@@ -10,7 +10,8 @@ from fastoffload import _native
 from fastoffload._compute import block
 from fastoffload._grads.gradients import Gradients
 from fastoffload._store import pipeline
-from support import PLACEMENTS, Net, assert_same_bits, batches, offload, train
+from support import Net, assert_same_bits, batches, offload, train
+from support.budgets import placements_with
 
 POISON = 0xFF  # A NaN in every floating-point dtype.
 
@@ -61,21 +62,13 @@ def run(device, tmp_path, placement, reentrant=False, **settings):
     return log, [optimizer.master_weight(param) for param in model.parameters()]
 
 
-WAYS = [
-    (torch.float32, None, "auto"),
-    (torch.bfloat16, False, "threads"),
-    (torch.bfloat16, True, "auto"),
-]
-
-
-@pytest.mark.parametrize(
-    ("placement", "dtype", "reentrant", "backend"),
+@placements_with(
+    ["dtype", "reentrant", "backend"],
     [
-        pytest.param(placement, *way, marks=[pytest.mark.slow] * (way is not WAYS[index % 3]))
-        for index, placement in enumerate(PLACEMENTS)
-        for way in WAYS
+        (torch.float32, None, "auto"),
+        (torch.bfloat16, False, "threads"),
+        (torch.bfloat16, True, "auto"),
     ],
-    ids=str,
 )
 def test_no_race_shows(dtype, reentrant, backend, placement, hostile, device, tmp_path):
     calm = run(device, tmp_path, "ram", reentrant, dtype=dtype)

@@ -15,6 +15,8 @@ import setuptools
 import fastoffload
 from support.paths import ROOT
 
+QUICK_CC = """sh -c 'exec cc "$@" -Og' cc"""  # The last -O counts.
+
 
 def run(*command, cwd=ROOT, **env):
     return subprocess.run(
@@ -60,7 +62,7 @@ def bare_wheel(source, cuda_home, tmp_path_factory):
     for header in ("liburing.h", "numa.h", "numaif.h"):
         (folder / header).write_text("#error not installed\n")
     command = backend_command("build_wheel", folder)
-    succeed(*command, cwd=source, CPPFLAGS=f"-I{folder}", CUDA_HOME=cuda_home)
+    succeed(*command, cwd=source, CPPFLAGS=f"-I{folder}", CUDA_HOME=cuda_home, CC=QUICK_CC)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
@@ -116,8 +118,7 @@ def test_without_the_libraries_it_runs_with_no_compiler_and_names_its_fallbacks(
 )
 def test_an_install_from_source_carries_both_libraries(source, cuda_home, tmp_path):
     command = [sys.executable, "setup.py", "build", f"--build-lib={tmp_path}"]
-    quick = """sh -c 'exec cc "$@" -Og' cc"""  # The last -O counts.
-    succeed(*command, f"--build-temp={tmp_path}/temp", cwd=source, CUDA_HOME=cuda_home, CC=quick)
+    succeed(*command, f"--build-temp={tmp_path}/temp", cwd=source, CUDA_HOME=cuda_home, CC=QUICK_CC)
     script = "import fastoffload._native; print(open('/proc/self/maps').read())"
     mapped = succeed(sys.executable, "-B", "-S", "-c", script, cwd=tmp_path).stdout.split()
     files = {Path(word) for word in mapped if "liburing" in word or "libnuma" in word}

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 import fastoffload
@@ -45,3 +46,13 @@ def budget(placement, model, device, swap_dir, dtype=torch.float32, **settings):
         verbose=False,
         **settings,
     )
+
+
+def placements_with(names, ways):
+    """Each placement with one of `ways` in rotation, and with the others as slow tests."""
+    cases = [
+        pytest.param(placement, *way, marks=[pytest.mark.slow] * (turn != index % len(ways)))
+        for index, placement in enumerate(PLACEMENTS)
+        for turn, way in enumerate(ways)
+    ]
+    return pytest.mark.parametrize(("placement", *names), cases, ids=str)
