@@ -136,7 +136,7 @@ def looks_at_a_plain_backward_pass_between_steps(job):
 
 def makes_gradients_much_larger(job):
     job.backward()
-    job.params[0].grad.sign_().mul_(torch.full((24,), 512.0))
+    job.params[0].grad.sign_().mul_(torch.full_like(job.params[0], 512))
     job.params[1].grad = torch.full_like(job.params[1], 1024)
     grads = on_cpu(param.grad for param in job.params)
     job.optimizer.step()
