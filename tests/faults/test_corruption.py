@@ -11,7 +11,7 @@ from torch import nn
 
 import fastoffload
 from fastoffload import EngineError
-from fastoffload._params.parameter import link_of
+from fastoffload._params.offloaded_parameter import link_of
 from fastoffload._planning.arrays import Array
 from support import CPU, Net, assert_close_weights, batches, offload, stock, train
 from support import ranks as rank_support

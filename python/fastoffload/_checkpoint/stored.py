@@ -17,7 +17,7 @@ from fastoffload._files.jobs import scratch
 from fastoffload._files.sources import Read, Source, Write
 from fastoffload._optim.loss_scale import LossScale
 from fastoffload._optim.state import holds_low_half
-from fastoffload._params.parameter import OffloadedParameter, link_of
+from fastoffload._params.offloaded_parameter import OffloadedParameter, link_of
 from fastoffload._params.sources import WeightSource
 from fastoffload._params.view import View
 from fastoffload._planning.arrays import RULE_STATE, Array

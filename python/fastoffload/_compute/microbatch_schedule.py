@@ -48,7 +48,7 @@ class _Place(NamedTuple):
     layer: int = 0
 
 
-class Group(PassObserver):
+class MicroBatchGroup(PassObserver):
     """While it runs, it stands in front of `sink`. `backward_pass` encloses each backward phase."""
 
     def __init__(

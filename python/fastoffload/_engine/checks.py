@@ -9,7 +9,7 @@ from torch import nn
 from fastoffload._optim import in_backward
 from fastoffload._optim.rules import check_group, rule_of
 from fastoffload._params.bind import is_compiled
-from fastoffload._params.parameter import OffloadedParameter
+from fastoffload._params.offloaded_parameter import OffloadedParameter
 from fastoffload._store import masters
 from fastoffload.errors import ConfigError, UnsupportedError, _warn_fallbacks
 

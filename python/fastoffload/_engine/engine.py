@@ -13,7 +13,7 @@ from fastoffload._budget.growth import Growth
 from fastoffload._budget.inventory import Training
 from fastoffload._budget.replan import Replanner
 from fastoffload._compute.blocks import Blocks
-from fastoffload._compute.microbatch_schedule import Group
+from fastoffload._compute.microbatch_schedule import MicroBatchGroup
 from fastoffload._engine.buffers import BufferBroadcast
 from fastoffload._engine.timeline import Timeline
 from fastoffload._grads.gradients import Gradients
@@ -88,7 +88,7 @@ class Engine:
             return [steps[0]()]
         bundles, observers = self.parameters.bundles, self.blocks.observers
         layer_count = max(record.layer for record in self.store.records) + 1
-        group = Group(layer_count, self.parameters, self.gradients.as_one_pass)
+        group = MicroBatchGroup(layer_count, self.parameters, self.gradients.as_one_pass)
         try:
             bundles.sink, self.blocks.observers = group, [group, *observers]
             return group.run(steps, model, self.store.device)

@@ -48,7 +48,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._optimizer_step_post_hooks.update(original._optimizer_step_post_hooks)
 
         parameters = engine.parameters
-        self._state = optimizer_state.State(parameters, self)
+        self._state = optimizer_state.StateViews(parameters, self)
         self._update = Update(rule_of(original), parameters, self._state)
         self._clipping = Clipping(parameters, engine.gradients)
         self._early: UpdateInBackward | None = None

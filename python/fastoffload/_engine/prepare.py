@@ -20,7 +20,7 @@ from fastoffload._engine.engine import Engine
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.timeline import SPAN_CAPACITY
 from fastoffload._optim.rules import Group, Rule, rule_of
-from fastoffload._params.parameter import link_of
+from fastoffload._params.offloaded_parameter import link_of
 from fastoffload._params.parameters import Parameters
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget

@@ -28,7 +28,7 @@ _GROUP_PASS = -3  # As a pass's id.
 class Status(IntEnum):
     FULL = 0  # It is in backward, and needs room for more.
     DONE = 1  # Its backward has ended.
-    NEEDY = 2  # It wants the final gradients, to clip or to step.
+    SETTLING = 2  # It wants the final gradients, to clip or to step.
 
 
 def choose(
@@ -108,7 +108,7 @@ class Reducer:
 
     def settle(self) -> None:
         """Serve the other ranks until all want their gradients, and have them."""
-        while self._meet(Status.NEEDY) is not Status.NEEDY:
+        while self._meet(Status.SETTLING) is not Status.SETTLING:
             pass
 
     def holds(self, record: Record) -> bool:
@@ -139,7 +139,7 @@ class Reducer:
     def _meet(self, status: Status) -> Status | None:
         """One round. If there was nothing left to exchange, returns the least of the statuses."""
         try:
-            with self._ranks.changing():
+            with self._ranks.holding_requests():
                 rows, held = self._compare(status)
                 try:
                     return self._exchange(rows, held)

@@ -28,7 +28,7 @@ def holds_low_half(record: Record) -> bool:
     return record.user_dtype in masters.LOW_KEYS
 
 
-class State:
+class StateViews:
     def __init__(self, parameters: Parameters, optimizer: Optimizer) -> None:
         self._attributes = vars(optimizer)
         self._parameters = parameters

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastoffload._optim.rules import Group, Rule
-from fastoffload._optim.state import State
+from fastoffload._optim.state import StateViews
 from fastoffload._params.parameters import Parameters
 from fastoffload._store.pipeline import Step
 from fastoffload._store.record import Record
@@ -18,7 +18,7 @@ Scales = Mapping[Record, float]  # What each stored gradient is multiplied by.
 
 
 class Update:
-    def __init__(self, rule: Rule, parameters: Parameters, state: State) -> None:
+    def __init__(self, rule: Rule, parameters: Parameters, state: StateViews) -> None:
         self.rule = rule
         self._parameters = parameters
         self._store = parameters.store

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 from fastoffload._compute import partition, saved_tensors, scope
 from fastoffload._compute.blocks import Inputs
 from fastoffload._params.device_weight import DeviceWeight
-from fastoffload._params.parameter import COMPILE_REFUSAL, link_of
+from fastoffload._params.offloaded_parameter import COMPILE_REFUSAL, link_of
 from fastoffload._params.parameters import Parameters
 from fastoffload._system.autograd import backward_id
 from fastoffload.errors import UnsupportedError

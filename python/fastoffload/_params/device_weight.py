@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastoffload._params.parameter import Link
+from fastoffload._params.offloaded_parameter import Link
 
 
 class DeviceWeight(Tensor):

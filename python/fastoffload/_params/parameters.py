@@ -17,7 +17,7 @@ from fastoffload._compute.bundles import Bundles
 from fastoffload._grads.gradients import Gradients, GradientSink
 from fastoffload._params.device_weight import DeviceWeight
 from fastoffload._params.exports import Exports
-from fastoffload._params.parameter import LINK, Link, OffloadedParameter
+from fastoffload._params.offloaded_parameter import LINK, Link, OffloadedParameter
 from fastoffload._params.sources import (
     DetachedSource,
     GradientSource,

@@ -90,7 +90,7 @@ class Ranks:
             )
             self.requests.serve(requests.PROGRESS, self._progress)
             self._addresses = self.gather(self.requests.address)
-            atexit.register(self._stay, os.getpid())
+            atexit.register(self._serve_at_exit, os.getpid())
 
     @classmethod
     def current(cls) -> Ranks:
@@ -144,7 +144,7 @@ class Ranks:
             self.ask(rank, "its progress", theirs, requests.PROGRESS, 0, 0, 0, 0)
         return theirs.tolist()
 
-    def _stay(self, pid: int) -> None:
+    def _serve_at_exit(self, pid: int) -> None:
         """A script may end with rank 0 alone saving the optimizer, part of which is held here."""
         if pid != os.getpid():
             return
@@ -179,7 +179,7 @@ class Ranks:
         return check
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def holding_requests(self) -> Iterator[None]:
         """Around a meeting and what this rank changes after it, which requests must wait for."""
         outer = self._changing_since
         try:

@@ -43,7 +43,7 @@ class Publisher:
         """Owners write in this block, or submit work that will. No fetch may be open."""
         has_met = False
         try:
-            with self._ranks.changing():
+            with self._ranks.holding_requests():
                 self._meet(purpose, weights)
                 has_met = True
                 yield
