@@ -74,6 +74,8 @@ def _run_rank(environment, backend, call, result):
         function, args = pickle.loads(call)
         result.write_bytes(pickle.dumps(function(*args)))
         dist.barrier()
+        if backend == "nccl":  # A rank that left now could cut off NCCL's last message.
+            dist.barrier(dist.new_group(backend="gloo"))
     except BaseException:
         result.with_suffix(".error").write_text(traceback.format_exc())
         sys.exit(1)
