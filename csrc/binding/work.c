@@ -263,15 +263,6 @@ static PyObject *wait_tensors(PyObject *Py_UNUSED(module), PyObject *args)
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *is_busy(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    fo_py_pipeline *self = NULL;
-    size_t tensor = 0;
-    if (!PyArg_ParseTuple(args, "O&O&", fo_py_to_pipeline, &self, fo_py_to_index, &tensor))
-        return NULL;
-    return PyBool_FromLong(!are_idle(self, &tensor, 1));
-}
-
 static PyObject *grad_sum_squares(PyObject *Py_UNUSED(module), PyObject *args)
 {
     fo_py_pipeline *self = NULL;
@@ -301,7 +292,6 @@ PyMethodDef fo_py_work_methods[] = {
     {"update", update, METH_VARARGS, NULL},
     {"read_ahead", read_ahead, METH_VARARGS, NULL},
     {"wait", wait_tensors, METH_VARARGS, NULL},
-    {"is_busy", is_busy, METH_VARARGS, NULL},
     {"grad_sum_squares", grad_sum_squares, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

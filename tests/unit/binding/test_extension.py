@@ -55,7 +55,7 @@ def valid_calls(folder):
         "fetch_block": (pipeline, 0, torch.zeros(2 * COUNT), None),
         "put_grads": (pipeline, [0], [slot], [1], None),
         **dict.fromkeys(("publish", "read_ahead", "wait", "grad_sum_squares"), (pipeline, [0])),
-        **dict.fromkeys(("is_busy", "block_layout", "wait_block", "drain_grads"), (pipeline, 0)),
+        **dict.fromkeys(("block_layout", "wait_block", "drain_grads"), (pipeline, 0)),
         "divide_into_blocks": (undivided, [0]),
         "plan_prefetch": (pipeline, [4096], 4096),
         "visit_block": (pipeline, 0, 1),
@@ -215,7 +215,7 @@ def test_a_closed_pipeline_refuses_all_work(tmp_path):
     _native.close_pipeline(pipeline)
     uses = [name for name, arguments in calls.items() if arguments and arguments[0] is pipeline]
     assert {"fetch", "update"} < set(uses)
-    no_work = {"abandon", "relocate", "traffic", "take_spans", "is_busy"}
+    no_work = {"abandon", "relocate", "traffic", "take_spans"}
     no_work |= {"block_layout", "plan_prefetch", "visit_block", "drain_grads"}
     for name in set(uses) - no_work:
         with pytest.raises(fastoffload.EngineError, match="released"):
