@@ -20,8 +20,9 @@ TRIED = {"transformers": ("4.57", "5.27"), "accelerate": ("1.4", "1.16"), "torch
 
 # All that the front ends replace in other libraries, until disable() or the end of a save.
 # Beside these, `deepspeed/modules.py` answers `import deepspeed`. The layers below change the
-# classes of a prepared model's own modules and parameters, and `_system/attention.py` wraps
-# transformers' `use_gqa_in_sdpa` for good.
+# classes of a prepared model's own modules and parameters, and make three lasting changes:
+# `_system/attention.py` to transformers' `use_gqa_in_sdpa`, `_params/view.py` to `x.data = view`,
+# and `_params/offloaded_parameter.py` to an old torch's `backward(inputs=...)`.
 PATCHES = {
     "transformers:Trainer.__init__": "adds the mixin",
     "transformers:TrainingArguments.__post_init__": "reads deepspeed= and fsdp=",

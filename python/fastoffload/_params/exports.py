@@ -9,10 +9,12 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fastoffload._compute.blocks import Inputs, PassObserver
 from fastoffload._params.sources import Source, WeightSource, copy_of
@@ -33,16 +35,12 @@ def _checksums(values: Tensor) -> list[int]:
     return [zlib.crc32(p.cpu().view(torch.uint8).numpy().data) for (p,) in masters.pieces(values)]
 
 
-def _holder_count(values: Tensor) -> int:
-    return int(torch._C._storage_Use_Count(values.untyped_storage()._cdata))
-
-
 @dataclass(slots=True)
 class _Export:
     source: WeightSource
     values: Tensor
     checksums: list[int]
-    own_holders: int
+    loans: list[StorageWeakRef] = field(default_factory=list)  # A storage for each taker.
     is_kept: bool = False  # Until the next pass or step, though nobody holds it.
 
 
@@ -58,9 +56,13 @@ class Exports(PassObserver):
         if key not in self._exports:
             self._drop_unheld(even_kept=False)
             values = snapshot(source, device)
-            self._exports[key] = _Export(source, values, _checksums(values), _holder_count(values))
-        self._exports[key].is_kept |= keep
-        return self._exports[key].values.data
+            self._exports[key] = _Export(source, values, _checksums(values))
+        export = self._exports[key]
+        export.is_kept |= keep
+        with torch.inference_mode(False):
+            lent: Tensor = from_dlpack(to_dlpack(export.values))
+        export.loans.append(StorageWeakRef(lent.untyped_storage()))
+        return lent
 
     def forget(self, record: Record) -> None:
         """Its copies keep the values that they have."""
@@ -94,8 +96,8 @@ class Exports(PassObserver):
 
     def _drop_unheld(self, *, even_kept: bool) -> None:
         for key, export in list(self._exports.items()):
-            is_held = _holder_count(export.values) > export.own_holders
-            if not (is_held or (export.is_kept and not even_kept)):
+            export.loans = [loan for loan in export.loans if not loan.expired()]
+            if not (export.loans or (export.is_kept and not even_kept)):
                 self._store_edits(export)
                 del self._exports[key]
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import wraps
+from inspect import unwrap
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch._guards import CompileContext
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
 from fastoffload._compute import scope
@@ -103,14 +106,29 @@ def _grad(outputs: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> tup
     )
 
 
-def _backward(tensors: Any, *, inputs: Iterable[Any], **kwargs: Any) -> None:
+def _backward(tensors: Any, *args: Any, inputs: Iterable[Any], **kwargs: Any) -> None:
     links = [link for each in inputs if (link := link_of(each))]
-    edges = [torch.autograd.graph.get_gradient_edge(k.sink()) for k in links]
+    edges = [get_gradient_edge(k.sink()) for k in links]
     with ExitStack() as stack:
         for owner in {link.owner for link in links}:
             stack.enter_context(owner.bundles.only(k.record for k in links if k.owner is owner))
         others = [each for each in inputs if not link_of(each)]
-        torch.autograd.backward(tensors, inputs=[*edges, *others], **kwargs)
+        torch.autograd.backward(tensors, *args, inputs=[*edges, *others], **kwargs)
+
+
+def _asking_inputs(backward: Callable[..., None]) -> Callable[..., None]:
+    """The oldest torch does not dispatch on `inputs=`, and would leave their gradients empty."""
+
+    @wraps(backward)
+    def dispatch(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
+        given = [inputs] if isinstance(inputs, Tensor | GradientEdge) else inputs and list(inputs)
+        (_backward if any(map(link_of, given or ())) else backward)(*args, inputs=given, **kwargs)
+
+    return dispatch
+
+
+if "handle_torch_function" not in unwrap(torch.autograd.backward).__code__.co_names:
+    torch.autograd.backward = _asking_inputs(torch.autograd.backward)
 
 
 class OffloadedParameter(LikePlainTensor, nn.Parameter):
