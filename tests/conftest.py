@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -36,12 +37,14 @@ def heeding_ctrl_c():
 
 
 @pytest.fixture(autouse=True)
-def _default_settings(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith("FASTOFFLOAD_"):
-            monkeypatch.delenv(name)
-    yield
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set.
+def _default_settings():
+    """transformers and Lightning leave variables set, and Lightning a process group."""
+    with mock.patch.dict(os.environ):
+        for name in [name for name in os.environ if name.startswith("FASTOFFLOAD_")]:
+            del os.environ[name]
+        yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     if "fastoffload._frontends.patches" in sys.modules:
         fastoffload.disable()
 
