@@ -113,7 +113,8 @@ def _backward(tensors: Any, *args: Any, inputs: Iterable[Any], **kwargs: Any) ->
         for owner in {link.owner for link in links}:
             stack.enter_context(owner.bundles.only(k.record for k in links if k.owner is owner))
         others = [each for each in inputs if not link_of(each)]
-        torch.autograd.backward(tensors, *args, inputs=[*edges, *others], **kwargs)
+        kwargs["inputs"] = [*edges, *others]
+        torch.autograd.backward(tensors, *args, **kwargs)
 
 
 def _asking_inputs(backward: Callable[..., None]) -> Callable[..., None]:
