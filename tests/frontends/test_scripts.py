@@ -191,7 +191,50 @@ def dummies(device, _):
     assert rates == [0, 0, 0.5, 0.5, 0.375]
 
 
-@pytest.mark.parametrize(("script", "ranks"), [(touch_tensors, 2), (dummies, 1)])
+def accumulates(device, _):
+    """Each of these loops moves a weight by the mean of its micro-batches' gradients."""
+    fastoffload.enable(verbose=False)
+    import deepspeed
+
+    file = {"train_batch_size": 2, "gradient_accumulation_steps": 2, "gradient_clipping": 0}
+    file["zero_optimization"] = {"stage": 2}
+    for clearer, is_plain in ((0, False), (1, False), (0, True)):
+        model = nn.Linear(1, 1, bias=False)
+        before, sgd = model.weight.item(), torch.optim.SGD(model.parameters(), 1)
+        engine, *_ = made = deepspeed.initialize(model=model, optimizer=sgd, config=file)
+        for value in (1.0, 3.0, 5.0, 7.0):
+            made[clearer].zero_grad()
+            loss = engine(torch.tensor([value], device=device)).sum()
+            loss.backward() if is_plain else engine.backward(loss)
+            engine.step()
+        assert before - model.weight.item() == pytest.approx(2 + 6)
+
+
+def test_lightning_keeps_a_loaders_order_on_one_device_and_refuses_what_it_cannot_save(tmp_path):
+    lightning, seen = pytest.importorskip("lightning"), []
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.append(int(batch))
+            return self.layer(batch.float()).sum()
+
+        def configure_optimizers(self):
+            return adamw(self)
+
+    def fit(*callbacks):
+        (module := Module()).layer = nn.Linear(1, 1)
+        options = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "logger": False}
+        options |= {"strategy": fastoffload.LightningStrategy(), "default_root_dir": tmp_path}
+        trainer = lightning.Trainer(callbacks=list(callbacks), **options)
+        trainer.fit(module, torch.utils.data.DataLoader(range(8)))
+
+    fit()
+    assert seen == list(range(8))
+    with pytest.raises(fastoffload.UnsupportedError, match="WeightAveraging"):
+        fit(lightning.pytorch.callbacks.WeightAveraging())
+
+
+@pytest.mark.parametrize(("script", "ranks"), [(touch_tensors, 2), (dummies, 1), (accumulates, 1)])
 def test_deepspeeds_other_calls(script, ranks, tmp_path):
     device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
     launch(script, ranks, device, tmp_path, device=device)

@@ -53,6 +53,14 @@ class LightningStrategy(DDPStrategy):  # type: ignore[misc]
             raise UnsupportedError(
                 f"precision={plugin.precision!r} is not supported. Use 16, bf16 or 32."
             )
+        kinds = {cls.__name__ for each in trainer.callbacks for cls in type(each).__mro__}
+        if "WeightAveraging" in kinds and trainer.checkpoint_callback:
+            raise UnsupportedError(
+                "WeightAveraging replaces the weights in a checkpoint, which the engine writes "
+                "itself. Pass enable_checkpointing=False, or keep an AveragedModel in the module."
+            )
+        if self.world_size == 1:  # DDP's sampler would shuffle a loader that asks for order.
+            trainer._accelerator_connector.use_distributed_sampler = False
         options: dict[str, Any] = {"dtype": _DTYPES[kind], "device": self.root_device}
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)

@@ -45,7 +45,9 @@ class DeepSpeedEngine(nn.Module):
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._micro_batch, self._accumulation = meaning.batch_sizes(reading, ranks.size)
         self._is_boundary: bool | None = None
-        self._was_applied = False
+        self._was_applied = self._is_accumulating = False
+        self._backward_kinds: set[str] = set()  # Since the last update.
+        self._arrival_count = 0
         self._norm: torch.Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -79,12 +81,45 @@ class DeepSpeedEngine(nn.Module):
         if self.optimizer is None:
             raise ConfigError("There is no optimizer. Give deepspeed.initialize() or its file one.")
         loss = loss / self._accumulation if scale_wrt_gas else loss
-        self.optimizer.scale(loss).backward(retain_graph=retain_graph)
+        self._note_backward("plain")
+        self.scale(loss).backward(retain_graph=retain_graph)
+        self._note_backward("engine")
         return loss
+
+    def scale(self, loss: torch.Tensor) -> Any:
+        return self.optimizer.scale(loss)
+
+    def _note_backward(self, kind: str) -> None:
+        before = self._arrival_count
+        self._arrival_count = self.optimizer._engine.gradients.arrival_count
+        if self._arrival_count != before:
+            self._backward_kinds.add(kind)
+
+    def _average_plain_backwards(self) -> None:
+        """DeepSpeed divides those of `loss.backward()` by the accumulation steps too."""
+        kinds, self._backward_kinds = self._backward_kinds, set()
+        if "plain" not in kinds or self._accumulation == 1:
+            return
+        if "engine" in kinds:
+            raise UnsupportedError(
+                "This step has gradients of both engine.backward(loss) and loss.backward(). Use "
+                "one of the two for all of its micro-batches."
+            )
+        engine = self.optimizer._engine
+        engine.gradients.settle()
+        engine.gradients.multiply(engine.store.records, 1 / self._accumulation)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """From stage 2 on, DeepSpeed keeps the sum of earlier micro-batches elsewhere."""
+        if not (self._is_accumulating and self.zero_optimization_stage() >= 2):
+            self.module.zero_grad(set_to_none)
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         self._was_applied = False
-        if self.is_gradient_accumulation_boundary():
+        self._is_accumulating = not self.is_gradient_accumulation_boundary()
+        self._note_backward("plain")
+        if not self._is_accumulating:
+            self._average_plain_backwards()
             self._norm = self.optimizer.clip_grad_norm_(self.gradient_clipping() or math.inf)
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -233,6 +268,8 @@ class DeepSpeedEngine(nn.Module):
         with _companions.what_is_left(job.config) as left:
             self.optimizer = offload(self.module, optimizer, left, job.scale_rule, **options)
         vars(self.optimizer).update(overflow=False, cur_scale=self.optimizer.loss_scale)
+        if self.zero_optimization_stage() == 2:  # At stage 3, DeepSpeed's does drop the sum.
+            self.optimizer.zero_grad = self.zero_grad
         if scheduler is None and "scheduler.type" in reading.values:
             scheduler = Scheduler(self.optimizer, meaning.schedule_as_written(reading))
         self.lr_scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
