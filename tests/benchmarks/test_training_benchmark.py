@@ -154,6 +154,7 @@ def run_tiny(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_fastoffload_trains_from_the_weights_of_compute_and_is_set_against_it(run_tiny, capsys):
     results = run_tiny("accumulate", "--accumulate 2 --systems compute fastoffload")
     compute, ours = results.values()

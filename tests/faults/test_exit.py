@@ -130,6 +130,7 @@ def ends_just_after_a_collective(folder):
 @pytest.mark.parametrize(
     "attempt", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 8))]
 )
+@pytest.mark.slow
 def test_gloos_threads_do_not_abort_a_job_that_has_ended(attempt, tmp_path):
     with Job(ends_just_after_a_collective, 2, tmp_path) as job:
         ends_quietly(job, 0, 1)

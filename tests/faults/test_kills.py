@@ -283,6 +283,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     "method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_the_worker_of_a_living_job_is_not_taken_for_an_orphan(method, tmp_path):
     (tmp_path / "load.py").write_text(LOADS_AT_IMPORT)
     command = [sys.executable, str(tmp_path / "load.py"), method]

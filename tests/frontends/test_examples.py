@@ -51,6 +51,7 @@ def run(job, flags, output_dir, device, monkeypatch, *, offloaded=True):
         pytest.param(flan_t5, ["google/flan-t5-small"], "180MiB", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_example_matches_stock(job, pretrained, device_memory, device, tmp_path, monkeypatch):
     flags = f"{job(tmp_path, *pretrained)} {FP32}"
     if device.type == "cpu":  # So that the weights are streamed.

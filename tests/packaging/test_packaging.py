@@ -75,6 +75,7 @@ def installed(bare_wheel, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_wheel_serves_every_python_and_holds_the_whole_package(bare_wheel, installed):
     assert bare_wheel.name.startswith(f"fastoffload-{fastoffload.__version__}-cp310-abi3-")
     shipped = {str(path.relative_to(installed)) for path in installed.glob("fastoffload/**/*.*")}

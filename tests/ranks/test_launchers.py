@@ -93,6 +93,7 @@ def run_under(launcher, tmp_path):
 @pytest.mark.parametrize(
     "launcher", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in LAUNCHERS)]
 )
+@pytest.mark.slow
 def test_ranks_train_generate_unevenly_and_end_apart(launcher, tmp_path):
     stock = tiny_gpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     stock.save_pretrained(tmp_path / "base")

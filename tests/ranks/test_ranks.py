@@ -169,6 +169,7 @@ def on_machines(device, swap_dir):
     return results, held, files
 
 
+@pytest.mark.slow
 def test_two_machines_of_two_ranks_match_one_of_four(device, tmp_path):
     one = launch(on_machines, 4, device, tmp_path, device=device)
     two = launch(on_machines, 4, device, tmp_path, machines=2, device=device)

@@ -283,6 +283,7 @@ def one_rank_gives_up(folder):
     assert norms[1] == pytest.approx(norms[0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_one_rank_may_give_up_alone_and_the_next_checkpoint_knows(tmp_path):
     launch(one_rank_gives_up, 2, tmp_path)
     saved = tmp_path.glob("out/*/fastoffload_settings.json")

@@ -94,6 +94,7 @@ def test_one_wrong_bit_fails_the_trial(monkeypatch, capsys, tmp_path):
     assert "1 of 2,097,200 weights differ" in result
 
 
+@pytest.mark.slow
 def test_two_ranks_exchange_and_train(device, tmp_path, monkeypatch):
     def on_one_gpu(rank, real=trials._environment):
         return real(rank) | {"NCCL_HOSTID": f"rank-{rank}"}

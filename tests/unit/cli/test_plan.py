@@ -190,6 +190,7 @@ def test_the_plan_is_what_trainer_does(
     assert answer["step"]["swap_read_bytes"] == pytest.approx(stats["swap_read_bytes"], rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_chosen_group_is_nearly_the_fastest_where_a_larger_one_would_swap(plan):
     model = ROOT / "docs/models/opt-13b.json"
     flags = "--gpu v100 --gpus 2 --ram 64GiB --threads 7 --swap-dir /no/such --moments 8bit"
@@ -203,6 +204,7 @@ def test_the_chosen_group_is_nearly_the_fastest_where_a_larger_one_would_swap(pl
 
 
 @pytest.mark.parametrize(("gpus", "machines", "host_mib"), [(2, 1, 16), (3, 1, 14), (1, 2, 9)])
+@pytest.mark.slow
 def test_the_plan_is_what_several_ranks_do(plan, small, tmp_path, gpus, machines, host_mib):
     settings = {"host_memory": host_mib * MIB, "gpu_memory": 7 * MIB, "swap_dir": tmp_path}
     flags = f"{SMALL_JOB} --gpu none --gpus {gpus} --machines {machines}"

@@ -248,6 +248,7 @@ def test_the_flags_and_the_file_of_other_launchers_are_taken(dry_run):
     assert dry_run("--nproc_per_node gpu --multi_gpu train.py").nproc == 4
 
 
+@pytest.mark.slow
 def test_a_command_that_starts_its_own_torchrun_trains_on_the_engine(tmp_path):
     (tmp_path / "work.py").write_text(
         "import deepspeed, os; print(deepspeed.__version__, os.environ['WORLD_SIZE'])"

@@ -36,6 +36,7 @@ def builds_and_prepares(how, folder):
 
 
 @pytest.mark.parametrize("how", ["from_config", "from_pretrained"])
+@pytest.mark.slow
 def test_a_model_six_times_the_budget_is_never_held_whole(how, tmp_path):
     if how == "from_pretrained":  # In fp16, so that every tensor is cast and none can be mapped.
         tiny_gpt2(**SHAPE).half().save_pretrained(tmp_path)
