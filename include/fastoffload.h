@@ -134,8 +134,14 @@ typedef struct fo_adam {
  * it never vanishes under a first moment that has not. All zeros is the initial state. */
 #define FO_SCALE_COUNT 64
 
+/* The rule "adam_4bit" keeps the same second moment. A first moment is code * bound / 7 * root. The
+ * code has 4 bits, from -7 to 7 in two's complement, and an even element's is the low half of a
+ * byte. The bound is a bf16 in the low half of the scale. The root is 2^(e / 2 - 63), where e is
+ * the exponent field of the element's second moment and the division rounds down. */
+
 /* `count` elements of each array, at any alignment. A 16-bit `weight` is the high half of an fp32
- * master weight and `low` is the remainder; fp32 needs no `low`. */
+ * master weight and `low` is the remainder; fp32 needs no `low`. Without it, a 16-bit weight is
+ * rounded at random. */
 typedef struct fo_adam_span {
     fo_dtype dtype; /* Of `weight` and `grad`. */
     size_t count;
@@ -147,7 +153,8 @@ typedef struct fo_adam_span {
     /* With `scales`, the moments are these two instead. */
     uint8_t *exp_avg_8bit, *exp_avg_sq_8bit;
     uint32_t *scales;
-    uint64_t first_index; /* In the whole tensor. With the step, it decides how they round. */
+
+    uint64_t first_index; /* In the whole tensor. With the step, it seeds random rounding. */
 } fo_adam_span;
 
 /* Update `span` in one pass, on `workers` or, if NULL, on this thread, and wait.
@@ -170,7 +177,7 @@ void fo_master_join(fo_dtype dtype, const void *weight, const int16_t *low, floa
 /* The numbers of a tensor's arrays. */
 enum {
     FO_WEIGHT,
-    FO_LOW, /* Of a 16-bit weight, as in fo_adam_span. */
+    FO_LOW, /* Of a 16-bit weight, and optional, as in fo_adam_span. */
     FO_GRAD,
     FO_CARRY, /* The low half of a long sum of 16-bit gradients, in the same format. */
     FO_STATE, /* The first array of the rule's state. */

@@ -16,9 +16,11 @@ if ! command -v "$CLANG" >/dev/null; then
 fi
 
 # PTX 6.3 loads on every driver that the core supports. Without -ffp-contract=off the driver would
-# fuse multiplications and additions, and the bits would differ from the CPU's.
+# fuse multiplications and additions, and the bits would differ from the CPU's. Merging the stores
+# of two branches would move a thread's arrays from registers to its stack.
 ptx=$("$CLANG" --target=nvptx64-nvidia-cuda -march=sm_70 --cuda-feature=+ptx63 --cuda-path=/none \
     -std=c11 -O3 -ffreestanding -ffp-contract=off -fno-math-errno -fconvergent-functions \
-    -fno-verbose-asm -fno-ident -Wall -Wextra -Werror -Iinclude -Icsrc -S -o - csrc/kernels/gpu.c)
+    -mllvm -simplifycfg-sink-common=false -fno-verbose-asm -fno-ident -Wall -Wextra -Werror \
+    -Iinclude -Icsrc -S -o - csrc/kernels/gpu.c)
 echo "// Generated from gpu.c by \`make ptx\`."
 printf '%s\n' "$ptx" | sed -e 's,[[:space:]]*//.*,,' -e 's/[[:space:]]\{1,\}/ /g' -e '/^ *$/d'

@@ -129,7 +129,7 @@ static PyObject *adam_update(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     task.dtype = (fo_dtype)dtype;
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
-        if (!fo_update_needs(task.dtype, rule, i))
+        if (i == FO_CARRY || !fo_array_nbytes(task.dtype, rule, i, 1))
             continue;
         if (!fo_py_has_room(&at[i], task.count, fo_array_nbytes(task.dtype, rule, i, 1), true))
             return NULL;

@@ -24,6 +24,23 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
 }
 
+INLINE vu vec_min(vu a, vu b)
+{
+    return (vu)_mm256_min_epu32((__m256i)a, (__m256i)b);
+}
+
+INLINE vu vec_max(vu a, vu b)
+{
+    return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
+INLINE vu vec_largest(vu x)
+{
+    x = vec_max(x, (vu)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1));
+    x = vec_max(x, (vu)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(1, 0, 3, 2)));
+    return vec_max(x, (vu)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(2, 3, 0, 1)));
+}
+
 INLINE vu vec_pair_max(vu a, vu b)
 {
     return (vu)_mm256_max_epu16((__m256i)a, (__m256i)b);
@@ -55,6 +72,18 @@ INLINE void vec_zip(vf x[2])
     vf upper = _mm256_unpackhi_ps(x[0], x[1]);
     x[0] = _mm256_permute2f128_ps(lower, upper, 0x20);
     x[1] = _mm256_permute2f128_ps(lower, upper, 0x31);
+}
+
+INLINE vu vec_load_8(const void *at)
+{
+    return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at));
+}
+
+INLINE void vec_store_8(void *at, vu x)
+{
+    __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                      _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(at, _mm_packus_epi16(halves, halves));
 }
 
 INLINE vh vec_load_u8(const void *at)

@@ -24,6 +24,24 @@ INLINE void vec_widen(vf x, vd out[2])
     out[1] = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
 }
 
+INLINE vu vec_min(vu a, vu b)
+{
+    return (vu)_mm512_min_epu32((__m512i)a, (__m512i)b);
+}
+
+INLINE vu vec_max(vu a, vu b)
+{
+    return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b);
+}
+
+INLINE vu vec_largest(vu x)
+{
+    x = vec_max(x, (vu)_mm512_shuffle_i32x4((__m512i)x, (__m512i)x, _MM_PERM_BADC));
+    x = vec_max(x, (vu)_mm512_shuffle_i32x4((__m512i)x, (__m512i)x, _MM_PERM_CDAB));
+    x = vec_max(x, (vu)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_BADC));
+    return vec_max(x, (vu)_mm512_shuffle_epi32((__m512i)x, _MM_PERM_CDAB));
+}
+
 INLINE vu vec_pair_max(vu a, vu b)
 {
     return (vu)_mm512_max_epu16((__m512i)a, (__m512i)b);
@@ -56,6 +74,16 @@ INLINE void vec_zip(vf x[2])
     vf even = x[0];
     x[0] = _mm512_permutex2var_ps(even, (__m512i)in_turn, x[1]);
     x[1] = _mm512_permutex2var_ps(even, (__m512i)(in_turn + 8), x[1]);
+}
+
+INLINE vu vec_load_8(const void *at)
+{
+    return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(at));
+}
+
+INLINE void vec_store_8(void *at, vu x)
+{
+    _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)x));
 }
 
 INLINE vh vec_load_u8(const void *at)

@@ -20,7 +20,7 @@ INLINE void run_and_sum(fo_dtype dtype, unsigned kernel, const fo_task *t, size_
                         line_sums *sums)
 {
     vf summed[LINE_VECTORS];
-    run_unit(dtype, kernel, t, start, summed);
+    run_unit(dtype, kernel, has_low(kernel, t), t, start, summed);
     if (!fo_kernel_sums(kernel))
         return;
 #pragma GCC unroll 8
@@ -37,7 +37,7 @@ INLINE void prefetch(fo_dtype dtype, unsigned kernel, const fo_task *t, size_t s
 {
     FOR_EACH_ARRAY(a) {
         use of = use_of(dtype, kernel, a);
-        if (!of.reads || of.item_count == FO_SCALE_COUNT)
+        if (!of.reads || of.item_count == FO_SCALE_COUNT || (a == FO_LOW && !has_low(kernel, t)))
             continue;
         const char *from = element(t->arrays[a], start / of.item_count, of.item_nbytes);
         for (size_t k = 0; k < unit_count(kernel) / of.item_count * of.item_nbytes; k += 64)
@@ -72,15 +72,15 @@ static TARGET void run_tail(unsigned kernel, loop_fn *loop, const fo_task *t, si
     tail.first_index += start;
     for (size_t a = 0; a < FO_ARRAY_COUNT; a++) {
         use of = use_of(t->dtype, kernel, a);
-        tail.arrays[a] = copies[a];
-        if (of.reads)
+        tail.arrays[a] = t->arrays[a] ? copies[a] : NULL;
+        if (of.reads && t->arrays[a])
             memcpy(copies[a], element(t->arrays[a], start / of.item_count, of.item_nbytes),
                    fo_div_up(t->count - start, of.item_count) * of.item_nbytes);
     }
     loop(tail, sums);
     for (size_t a = 0; a < FO_ARRAY_COUNT; a++) {
         use of = use_of(t->dtype, kernel, a);
-        if (of.writes)
+        if (of.writes && t->arrays[a])
             memcpy(element(t->arrays[a], start / of.item_count, of.item_nbytes), copies[a],
                    fo_div_up(t->count - start, of.item_count) * of.item_nbytes);
     }

@@ -18,7 +18,7 @@ typedef struct packed_moments {
 /* Unzipped: see unzipped.h. */
 typedef struct moments {
     vf m[BLOCK_VECTORS], v[BLOCK_VECTORS];
-    vu levels[BLOCK_VECTORS]; /* Of both, once they are updated. */
+    vu levels[BLOCK_VECTORS]; /* Of the updated ones, as each format lays them out. */
 } moments;
 
 /* pre: each half is below 2^15. */
@@ -29,38 +29,47 @@ INLINE vu halves_that_are_set(vu x)
     return ((x + TWICE(0x7FFF)) >> 15 & TWICE(1)) * 0xFFFFU;
 }
 
-/* A sign and a level are the top bits of a bf16. */
-INLINE void load_moments(moments *out, packed_moments s, size_t start)
+INLINE packed_moments packed_moments_of(const fo_task *t)
+{
+    return (packed_moments){t->arrays[FO_STATE], t->arrays[FO_STATE + 1], t->arrays[FO_STATE + 2]};
+}
+
+INLINE uint32_t load_scale(packed_moments s, size_t start)
 {
     uint32_t scale = 0;
     __builtin_memcpy(&scale, element(s.scales, start / FO_SCALE_COUNT, sizeof scale), sizeof scale);
+    return scale;
+}
+
+INLINE void store_scale(packed_moments s, size_t start, uint32_t scale)
+{
+    __builtin_memcpy(element(s.scales, start / FO_SCALE_COUNT, sizeof scale), &scale, sizeof scale);
+}
+
+INLINE void load_second_moments(vf out[2], const uint8_t *codes, uint32_t scale)
+{
+    vu level = (vu)vec_load_u8(codes) + TWICE(scale >> 16);
+    from_halves((vh)(level << (LEVEL_SHIFT - 16)), (vh){0}, out);
+}
+
+/* A sign and a level are the top bits of a bf16. */
+INLINE void load_moments(moments *out, packed_moments s, size_t start)
+{
+    const uint32_t scale = load_scale(s, start);
     for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
         vu code = (vu)vec_load_u8(s.first + start + k * LANES);
         vu size = code & TWICE(0x7F);
         vu level = (size + TWICE(scale & 0xFFFF)) & halves_that_are_set(size);
         vu signs = code << 8 & TWICE(0x8000);
         from_halves((vh)(level << (LEVEL_SHIFT - 16) | signs), (vh){0}, &out->m[k]);
-        level = (vu)vec_load_u8(s.second + start + k * LANES) + TWICE(scale >> 16);
-        from_halves((vh)(level << (LEVEL_SHIFT - 16)), (vh){0}, &out->v[k]);
+        load_second_moments(&out->v[k], s.second + start + k * LANES, scale);
     }
 }
 
-/* With beta2 = 0.999 a step moves the second moment by a hundredth of a level, so rounding to
- * nearest would freeze it. It is rounded at random instead, by a hash of index and step. An evenly
- * spread sequence would be less noisy but is biased: it correlates with the levels it has chosen.
- * This is the hash of every second element from `index` on. */
-INLINE vu noise(uint32_t index, uint32_t step)
-{
-    vu bits;
-    for (uint32_t lane = 0; lane < LANES; lane++)
-        bits[lane] = 2 * lane * 0xC13FA9A9U;
-    bits += index * 0xC13FA9A9U + step * 0x9E3779B9U;
-    return (bits ^ (bits >> 15)) * 0x2C1B3C6DU;
-}
-
-/* The levels of both moments, the second's in the high half, as in a scale. The high half of
- * `random` is the second's fraction of a level, and the XOR of its halves the first's. A NaN's
- * payload differs between instruction sets, and is dropped. */
+/* The levels of both moments, the second's in the high half, as in a scale. With beta2 = 0.999 a
+ * step moves the second moment by a hundredth of a level, so rounding to nearest would freeze it.
+ * The high half of `random` is the second's fraction of a level, and the XOR of its halves the
+ * first's. A NaN's payload differs between instruction sets, and is dropped. */
 INLINE vu levels_of(vf m, vf v, vu random)
 {
     const uint32_t fraction = 0xFFFFU << (LEVEL_SHIFT - 16);
@@ -89,8 +98,7 @@ INLINE void store_moments(const moments *in, packed_moments s, size_t start)
         vec_store_16(s.first + start + k * LANES, codes);
         vec_store_16(s.second + start + k * LANES, codes >> 16);
     }
-    uint32_t scale = offsets[0];
-    __builtin_memcpy(element(s.scales, start / FO_SCALE_COUNT, sizeof scale), &scale, sizeof scale);
+    store_scale(s, start, offsets[0]);
 }
 
 #endif

@@ -8,11 +8,7 @@
 /* The exponent field that fixes an fp16 weight's last place: subnormals share that of 2^-14. */
 INLINE vu half_exponent(vf weight)
 {
-    vu exponent = (vu)weight & EXPONENT;
-    const vu least = (vu){0} + (113U << 23);
-    if (PAIRS_ARE_FAST)
-        return vec_pair_max(exponent, least);
-    return least + ((exponent - least) & (vu)(exponent > least));
+    return vec_max((vu)weight & EXPONENT, (vu){0} + (113U << 23));
 }
 
 INLINE vf load_master(fo_dtype dtype, const void *weight, const int16_t *low, size_t i)

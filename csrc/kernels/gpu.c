@@ -1,7 +1,7 @@
 /* The kernels for NVIDIA GPUs. `make ptx` compiles this file to gpu.ptx, and no build does.
  *
  * A thread's unit is eight neighbouring elements. It loads them into registers, runs the arithmetic
- * that the CPU runs, and stores them. Eight threads share a block of 8-bit moments. */
+ * that the CPU runs, and stores them. Eight threads share a block of packed moments. */
 #include "kernels/launch.h"
 
 #ifdef __NVPTX__
@@ -42,6 +42,17 @@ INLINE vu vec_pair_largest(vu x)
     for (int distance = 1; distance < FO_SCALE_COUNT / UNIT_COUNT; distance *= 2) {
         int other = __nvvm_shfl_sync_bfly_i32(WHOLE_WARP, (int)x[0], distance, WARP_THREADS - 1);
         x = vec_pair_max((vu){0} + x[0], (vu){0} + (uint32_t)other);
+    }
+    return x;
+}
+
+/* pre: the whole warp comes here. */
+INLINE vu vec_largest(vu x)
+{
+    x = largest_of_four(x);
+    for (int distance = 1; distance < FO_SCALE_COUNT / UNIT_COUNT; distance *= 2) {
+        int other = __nvvm_shfl_sync_bfly_i32(WHOLE_WARP, (int)x[0], distance, WARP_THREADS - 1);
+        x = vec_max((vu){0} + x[0], (vu){0} + (uint32_t)other);
     }
     return x;
 }
@@ -118,7 +129,7 @@ INLINE void move_unit(fo_dtype dtype, unsigned kernel, const fo_task *t, uint64_
 {
     FOR_EACH_ARRAY(a) {
         use of = use_of(dtype, kernel, a);
-        if (!(stores ? of.writes : of.reads))
+        if (!(stores ? of.writes : of.reads) || (a == FO_LOW && !has_low(kernel, t)))
             continue;
         int64_t offset = (int64_t)(start / of.item_count * of.item_nbytes);
         GLOBAL char *at = (GLOBAL char *)t->arrays[a] + offset;
@@ -162,7 +173,7 @@ INLINE void run_thread(fo_dtype dtype, unsigned kernel, const fo_task *t, uint64
         move_unit(dtype, kernel, t, start, held, true, false);
     else
         move_unit(dtype, kernel, t, start, held, false, false);
-    run_unit(dtype, kernel, &unit, 0, summed);
+    run_unit(dtype, kernel, has_low(kernel, t), &unit, 0, summed);
     if (is_whole)
         move_unit(dtype, kernel, t, start, held, true, true);
     else

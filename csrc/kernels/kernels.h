@@ -33,7 +33,7 @@ int fo_coef_make(fo_coef *out, const fo_rule *rule, const fo_step *step, fo_repo
 
 /* Of `count` elements of `array`. 0 where `dtype` and `rule`, which may be NULL, have no such. */
 uint64_t fo_array_nbytes(fo_dtype dtype, const fo_rule *rule, size_t array, uint64_t count);
-/* Whether an update by `rule` reads `array`. */
+/* Whether an update by `rule` cannot do without `array`. */
 bool fo_update_needs(fo_dtype dtype, const fo_rule *rule, size_t array);
 
 /* As fo_adam_update(), for any rule. The coefficients in `task` are not read. */

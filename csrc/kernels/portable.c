@@ -25,6 +25,11 @@ INLINE vu vec_pair_largest(vu x)
     return vec_pair_max(x, (vu){x[1], x[0], x[3], x[2]});
 }
 
+INLINE vu vec_largest(vu x)
+{
+    return largest_of_four(x);
+}
+
 INLINE vf half_to_float(vu half)
 {
     vi magnitude = (vi)(half & 0x7FFFU);

@@ -16,12 +16,12 @@ static const fo_rule adam_8bit_rule = {
 
 #ifdef LANES
 #include "kernels/format_8bit.h"
+#include "kernels/noise.h"
 
 /* Here it is the count of operations that bounds a core, not the RAM. */
 INLINE void adam_8bit_update(fo_dtype dtype, const fo_task *t, size_t start, vf *p)
 {
-    const packed_moments packed = {t->arrays[FO_STATE], t->arrays[FO_STATE + 1],
-                                   t->arrays[FO_STATE + 2]};
+    const packed_moments packed = packed_moments_of(t);
     moments block;
     load_moments(&block, packed, start);
     for (size_t k = 0, i = start; k < BLOCK_VECTORS; k += 2, i += 2 * LANES) {
@@ -30,7 +30,7 @@ INLINE void adam_8bit_update(fo_dtype dtype, const fo_task *t, size_t start, vf 
         for (size_t odd = 0, j = k; odd < 2; odd++, j++) {
             adam_lanes(&t->coef, g[odd], &p[j], &block.m[j], &block.v[j]);
             /* Here, so that the integer units have work while the divider has its own. */
-            vu random = noise((uint32_t)(t->first_index + i + odd), t->coef.step);
+            vu random = noise(t, i + odd, 2, FOR_MOMENTS);
             block.levels[j] = levels_of(block.m[j], block.v[j], random);
         }
     }

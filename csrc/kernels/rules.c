@@ -82,7 +82,7 @@ uint64_t fo_array_nbytes(fo_dtype dtype, const fo_rule *rule, size_t array, uint
 
 bool fo_update_needs(fo_dtype dtype, const fo_rule *rule, size_t array)
 {
-    return array != FO_CARRY && fo_array_nbytes(dtype, rule, array, 1) > 0;
+    return array != FO_LOW && array != FO_CARRY && fo_array_nbytes(dtype, rule, array, 1) > 0;
 }
 
 uint64_t fo_plain_sum_limit(fo_dtype dtype)

@@ -5,16 +5,17 @@
  *
  * NAME_update gets the unit's master weights in `p` and leaves the new ones there. A unit has
  * LINE_COUNT elements. If some state is kept by the block, it has BLOCK_COUNT, and `p` is unzipped.
- * Loops, tails, prefetching and the two halves of the weight are no concern of a rule. */
+ * Loops, tails, prefetching and how the weight is stored are no concern of a rule. */
 #ifndef FO_KERNELS_RULES_H
 #define FO_KERNELS_RULES_H
 
 #include "kernels/rule_adam.h"
+#include "kernels/rule_adam_4bit.h"
 #include "kernels/rule_adam_8bit.h"
 #include "kernels/rule_lion.h"
 #include "kernels/rule_sgd.h"
 
-#define FO_RULES(X) X(adam) X(adam_8bit) X(sgd) X(sgd_momentum) X(lion)
+#define FO_RULES(X) X(adam) X(adam_8bit) X(adam_4bit) X(sgd) X(sgd_momentum) X(lion)
 
 /* Every kernel, in the order of their numbers. */
 #define FO_KERNELS(X)                                                                              \

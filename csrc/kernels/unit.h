@@ -7,6 +7,8 @@
 #define FO_KERNELS_UNIT_H
 
 #include "kernels/format_master.h"
+#include "kernels/format_rounded.h"
+#include "kernels/noise.h"
 #include "kernels/rules.h"
 #include "kernels/unzipped.h"
 
@@ -94,36 +96,73 @@ INLINE vf sum_lanes(fo_dtype dtype, unsigned kernel, const fo_task *t, size_t i)
     return load(dtype, grad, i);
 }
 
-/* Several short loops, not one long one: a single chain from load through division to store is
- * more than the CPU can overlap with the next. */
-INLINE void update_unit(fo_dtype dtype, unsigned kernel, const fo_task *t, size_t start)
+/* An update may do without the low half. That is decided at run time, which is cheaper than twice
+ * as many kernels. */
+INLINE bool has_low(unsigned kernel, const fo_task *t)
+{
+    return kernel < FO_KERNEL_RULES || t->arrays[FO_LOW];
+}
+
+INLINE void load_weights(fo_dtype dtype, unsigned kernel, bool is_master, const fo_task *t,
+                         size_t start, vf *p)
+{
+    const void *weight = t->arrays[FO_WEIGHT];
+    const int16_t *low = t->arrays[FO_LOW];
+    if (works_by_block(kernel) && is_master)
+        for (size_t k = 0; k < BLOCK_VECTORS; k += 2)
+            load_master_unzipped(dtype, weight, low, start + k * LANES, &p[k]);
+    else if (works_by_block(kernel))
+        for (size_t k = 0; k < BLOCK_VECTORS; k += 2)
+            load_unzipped(dtype, weight, start + k * LANES, &p[k]);
+    else if (is_master)
+        for (size_t k = 0; k < LINE_VECTORS; k++)
+            p[k] = load_master(dtype, weight, low, start + k * LANES);
+    else
+        for (size_t k = 0; k < LINE_VECTORS; k++)
+            p[k] = load(dtype, weight, start + k * LANES);
+}
+
+INLINE void store_weights(fo_dtype dtype, unsigned kernel, bool is_master, const fo_task *t,
+                          size_t start, vf *p)
 {
     void *weight = t->arrays[FO_WEIGHT];
     int16_t *low = t->arrays[FO_LOW];
-    vf p[BLOCK_VECTORS];
-    if (works_by_block(kernel))
+    if (works_by_block(kernel) && is_master)
         for (size_t k = 0; k < BLOCK_VECTORS; k += 2)
-            load_master_unzipped(dtype, weight, low, start + k * LANES, &p[k]);
-    else
+            store_master_unzipped(dtype, weight, low, start + k * LANES, &p[k]);
+    else if (works_by_block(kernel))
+        for (size_t k = 0, i = start; k < BLOCK_VECTORS; k += 2, i += 2 * LANES) {
+            const vu random[2] = {noise(t, i, 2, FOR_WEIGHTS), noise(t, i + 1, 2, FOR_WEIGHTS)};
+            store_unzipped_at_random(dtype, weight, i, &p[k], random);
+        }
+    else if (is_master)
         for (size_t k = 0; k < LINE_VECTORS; k++)
-            p[k] = load_master(dtype, weight, low, start + k * LANES);
+            store_master(dtype, weight, low, start + k * LANES, p[k]);
+    else
+        for (size_t k = 0, i = start; k < LINE_VECTORS; k++, i += LANES)
+            store_at_random(dtype, weight, i, p[k], noise(t, i, 1, FOR_WEIGHTS));
+}
+
+/* Several short loops, not one long one: a single chain from load through division to store is
+ * more than the CPU can overlap with the next. */
+INLINE void update_unit(fo_dtype dtype, unsigned kernel, bool is_master, const fo_task *t,
+                        size_t start)
+{
+    vf p[BLOCK_VECTORS];
+    load_weights(dtype, kernel, is_master, t, start, p);
 #define RULE_UPDATE(name)                                                                          \
     if (kernel == KERNEL_##name)                                                                   \
         name##_update(dtype, t, start, p);
     FO_RULES(RULE_UPDATE)
-    if (works_by_block(kernel))
-        for (size_t k = 0; k < BLOCK_VECTORS; k += 2)
-            store_master_unzipped(dtype, weight, low, start + k * LANES, &p[k]);
-    else
-        for (size_t k = 0; k < LINE_VECTORS; k++)
-            store_master(dtype, weight, low, start + k * LANES, p[k]);
+    store_weights(dtype, kernel, is_master, t, start, p);
 }
 
 /* A gradient's kernel leaves its LINE_VECTORS results in `summed`. */
-INLINE void run_unit(fo_dtype dtype, unsigned kernel, const fo_task *t, size_t start, vf *summed)
+INLINE void run_unit(fo_dtype dtype, unsigned kernel, bool with_low, const fo_task *t, size_t start,
+                     vf *summed)
 {
     if (kernel >= FO_KERNEL_RULES) {
-        update_unit(dtype, kernel, t, start);
+        update_unit(dtype, kernel, with_low || dtype == FO_FP32, t, start);
         return;
     }
     void *const *arrays = t->arrays;

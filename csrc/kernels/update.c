@@ -46,8 +46,8 @@ int fo_update_in_ram(const fo_rule *rule, const fo_step *step, fo_task task, fo_
         return rc;
     if (!is_whole(rule, &task))
         return fo_fail(report, -EINVAL,
-                       "an update needs an fp32, fp16 or bf16 weight, its gradient, all its state "
-                       "and, for 16 bits, the low half");
+                       "an update needs an fp32, fp16 or bf16 weight, its gradient and all its "
+                       "state");
     update job = {.rule = rule, .kernel = kernels[fo_rule_kernel(rule)], .task = task};
     if (!workers || task.count <= LEAST_PIECE_COUNT) {
         FO_IN_DEFAULT_FENV(job.kernel(task));

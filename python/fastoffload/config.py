@@ -159,7 +159,12 @@ class Config(_Origins):
     activation_memory: int | str = _setting(
         "auto", _budget, "the part of gpu_memory that is left for activations"
     )
-    moments: str = _setting("fp32", _choice("fp32", "8bit"), "the precision of Adam's moments")
+    moments: str = _setting(
+        "fp32", _choice("fp32", "8bit", "4bit"), "the precision of Adam's moments"
+    )
+    master_weights: bool = _setting(
+        True, _switch, "train 16-bit weights in fp32, or else round each step at random"
+    )
     initial_loss_scale: float = _setting(65536.0, _loss_scale, "where fp16 loss scaling starts")
     micro_batch_group: int | str = _setting(
         "auto", _count(1024, auto=True), "how many of Trainer's micro-batches pass a block together"

@@ -237,13 +237,12 @@ static void test_bad_arguments_are_refused_and_change_nothing(void)
         CHECK_MENTIONS(report.error, i ? "betas" : "step");
     }
 
-    fo_adam_span spans[] = {s.span, s.span, s.span, s.span, s.span, s.span};
+    fo_adam_span spans[] = {s.span, s.span, s.span, s.span, s.span};
     spans[0].weight = NULL;
-    spans[1].low = NULL;
-    spans[2].exp_avg = NULL;
-    spans[3].exp_avg_sq = NULL;
-    spans[4].grad = NULL;
-    spans[5].dtype = FO_BYTES;
+    spans[1].exp_avg = NULL;
+    spans[2].exp_avg_sq = NULL;
+    spans[3].grad = NULL;
+    spans[4].dtype = FO_BYTES;
     for (size_t i = 0; i < FO_COUNT_OF(spans); i++)
         CHECK_EQUAL(fo_adam_update(&settings[0], &spans[i], FO_ISA_AUTO, NULL, NULL), -EINVAL);
 

@@ -119,7 +119,7 @@ static void test_a_tensor_may_lack_arrays_and_only_work_that_needs_them_is_refus
 {
     rig *r = mixed_rig(false, FO_IO_AUTO);
     const fo_tensor whole = r->tensors[0].given;
-    for (size_t array = FO_LOW; array <= FO_STATE; array++) {
+    for (size_t array = FO_GRAD; array <= FO_STATE; array++) {
         fo_tensor lacking = whole;
         lacking.places[array].tier = FO_TIER_NONE;
         if (array == FO_STATE)

@@ -16,6 +16,12 @@ from support.checkpoints import Look, make_trainer, state_of, whole_state
 from support.launch import launch
 from support.ranks import my_batches, offload, shared_budget
 
+FORMATS = {
+    "fp32": {"moments": "fp32"},
+    "8bit": {"moments": "8bit"},
+    "smallest": {"moments": "4bit", "master_weights": False},
+}
+
 
 def merged(states):
     """Each rank has every weight, and the state of some."""
@@ -35,7 +41,7 @@ def run(folder, placement, moments, resume=None, seed=0, **settings):
         tiny_mixtral(seed),
         folder,
         placement,
-        moments=moments,
+        **FORMATS[moments],
         bf16=True,
         callbacks=[look],
         **settings,
@@ -54,7 +60,13 @@ def stop_and_resume(folder, moments, from_one):
 
 
 @pytest.mark.parametrize(
-    ("moments", "machines"), [pytest.param("fp32", 1, marks=pytest.mark.slow), ("8bit", 2)]
+    ("moments", "machines"),
+    [
+        pytest.param("fp32", 1, marks=pytest.mark.slow),
+        ("8bit", 2),
+        pytest.param("smallest", 1, marks=pytest.mark.slow),
+        pytest.param("smallest", 2, marks=pytest.mark.slow),
+    ],
 )
 def test_two_ranks_resume_their_own_checkpoint_and_trade_with_one(moments, machines, tmp_path):
     (tmp_path / "other").mkdir()

@@ -8,11 +8,10 @@ from support import arguments, budget, token_dataset
 from support.models import CPU
 
 
-def make_trainer(
-    model, folder, placement="part-swap", device=CPU, *, cls=None, moments="fp32", **overrides
-):
+def make_trainer(model, folder, placement="part-swap", device=CPU, *, cls=None, **overrides):
     """Four steps, saved after every second."""
     callbacks = overrides.pop("callbacks", None)
+    formats = {key: overrides.pop(key) for key in ("moments", "master_weights") if key in overrides}
     args = arguments(
         folder / "out", device, **{"save_strategy": "steps", "save_steps": 2} | overrides
     )
@@ -21,7 +20,7 @@ def make_trainer(
         return cls(model, args, **data)
     dtype = torch.float16 if args.fp16 or args.bf16 else torch.float32
     swap = folder / f"swap-{placement}"
-    config = budget(placement, model, device, swap, dtype, moments=moments, initial_loss_scale=512)
+    config = budget(placement, model, device, swap, dtype, initial_loss_scale=512, **formats)
     return (cls or fastoffload.Trainer)(model, args, **data, offload=config, callbacks=callbacks)
 
 

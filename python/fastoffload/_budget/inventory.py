@@ -27,6 +27,7 @@ class Training:
     rules: Callable[[], Rules]
     update_in_backward: bool = False
     additions: int = 1  # The most gradients that a step is known to sum.
+    master_weights: bool = True
 
     def spec_of(self, record: Record, rules: Rules) -> TensorSpec:
         """If it gets gradients. One that has been trained keeps its state."""
@@ -54,15 +55,24 @@ def list_records(
     layers = {param: layer for layer, params in enumerate(unsplit) for param in params}
     names = {param: name for name, param in model.named_parameters()}
     rules = training.rules() if training else {}
+    master_weights = training is None or training.master_weights
     records: list[Record] = []
     for block, params in enumerate(blocks):
         for param in params:
             dtype = dtypes[param]
             # For inference alone, the dtype is a cast that the user asked for.
-            keeps_master = training is not None and dtype.itemsize == 2 < param.dtype.itemsize
-            spec = TensorSpec(param.numel(), dtype.itemsize, block, keeps_master=keeps_master)
-            form = dtype, torch.float32 if keeps_master else dtype, param.shape
+            is_narrowed = training is not None and dtype.itemsize == 2 < param.dtype.itemsize
+            is_trained = param.requires_grad and id(param) in rules
+            spec = TensorSpec(
+                param.numel(),
+                dtype.itemsize,
+                block,
+                keeps_master=is_narrowed and (master_weights or not is_trained),
+                master_weights=master_weights,
+            )
+            form = dtype, torch.float32 if is_narrowed else dtype, param.shape
             record = Record(len(records), names[param], param, *form, layers[param], spec)
+            record.is_narrowed = is_narrowed
             if training and param.requires_grad:
                 record.spec = training.spec_of(record, rules)
             records.append(record)
@@ -83,5 +93,6 @@ def describe(record: Record) -> str:
     """All that the ranks must agree on."""
     role = f"trained by {record.spec.rule}" if record.spec.rule else "not trained"
     tracked = " with a gradient" if record.spec.has_grad and not record.spec.rule else ""
-    loaded = ", loaded in fp32" if record.spec.keeps_master else ""
+    loaded = ", loaded in fp32" if record.is_narrowed else ""
+    role += "" if record.spec.master_weights else " without a master weight"
     return f"{record.name} ({record.dtype} {list(record.shape)}{loaded}, {role}{tracked})"

@@ -82,7 +82,6 @@ def rule_state(param: Param, rule: str | None, saved: Mapping[str, Source]) -> I
         for which, spec in own.items():
             yield from array(param, which, saved[spec.name])
         return
-    convert = moments.CONVERSIONS[rule, param.rule]
     reads = {spec: saved[spec.name].open() for spec in state_arrays(rule).values()}
     writes = {spec: param.writer(which) for which, spec in own.items()}
 
@@ -92,7 +91,7 @@ def rule_state(param: Param, rule: str | None, saved: Mapping[str, Source]) -> I
             for s, read in reads.items()
         ]
         made = [typed_scratch(s.name, s.item_count(count), param.record.form(s)[0]) for s in writes]
-        convert(given, made)
+        moments.convert(rule, given, param.rule, made)
         for (spec, write), piece in zip(writes.items(), made, strict=True):
             write(spec.item_count(start), piece)
 

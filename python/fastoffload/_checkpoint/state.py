@@ -121,7 +121,8 @@ class Restore:
             return source
 
         low_key = LOW_KEYS.get(param.dtype, "")
-        low = checked(low_key, list(param.shape), torch.int16) if low_key in arrays else None
+        has_low = low_key in arrays and Array.LOW in param.record.spec.arrays
+        low = checked(low_key, list(param.shape), torch.int16) if has_low else None
         if not arrays.keys() - LOW_KEYS.values():
             return _Match(None, None, {}, low)
         rule, found = moments.saved_rule(param.rule, arrays), {}

@@ -60,7 +60,7 @@ class Param:
     @property
     def saves_low_half(self) -> bool:
         """With the optimizer's state. Otherwise the model's own files have all of its master."""
-        return holds_low_half(self.record) and Array.LOW in self.record.spec.arrays
+        return holds_low_half(self.record)
 
     @property
     def state_nbytes(self) -> int:
@@ -93,8 +93,8 @@ class Param:
     def value(self, dtype: torch.dtype) -> Source:
         """Its weight as that is stored, or its fp32 master."""
         weight = self.source(Array.WEIGHT)
-        if dtype == self.dtype:
-            return weight
+        if dtype == self.dtype or Array.LOW not in self.record.spec.arrays:
+            return sources.cast(weight, dtype)
         return sources.master(weight, self.source(Array.LOW), self.record.tiny_values)
 
     def writer(self, array: Array) -> Write:

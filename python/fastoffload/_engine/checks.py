@@ -91,7 +91,7 @@ def check_alike(descriptions: Sequence[Sequence[str]]) -> None:
             if first != other:
                 raise ConfigError(
                     f"Rank 0 has {first} where rank {rank} has {other}. Build the same model and "
-                    "optimizer, with the same moments setting, on every rank."
+                    "optimizer, with the same moments and master_weights, on every rank."
                 )
 
 

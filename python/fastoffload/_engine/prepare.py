@@ -224,7 +224,9 @@ def prepare(
         return model, None
     checks.check_optimizer(optimizer, model)
     rules = partial(_rules, optimizer.param_groups, rule_of(optimizer), config.moments)
-    training = Training(rules, config.update_in_backward, accumulation_steps or 1)
+    training = Training(
+        rules, config.update_in_backward, accumulation_steps or 1, config.master_weights
+    )
     engine = _start(model, training, config, dtype, chosen, accumulation_steps)
     return model, OffloadOptimizer(optimizer, engine, config)
 

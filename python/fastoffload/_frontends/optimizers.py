@@ -18,14 +18,14 @@ from fastoffload._optim.loss_scale import Hysteresis
 from fastoffload.config import Config, _from_keywords, _or_default
 from fastoffload.errors import UnsupportedError
 
-# Other libraries' names for Adam, and whether they keep its moments in 8 bits or fewer.
+# Other libraries' names for Adam, and the `moments` setting that each implies, if any.
 _ADAMS = {
     "bitsandbytes": {
-        **dict.fromkeys(["AdamW", "AdamW32bit", "PagedAdamW", "PagedAdamW32bit"], False),
-        **dict.fromkeys(["AdamW8bit", "PagedAdamW8bit"], True),
+        **dict.fromkeys(["AdamW", "AdamW32bit", "PagedAdamW", "PagedAdamW32bit"], ""),
+        **dict.fromkeys(["AdamW8bit", "PagedAdamW8bit"], "8bit"),
     },
-    "torchao": {"_AdamW": False, "AdamW8bit": True, "AdamW4bit": True, "AdamWFp8": True},
-    "deepspeed": {"DeepSpeedCPUAdam": False, "FusedAdam": False},
+    "torchao": {"_AdamW": "", "AdamW8bit": "8bit", "AdamW4bit": "4bit", "AdamWFp8": "8bit"},
+    "deepspeed": {"DeepSpeedCPUAdam": "", "FusedAdam": ""},
 }
 _by_parameter = WeakIdKeyDictionary()
 
@@ -42,15 +42,15 @@ def optimizer_of(param: torch.Tensor) -> OffloadOptimizer | None:
 def _as_torchs(optimizer: Any, config: Config) -> tuple[Optimizer, Config]:
     """It has the same groups, so a scheduler of the original still sets its rates."""
     library, name = type(optimizer).__module__.partition(".")[0], type(optimizer).__name__
-    if (is_8bit := _ADAMS.get(library, {}).get(name)) is None:
+    if (moments := _ADAMS.get(library, {}).get(name)) is None:
         return optimizer, config
     if optimizer.state or not optimizer.defaults.get("bias_correction", True):
         raise UnsupportedError(
             f"{library}'s {name} has state of its own already, or no bias correction. Prepare a "
             "new one, with bias correction."
         )
-    if is_8bit or getattr(getattr(optimizer, "args", None), "optim_bits", 32) == 8:
-        config = _from_keywords(config, {"moments": "8bit"})
+    if moments or getattr(getattr(optimizer, "args", None), "optim_bits", 32) == 8:
+        config = _from_keywords(config, {"moments": moments or "8bit"})
     defaults = {key: optimizer.defaults[key] for key in ("lr", "betas", "eps", "weight_decay")}
     kind = torch.optim.AdamW if getattr(optimizer, "adam_w_mode", True) else torch.optim.Adam
     plain = kind(optimizer.param_groups, **defaults)

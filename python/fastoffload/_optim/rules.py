@@ -34,7 +34,9 @@ class Rule:
 
 ADAM = Rule(
     # Small tensors keep fp32 moments: there is next to nothing to save.
-    lambda _, moments, count: "adam_8bit" if moments == "8bit" and count > ALIGNMENT else "adam",
+    lambda _, moments, count: (
+        f"adam_{moments}" if moments != "fp32" and count > ALIGNMENT else "adam"
+    ),
     lambda g: (g["lr"], *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"]),
 )
 

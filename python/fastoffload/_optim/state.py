@@ -25,7 +25,7 @@ _REMEDY = "Load the state of such an optimizer for this model, with the same par
 
 def holds_low_half(record: Record) -> bool:
     """Whether its state does. A weight that shows fp32 is whole in the model's own state dict."""
-    return record.user_dtype in masters.LOW_KEYS
+    return record.user_dtype in masters.LOW_KEYS and Array.LOW in record.spec.arrays
 
 
 class StateViews:
@@ -75,13 +75,15 @@ class StateViews:
         if was_stateless and state_arrays(rule):
             state.pop("step", None)  # It counted the steps of a rule that had no state.
         if low_key in state and low_key not in own:
-            self._parameters.state_view(record, Array.LOW).copy_(state.pop(low_key))
+            low = state.pop(low_key)
+            if Array.LOW in record.spec.arrays:
+                self._parameters.state_view(record, Array.LOW).copy_(low)
         if (saved := moments.saved_rule(rule, state)) != rule:
             given = [state.pop(key).reshape(-1) for key in moments.keys_of(saved)]
             with self._store.changing(f"converting the state of {record.name}"):
                 if self._store.owns(record):
                     targets = [own[key].view(-1) for key in moments.keys_of(rule)]
-                    moments.CONVERSIONS[saved, rule](given, targets)
+                    moments.convert(saved, given, rule, targets)
             state.update({key: own[key] for key in moments.keys_of(rule)})
         for key, view in own.items():
             if state.get(key) is None and key in used and key != low_key:

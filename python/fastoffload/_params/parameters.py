@@ -203,7 +203,7 @@ class Parameters:
 
     def assign(self, record: Record, value: Tensor) -> None:
         """`param.data = value`."""
-        can_show = (record.dtype, torch.float32 if record.spec.keeps_master else record.dtype)
+        can_show = (record.dtype, torch.float32 if record.is_narrowed else record.dtype)
         if value.shape != record.shape or value.dtype not in can_show:
             if self.engine.is_training:
                 now = _describe(record.user_dtype, record.shape)

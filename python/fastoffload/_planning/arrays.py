@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastoffload import _native
 
+SCALE_COUNT = 64  # The elements of packed moments that share a scale.
 _ITEMSIZES = {"uint8": 1, "int16": 2, "int32": 4, "float32": 4}
 
 
@@ -32,6 +33,10 @@ class ArraySpec(NamedTuple):
     name: str  # Of a rule's array, its key in the optimizer's state and in checkpoints.
     dtype: str | None  # torch's name for it. None stands for the weight's.
     elements_per_item: int = 1
+
+    @property
+    def holds_scales(self) -> bool:
+        return self.elements_per_item == SCALE_COUNT
 
     def item_count(self, element_count: int) -> int:
         return -(-element_count // self.elements_per_item)

@@ -44,12 +44,14 @@ class TensorSpec:
     keeps_master: bool = False  # It was loaded in fp32, so its low half is part of its value.
     has_carry: bool = False
     owner: int = 0  # The rank that holds its gradient and state.
+    master_weights: bool = True  # Training gives it a low half. Otherwise steps round at random.
 
     @cached_property
     def arrays(self) -> Mapping[Array, ArraySpec]:
+        has_master = self.keeps_master or (self.master_weights and self.rule is not None)
         needs = {
             Array.WEIGHT: True,
-            Array.LOW: self.itemsize == 2 and (self.keeps_master or self.rule is not None),
+            Array.LOW: self.itemsize == 2 and has_master,
             Array.GRAD: self.has_grad,
             Array.CARRY: self.has_grad and self.has_carry,
         }

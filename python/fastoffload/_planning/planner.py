@@ -212,7 +212,7 @@ class _Planner:
         state, cold = placement.by_use(placement.unplaced(*STATE))
         tensors = placement.tensors
         state.sort(
-            key=lambda it: (-tensors[it[0]].arrays[it[1]].elements_per_item, it[1] > Array.LOW)
+            key=lambda it: (not tensors[it[0]].arrays[it[1]].holds_scales, it[1] > Array.LOW)
         )
         gradients = placement.unplaced(*GRADIENT)
         wanted = state + gradients if self.budget.micro_batches == 1 else gradients + state

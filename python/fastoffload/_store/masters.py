@@ -1,5 +1,6 @@
 """The fp32 master weight, which is stored as a 16-bit weight and a 16-bit low half."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -72,6 +73,25 @@ def join(
         _convert(_native.join_master, exact, high, rest, gpu)
         target.copy_(exact)
     return master
+
+
+def assign(values: Tensor, weight: Tensor) -> None:
+    """Into a contiguous weight that has no low half.
+
+    Finer values are rounded at random, as a step is, so that a small edit counts on average. They
+    seed that themselves: every placement, and a resumed run, then round alike.
+    """
+    if values.dtype == weight.dtype:
+        weight.copy_(values)
+        return
+    for given, target in pieces(values, weight):
+        exact = given.to("cpu", torch.float32).contiguous()
+        near = exact.to(weight.dtype)
+        error = exact - near
+        far = near.nextafter(torch.full_like(near, torch.inf).copysign(error).to(near.dtype))
+        dice = torch.Generator("cpu").manual_seed(zlib.crc32(exact.numpy().data))
+        draws = torch.rand(len(exact), generator=dice, dtype=torch.float32, device="cpu")
+        target.copy_(torch.where(draws * (far.float() - near).abs() < error.abs(), far, near))
 
 
 class TinyValues(NamedTuple):

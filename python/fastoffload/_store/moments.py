@@ -1,62 +1,98 @@
-"""Converting saved state from one rule's arrays to another's. The C header has the formats."""
+"""Converting Adam's saved moments from one format to another. The C header has the formats."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastoffload import _native
-from fastoffload._planning.arrays import state_arrays
+from fastoffload._planning.arrays import SCALE_COUNT, state_arrays
 
-_SCALE_COUNT = 64  # The elements of 8-bit moments that share a scale.
 _LEVEL_SHIFT = 20
-_PIECE_BLOCKS = 1 << 14
+_TOP_4BIT_CODE = 7
+_LEAST_RATIO, _HUGE_RATIO = 2.0**-31, 2.0**64
+_PIECE_COUNT = 1 << 20
 
-# Each takes the flat arrays of the first rule, and fills those of the second.
-Convert = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
-
-
-def _pieces(count: int) -> Iterator[tuple[slice, slice]]:
-    """Elements, and their scales."""
-    for block in range(0, -(-count // _SCALE_COUNT), _PIECE_BLOCKS):
-        end = block + _PIECE_BLOCKS
-        yield slice(block * _SCALE_COUNT, min(end * _SCALE_COUNT, count)), slice(block, end)
+_Coder = Callable[..., Sequence[Tensor]]
 
 
-def _encode(moment: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def _blocks(values: Tensor) -> Tensor:
+    return pad(values, (0, -len(values) % SCALE_COUNT)).view(-1, SCALE_COUNT)
+
+
+def _spread(of_blocks: Tensor, count: int) -> Tensor:
+    return of_blocks.repeat_interleave(SCALE_COUNT)[:count]
+
+
+def _to_levels(moment: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Codes, rounded to nearest, and the offset of each block."""
     bits = moment.abs().view(torch.int32).clamp(max=0x7FC00000)
     levels = (bits + (1 << (_LEVEL_SHIFT - 1))) >> _LEVEL_SHIFT
-    padded = torch.nn.functional.pad(levels, (0, -len(levels) % _SCALE_COUNT))
-    blocks = padded.view(-1, _SCALE_COUNT)
-    offsets = (blocks.amax(1) - top).clamp(min=0)
-    return (blocks - offsets[:, None]).clamp(min=0).view(-1)[: len(levels)], offsets
+    offsets = (_blocks(levels).amax(1) - top).clamp(min=0)
+    return (levels - _spread(offsets, len(levels))).clamp(min=0), offsets
 
 
-def pack(source: Sequence[Tensor], target: Sequence[Tensor]) -> None:
-    first_codes, second_codes, scales = target
-    for elements, blocks in _pieces(len(first_codes)):
-        m, v = (moment[elements].to("cpu", torch.float32) for moment in source)
-        (m_codes, m_offsets), (v_codes, v_offsets) = _encode(m, 127), _encode(v, 255)
-        first_codes[elements].copy_(m_codes | m.signbit() * 128)
-        second_codes[elements].copy_(v_codes)
-        scales[blocks].copy_(m_offsets | v_offsets << 16)
+def _from_levels(codes: Tensor, offsets: Tensor) -> Tensor:
+    return ((codes + _spread(offsets, len(codes))) << _LEVEL_SHIFT).view(torch.float32)
 
 
-def unpack(source: Sequence[Tensor], target: Sequence[Tensor]) -> None:
-    (*codes, scales), (first, second) = source, target
-    for elements, blocks in _pieces(len(first)):
-        m, v = (each[elements].to("cpu", torch.int32) for each in codes)
-        scale = scales[blocks].cpu().repeat_interleave(_SCALE_COUNT)[: len(m)]
-        size = (((m & 127) + (scale & 0xFFFF)) * (m & 127 > 0)) << _LEVEL_SHIFT
-        first[elements].copy_(size.view(torch.float32) * (1 - 2 * (m >> 7)))
-        second[elements].copy_(((v + (scale >> 16)) << _LEVEL_SHIFT).view(torch.float32))
+def _rough_root(v: Tensor) -> Tensor:
+    return ((((v.view(torch.int32) >> 24) & 127) + 64) << 23).view(torch.float32)
 
 
-CONVERSIONS: dict[tuple[str | None, str | None], Convert] = {
-    ("adam", "adam_8bit"): pack,
-    ("adam_8bit", "adam"): unpack,
+def _encode_8bit(m: Tensor, v: Tensor) -> Sequence[Tensor]:
+    (m_codes, m_offsets), (v_codes, v_offsets) = _to_levels(m, 127), _to_levels(v, 255)
+    return m_codes | m.signbit() * 128, v_codes, m_offsets | v_offsets << 16
+
+
+def _decode_8bit(first: Tensor, second: Tensor, scales: Tensor) -> Sequence[Tensor]:
+    size = _from_levels(first & 127, scales & 0xFFFF).where(first & 127 > 0, 0)
+    return size * (1 - 2 * (first >> 7)), _from_levels(second, scales >> 16)
+
+
+def _encode_4bit(m: Tensor, v: Tensor) -> Sequence[Tensor]:
+    v_codes, offsets = _to_levels(v, 255)
+    ratios = m / _rough_root(_from_levels(v_codes, offsets))
+    ratios = _blocks(ratios.where(ratios.abs() < _HUGE_RATIO, 0))
+    bounds = (ratios.abs().amax(1).clamp(min=_LEAST_RATIO).view(torch.int32) >> 16) + 1
+    codes = (ratios / (bounds << 16).view(torch.float32)[:, None] * _TOP_4BIT_CODE).round().int()
+    even, odd = (codes & 15).view(-1, 2)[: -(-len(m) // 2)].unbind(1)
+    return even | odd << 4, v_codes, bounds | offsets << 16
+
+
+def _decode_4bit(first: Tensor, second: Tensor, scales: Tensor) -> Sequence[Tensor]:
+    v = _from_levels(second, scales >> 16)
+    codes = (torch.stack([first & 15, first >> 4], 1).view(-1)[: len(v)] ^ 8) - 8
+    unit = (scales << 16).view(torch.float32) * (1 / _TOP_4BIT_CODE)
+    return codes * _spread(unit, len(v)) * _rough_root(v), v
+
+
+# For each of Adam's rules: from its arrays to the two moments in fp32, and back.
+_FORMATS: dict[str | None, tuple[_Coder, _Coder]] = {
+    "adam": (lambda *both: both, lambda *both: both),
+    "adam_8bit": (_decode_8bit, _encode_8bit),
+    "adam_4bit": (_decode_4bit, _encode_4bit),
 }
+
+
+def convert(
+    saved: str | None, source: Sequence[Tensor], rule: str | None, target: Sequence[Tensor]
+) -> None:
+    """From the flat arrays of the rule `saved`, into those of `rule`."""
+
+    def pieces(name: str | None, arrays: Sequence[Tensor], start: int) -> list[Tensor]:
+        pairs = zip(state_arrays(name).values(), arrays, strict=True)
+        return [a[s.item_count(start) : s.item_count(start + _PIECE_COUNT)] for s, a in pairs]
+
+    (decode, _), (_, encode) = _FORMATS[saved], _FORMATS[rule]
+    for start in range(0, len(source[1]), _PIECE_COUNT):
+        given = (
+            piece.to("cpu", torch.float32 if piece.is_floating_point() else torch.int32)
+            for piece in pieces(saved, source, start)
+        )
+        for piece, made in zip(pieces(rule, target, start), encode(*decode(*given)), strict=True):
+            piece.copy_(made)
 
 
 def keys_of(rule: str | None) -> list[str]:
@@ -65,8 +101,8 @@ def keys_of(rule: str | None) -> list[str]:
 
 def saved_rule(rule: str | None, keys: Collection[str]) -> str | None:
     """Which rule saved a state with these keys: one that converts to `rule`, or else that one."""
-    others = (saved for saved, own in CONVERSIONS if own == rule)
-    return next((other for other in others if set(keys_of(other)) & set(keys)), rule)
+    others = (saved for saved in _FORMATS if rule in _FORMATS and saved != rule)
+    return next((other for other in others if keys_of(other)[0] in keys), rule)
 
 
 def all_keys() -> set[str]:

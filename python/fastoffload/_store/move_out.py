@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastoffload import _native
-from fastoffload._planning.arrays import Array
 from fastoffload._planning.layout import Tier, padded_nbytes
 from fastoffload._sizes import format_size
 from fastoffload._store import masters
@@ -42,7 +41,7 @@ def own_copies(store: Store) -> Iterator[tuple[Record, Tensor]]:
     records = [r for r in store.records if is_shared or r.user_dtype != r.dtype]
     targets = _targets(records, store)
     halves = {
-        r: [r.places[a].tensor for a in (Array.WEIGHT, Array.LOW)[: 1 + (r.user_dtype != r.dtype)]]
+        r: [r.weight] if r.low is None or r.user_dtype == r.dtype else [r.weight, r.low]
         for r in records
     }
 

@@ -36,6 +36,7 @@ class Record:
     spec: TensorSpec
     places: dict[Array, Place] = field(default_factory=dict)
     tiny_values: TinyValues | None = None
+    is_narrowed: bool = False  # It was loaded in fp32, and is stored for 16 bits.
 
     @property
     def nbytes(self) -> int:

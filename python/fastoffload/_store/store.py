@@ -113,7 +113,7 @@ class Store:
         """On the owner, while `changing`. The values are fp32, or of the weight's own dtype."""
         weight = self.pipeline.claim(record, Array.WEIGHT, span, write=True)
         if record.low is None:
-            weight.copy_(values)
+            masters.assign(values, weight)
             return
         low = self.pipeline.claim(record, Array.LOW, span, write=True)
         self.undo.before_edit(record, span)

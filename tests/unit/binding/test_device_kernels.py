@@ -58,7 +58,7 @@ def assert_same(actual, expected, what):
 class Twins:
     """Each tensor twice in one pipeline: in RAM for the workers, and then on the device."""
 
-    def __init__(self, device, dtype, rule, weight_tier=DEVICE):
+    def __init__(self, device, dtype, rule, weight_tier=DEVICE, *, lacks_some_lows=False):
         self.device, self.dtype = device, dtype
         self.dice = torch.Generator().manual_seed(5)
         self.stream = torch.cuda.current_stream() if device.type == "cuda" else None
@@ -68,6 +68,8 @@ class Twins:
         self.shapes = [*itertools.product(COUNTS, (0, 1)), (CHUNK + 4173, 0)]
         self.shapes += [(CHUNK + 77, 3)] if self.stream else []
         self.in_ram = [self._arrays(count, rule) for count, _ in self.shapes]
+        for arrays in self.in_ram[::3] if lacks_some_lows else ():
+            arrays[LOW] = None
         self.on_device = [
             [
                 None
@@ -152,7 +154,7 @@ class Twins:
 @pytest.mark.parametrize("rule", list(_native.rules()))
 @pytest.mark.parametrize("weight_tier", [DEVICE, HOST], ids=["resident", "weight-in-ram"])
 def test_updates(device, dtype, rule, weight_tier):
-    twins = Twins(device, dtype, rule, weight_tier)
+    twins = Twins(device, dtype, rule, weight_tier, lacks_some_lows=True)
     for step in range(1, 4):
         twins.put_grads(0, finite=step < 3)
         steps = [

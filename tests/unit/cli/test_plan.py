@@ -539,7 +539,7 @@ def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, c
         ("--pcie 4", "such as 4x8"),
         ("--gpu voodoo", "invalid choice"),
         ("--host-memory plenty", "host_memory='plenty' is not a size"),
-        ("--moments 4bit", "Use 'fp32' or '8bit'"),
+        ("--moments 2bit", "Use 'fp32' or '8bit'"),
         ("--gpu v100 --dtype bf16", "Use --dtype fp16"),
         ("--update-in-backward on --accumulate 2", "a step sums 2 backward passes"),
         ("--update-in-backward on --gpu v100", "fp16 must skip a whole step"),

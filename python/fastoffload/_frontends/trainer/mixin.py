@@ -42,6 +42,7 @@ else:
 _TORCHS_OWN = ("adamw_torch", "adamw_torch_fused", "sgd")
 _ADAMS_32BIT = ("paged_adamw_32bit", "adamw_apex_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+_PACKED_ADAMS = {**dict.fromkeys(_ADAMS_8BIT, "8bit"), "adamw_torch_4bit": "4bit"}
 _LIONS = ("lion_32bit", "paged_lion_32bit")
 _DTYPE_MISMATCH = re.compile("same dtype|expected scalar type|and (weight|bias) type")
 
@@ -274,11 +275,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.optimizer_cls_and_kwargs = None
         if self.optimizer or self.optimizer_cls_and_kwargs or name in _TORCHS_OWN:
             return super().create_optimizer(*args, **kwargs)
-        if name in _ADAMS_8BIT:
+        if name in _PACKED_ADAMS:
             self.accelerator.offload_config = replace(
-                self.accelerator.offload_config, moments="8bit"
+                self.accelerator.offload_config, moments=_PACKED_ADAMS[name]
             )
-        if name in (*_ADAMS_32BIT, *_ADAMS_8BIT):
+        if name in (*_ADAMS_32BIT, *_PACKED_ADAMS):
             self.args.optim = OptimizerNames.ADAMW_TORCH
         elif super().create_optimizer.__func__ is transformers.Trainer.create_optimizer:
             # Asked here, or a missing third-party package would hide the real obstacle.
