@@ -81,6 +81,10 @@ def _budget(name: str, value: Any) -> int | str:
     return size if isinstance(size, int) else str(value).strip()
 
 
+def _threshold(name: str, value: Any) -> int | str:
+    return "never" if str(value).strip().lower() == "never" else _budget(name, value)
+
+
 def _block_size(name: str, value: Any) -> int:
     size = parse_size(name, value)
     if not isinstance(size, int) or not 0 < size <= GIB or size % 4096:
@@ -164,6 +168,9 @@ class Config(_Origins):
     )
     master_weights: bool = _setting(
         True, _switch, "train 16-bit weights in fp32, or else round each step at random"
+    )
+    tile_above: int | str = _setting(
+        "auto", _threshold, "the size from which logits and MLPs are computed in tiles, or never"
     )
     initial_loss_scale: float = _setting(65536.0, _loss_scale, "where fp16 loss scaling starts")
     micro_batch_group: int | str = _setting(

@@ -21,6 +21,11 @@ SAMPLE = [
 ]
 
 
+@pytest.mark.parametrize("case", ["causal/opt", "causal/phi3", "masked/bert", "seq2seq/bart"])
+def test_gradients_in_tiles_are_those_of_stock_torch(case, device, tmp_path):
+    assert sweep.compare(case, "tiled", device, tmp_path) == "loss and modules"
+
+
 @pytest.mark.parametrize(("case", "mode"), SAMPLE)
 def test_gradients_are_those_of_stock_torch(case, mode, device, tmp_path):
     if case not in architectures.CASES:

@@ -13,6 +13,7 @@ from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
 from support import arguments, assert_close_weights, budget, logged
 from support.adapters import llama, logits_of, lora
+from support.features import small_tiles
 from support.launch import launch
 from support.ranks import shared_budget
 from support.trainers import mixed, train_alike
@@ -76,6 +77,17 @@ def test_trl_matches_stock(kind, settings, device, tmp_path):
     for key in ("loss", "eval_loss", "grad_norm"):
         assert logged(ours, key) == pytest.approx(logged(stock, key), rel=1e-3)
     assert_close_weights(ours.model, stock.model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(SFT, {"packing": True, "packing_strategy": "wrapped", "max_length": 16}), (DPO, {})],
+    ids=["sft-packed", "dpo"],
+)
+def test_trl_matches_stock_in_tiles(kind, settings, device, tmp_path, monkeypatch):
+    small_tiles(monkeypatch)
+    monkeypatch.setenv("FASTOFFLOAD_TILE_ABOVE", "0")
+    test_trl_matches_stock(kind, settings | {"max_steps": 2}, device, tmp_path)
 
 
 def test_enable_reaches_trl_and_the_adapter_opens_in_plain_peft(device, tmp_path):

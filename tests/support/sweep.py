@@ -1,6 +1,6 @@
 """Compare every model type of the installed transformers with stock torch.
 
-    PYTHONPATH=tests python -m support.sweep results.jsonl [pattern]
+    PYTHONPATH=tests python -m support.sweep results.jsonl [pattern [mode ...]]
 
 It appends a line for each type, and skips those that the file already has.
 """
@@ -19,16 +19,20 @@ import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 
 import fastoffload
 from fastoffload._compute import partition
+from fastoffload._engine.prepare import engines_of
+from fastoffload._tiles import deferred, tiling
+from fastoffload._tiles.formula import gradients as formula_gradients
 from support import architectures, assert_same_bits, budget
 from support.models import CPU
 
-MODES = ("plain", "checkpointed", "bf16")
+MODES = ("plain", "checkpointed", "bf16", "tiled")
 _SECONDS_PER_TYPE = 300
 _BYTES_PER_TYPE = 4 << 30
 
@@ -71,12 +75,37 @@ def _is_finite(loss, gradients):
     return all(tensor.isfinite().all() for tensor in (loss, *gradients.values()))
 
 
+def _compare_in_tiles(model, inputs, expected):
+    """Says what was never whole."""
+    wholes, tile_rows = [], []
+    (engine,) = engines_of(model)
+    engine.tiling.before_whole = wholes.append
+
+    def noting(formula, operands, *rest):
+        tile_rows.append(rest[-1])
+        return formula_gradients(formula, operands, *rest)
+
+    with (
+        mock.patch.multiple(tiling, LOSS_TILE_ROWS=7, MODULE_TILE_ROWS=5),
+        mock.patch.object(deferred, "gradients", noting),
+    ):
+        loss, gradients = _backward(model, inputs, "tiled")
+    torch.testing.assert_close(loss, expected[0], rtol=1e-5, atol=0)
+    assert gradients.keys() == expected[1].keys()
+    largest = max(float(each.abs().max()) for each in expected[1].values())
+    for name, wanted in expected[1].items():
+        noise = 1e-4 * float(wanted.abs().max()) + 1e-6 * largest
+        torch.testing.assert_close({name: gradients[name]}, {name: wanted}, rtol=0, atol=noise)
+    tiled = ["loss"] * (7 in tile_rows and not wholes) + ["modules"] * (5 in tile_rows)
+    return " and ".join(tiled) or "whole"
+
+
 def compare(case, mode, device, swap_dir, shallow=True):
     """Raises unless a model whose weights are streamed gets stock's loss and gradients."""
     try:
         model = architectures.build(case, shallow)
         inputs = {key: value.to(device) for key, value in architectures.batch(case, model).items()}
-        if mode == "checkpointed":
+        if mode == "checkpointed" or (mode == "tiled" and model.supports_gradient_checkpointing):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if mode == "bf16":  # The engine rounds ties otherwise than torch.
             for param in filter(torch.is_floating_point, model.parameters()):
@@ -90,9 +119,11 @@ def compare(case, mode, device, swap_dir, shallow=True):
         raise NotInStock(f"{type(error).__name__}: {error}") from error
 
     dtype = torch.bfloat16 if mode == "bf16" else None
-    config = budget("ram", model, device, swap_dir)
+    config = budget("ram", model, device, swap_dir, tile_above=0 if mode == "tiled" else "never")
     adamw = torch.optim.AdamW(model.parameters())
     model, _ = fastoffload.prepare(model, adamw, config, dtype=dtype, device=device)
+    if mode == "tiled":
+        return _compare_in_tiles(model, inputs, expected)
     actual = _backward(model, inputs, mode)
     if not is_alike:
         assert _is_finite(*actual)
@@ -117,25 +148,26 @@ def _outcome(case, mode):
         return "fails", traceback.format_exc()[-1500:]
 
 
-def _in_child(case):
+def _in_child(case, modes):
     """Apart, so that a type that crashes or hangs ends only itself."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
         signal.alarm(_SECONDS_PER_TYPE)
         resource.setrlimit(resource.RLIMIT_DATA, (_BYTES_PER_TYPE, _BYTES_PER_TYPE))
         with contextlib.suppress(BaseException):
-            for mode in MODES:
+            for mode in modes:
                 os.write(writer, json.dumps(_outcome(case, mode)).encode() + b"\n")
         os._exit(0)
     os.close(writer)
     with open(reader) as pipe:
         outcomes = [json.loads(line) for line in pipe]
     status = os.waitpid(child, 0)[1]
-    outcomes += [("fails", f"wait status {status}")] * (len(MODES) - len(outcomes))
-    return {"case": case, **dict(zip(MODES, outcomes, strict=True))}
+    outcomes += [("fails", f"wait status {status}")] * (len(modes) - len(outcomes))
+    return {"case": case, **dict(zip(modes, outcomes, strict=True))}
 
 
-def main(path, pattern=""):
+def main(path, pattern="", *modes):
+    modes = modes or MODES
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
@@ -146,13 +178,13 @@ def main(path, pattern=""):
     rows = {row["case"]: row for row in map(json.loads, path.read_text().splitlines())}
     for case in architectures.CASES:
         if case not in rows and re.search(pattern, case):
-            rows[case] = _in_child(case)
+            rows[case] = _in_child(case, modes)
             with path.open("a") as file:
                 print(json.dumps(rows[case]), file=file)
     print(f"transformers {transformers.__version__}, torch {torch.__version__}: {len(rows)} types")
-    for mode in MODES:
+    for mode in modes:
         print(f"  {mode}: {dict(collections.Counter(row[mode][0] for row in rows.values()))}")
-    wrong = [(c, m) for c, row in rows.items() for m in MODES if row[m][0] in ("differs", "fails")]
+    wrong = [(c, m) for c, row in rows.items() for m in modes if row[m][0] in ("differs", "fails")]
     for case, mode in wrong:
         print(f"{case}, {mode}: {rows[case][mode][0]}")
     return bool(wrong)

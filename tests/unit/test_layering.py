@@ -21,7 +21,7 @@ PYTHON_LEVELS = [
     {"_sizes"},
     {"config"},
     {"_planning", "_system"},
-    {"_ranks", "_load"},
+    {"_ranks", "_load", "_tiles"},
     {"_store"},
     {"_grads", "_files"},
     {"_compute"},

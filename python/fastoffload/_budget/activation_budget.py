@@ -28,6 +28,7 @@ from fastoffload.errors import BudgetError
 _SEARCH_STEPS = 5
 _UNMEASURED_GROWTH = 2  # Generation grows with every token, and is measured again at this.
 _DOUBT_SHARE = 16  # Of a need that is only predicted.
+_WHOLE_LOGITS = 4  # Tensors of their size: they, and what a loss makes of them.
 _LOGIT_NBYTES = 12  # At a loss's peak: the log-probability and two gradients, in fp32.
 
 
@@ -142,6 +143,13 @@ class ActivationBudget(PassObserver):
                     self._sizes[b] for b in self._visited if self._blocks.all[b].is_resident
                 )
                 self._make_room(need + need // _DOUBT_SHARE + self._store.plan.exchange_nbytes)
+
+    def expect_logits(self, nbytes: int) -> None:
+        """Code wants logits whole, which no earlier pass may have had to hold."""
+        need = self._in_use() + _WHOLE_LOGITS * nbytes
+        self._blocks.keep_extra(0)
+        if self._is_tight(need) and not in_backward():
+            self._make_room(need)
 
     def end_pass(self) -> None:
         self.offload.finish_leaving()

@@ -97,7 +97,13 @@ class Fitting:
         return "raise gpu_memory" if self._budget.can_swap else "raise host_memory or set swap_dir"
 
     def announce(
-        self, device: DeviceBudget, allocator: Allocator, on_gpu: bool, *, measured: bool = False
+        self,
+        device: DeviceBudget,
+        allocator: Allocator,
+        on_gpu: bool,
+        *,
+        measured: bool = False,
+        more: str = "",
     ) -> None:
         """For the whole machine, on its first rank, which takes the others to be like itself."""
         if self._ranks.local_rank:
@@ -119,4 +125,6 @@ class Fitting:
             labels[Tier.SWAP] = "swap"
             backend = f" ({allocator.swap_backend})" if allocator.swap_backend else ""
             notes[Tier.SWAP] = f"in {', '.join(map(str, allocator.swap_dirs))}{backend}"
-        print(summarise(plans, labels, notes), file=sys.stderr, flush=True)
+        print(
+            summarise(plans, labels, notes) + (more and f"\n  {more}"), file=sys.stderr, flush=True
+        )

@@ -56,7 +56,8 @@ def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
         _savable(group) | {"params": [param.name for param in state.trained(group)]}
         for group in optimizer.param_groups
     ]
-    state_files.write(directory, ranks, groups, arrays, state.loss_scale)
+    tile_above = optimizer._engine.tiling.above
+    state_files.write(directory, ranks, groups, arrays, state.loss_scale, tile_above)
 
 
 class _Match(NamedTuple):
@@ -166,5 +167,6 @@ class Restore:
         steps = {p: match.step for p, match in self._matches.items() if match.step is not None}
         self._state.set_steps(steps)
         self._state.set_loss_scale(self._saved.loss_scale)
+        self._optimizer._engine.tiling.resume(self._saved.tile_above)
         for group, saved in zip(self._optimizer.param_groups, self._saved.groups, strict=True):
             group.update(_settings(saved))

@@ -29,6 +29,7 @@ _SEPARATOR = "/"
 _LOSS_SCALE = "loss_scale"
 _CLEAN_STEPS = "loss_scale_clean_steps"
 _FORGIVEN = "loss_scale_forgiven"
+_TILE_ABOVE = "tile_above"
 _SHARED_KEYS = {_LOSS_SCALE, _CLEAN_STEPS, _FORGIVEN}
 _PARAMETER_KEYS = {"step", *moments.all_keys(), *LOW_KEYS.values()}
 _LARGEST_COUNT = 2**53
@@ -41,6 +42,7 @@ class Saved:
     groups: list[dict[str, Any]]  # Their "params" are the keys of `arrays`.
     arrays: Mapping[Any, Mapping[str, Source]]  # "step" among them, once there was one.
     loss_scale: LossScale | None
+    tile_above: int | None = None
 
     def low_half(self, name: str, dtype: torch.dtype) -> Source | None:
         return self.arrays.get(name, {}).get(LOW_KEYS.get(dtype, ""))
@@ -79,6 +81,7 @@ def write(
     groups: list[dict[str, Any]],
     arrays: Mapping[str, Mapping[str, Source]],
     loss_scale: LossScale | None,
+    tile_above: int | None = None,
 ) -> Path:
     """This rank's file. The first also has what all ranks agree on."""
     tensors = {
@@ -89,6 +92,8 @@ def write(
     metadata = {"format": "pt", "fastoffload": str(manifest.VERSION)}
     if ranks.rank == 0:
         metadata["param_groups"] = json.dumps(plain_data.encode(groups, "param_groups"))
+        if tile_above is not None:
+            metadata[_TILE_ABOVE] = str(tile_above)
         if loss_scale:
             tensors[_LOSS_SCALE] = scalar(loss_scale.value, torch.float64)
             tensors[_CLEAN_STEPS] = scalar(loss_scale.clean_steps, torch.int64)
@@ -161,7 +166,11 @@ def read_files(parts: Sequence[Path]) -> Saved:
     text = f'{{"groups": {files[0][1].get("param_groups", "null")}}}'
     groups = plain_data.decode(manifest.parse_object(text, path)["groups"], path)
     loss_scale = _loss_scale(shared, path)
-    return Saved(path.parent, _checked_groups(groups, path), dict(arrays), loss_scale)
+    tile_above = files[0][1].get(_TILE_ABOVE)
+    if tile_above is not None and not re.fullmatch("[0-9]{1,18}", tile_above):
+        raise damaged(path, f"gives {reprlib.repr(tile_above)} for {_TILE_ABOVE}")
+    checked, above = _checked_groups(groups, path), int(tile_above) if tile_above else None
+    return Saved(path.parent, checked, dict(arrays), loss_scale, above)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

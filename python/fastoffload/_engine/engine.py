@@ -26,6 +26,7 @@ from fastoffload._store.record import Record
 from fastoffload._store.store import Store
 from fastoffload._system import limits
 from fastoffload._system.limits import DeviceBudget
+from fastoffload._tiles.tiling import Tiling
 
 
 class Engine:
@@ -36,10 +37,12 @@ class Engine:
         training: Training | None,
         fitting: Fitting,
         room: DeviceBudget,
+        tiling: Tiling,
         *,
         verbose: bool,
     ) -> None:
         self.store = store
+        self.tiling = tiling
         self.is_training = training is not None
         self.blocks = Blocks(store)
         self.gradients = Gradients(store, self._make_room)
@@ -52,12 +55,13 @@ class Engine:
             widths = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
             widest = max(widths, default=0)
             self.activation_budget = ActivationBudget(replanner, room, gauge, widest, verbose)
+            tiling.before_whole = self.activation_budget.expect_logits
         self.growth = Growth(training, replanner, self.activation_budget)
 
         remedy = self.activation_budget.remedy if self.activation_budget else fitting.remedy
         self.on_release: list[Callable[[], object]] = []  # From here on, the model changes.
         self.parameters.adopt()
-        self.on_release += bind_modules(model, self.parameters, remedy)
+        self.on_release += bind_modules(model, self.parameters, tiling, remedy)
         self.buffers: BufferBroadcast | None = None
         if store.transport:
             self.buffers = BufferBroadcast(model, store.ranks, store.transport)
@@ -122,6 +126,7 @@ class Engine:
     def _close(self) -> None:
         for undo in self.on_release:
             undo()
+        self.tiling.before_whole = None
         self.parameters.close()
         self.gradients.close()
         self.blocks.close()

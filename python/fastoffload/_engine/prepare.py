@@ -37,6 +37,7 @@ from fastoffload._system.cpus import isa_code, worker_count
 from fastoffload._system.gloo_exit import wait_for_gloo_at_exit
 from fastoffload._system.limits import DeviceBudget, GpuCap
 from fastoffload._system.pages import MappedFiles
+from fastoffload._tiles.tiling import Tiling
 from fastoffload.config import Config, _or_default, _swap_dirs
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -135,8 +136,11 @@ def _start(
             config, device, topology, workers, fitting.staging_nbytes, ranks.local_size
         )
     moving = MoveIn(records, plan, allocator, ranks)
+    totals = filter(None, ranks.gather(on_device.total))
+    itemsize = min(record.dtype.itemsize for record in records)
+    tiling = Tiling(model, config.tile_above, min(totals, default=None), itemsize)
     if config.verbose:
-        fitting.announce(room, allocator, on_gpu)
+        fitting.announce(room, allocator, on_gpu, more=tiling.describe())
 
     moving.run(_take_over(model))
     allocator.pinner.settle()
@@ -144,7 +148,7 @@ def _start(
         span_capacity = SPAN_CAPACITY if config.timeline and training is not None else 0
         pipeline = Pipeline(records, allocator, isa, ranks, moving.commons, span_capacity)
     store = Store(records, plan, allocator, pipeline, ranks)
-    engine = Engine(model, store, training, fitting, room, verbose=config.verbose)
+    engine = Engine(model, store, training, fitting, room, tiling, verbose=config.verbose)
     _engines.add(engine)
     if config.timeline and span_capacity:
         engine.record_timeline(Path(config.timeline))

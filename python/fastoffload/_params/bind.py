@@ -21,6 +21,7 @@ from fastoffload._params.device_weight import DeviceWeight
 from fastoffload._params.offloaded_parameter import COMPILE_REFUSAL, link_of
 from fastoffload._params.parameters import Parameters
 from fastoffload._system.autograd import backward_id
+from fastoffload._tiles.tiling import Tiler, Tiling
 from fastoffload.errors import UnsupportedError
 
 # safetensors copies all of a shard's GPU tensors to RAM at once, and a shard is 50 GB by default.
@@ -114,10 +115,13 @@ class _Caller:
     """Module.__call__ prefers `_compiled_call_impl`, and copies and pickles leave it out. Unlike a
     pair of hooks, it also encloses the module's other hooks and survives a KeyboardInterrupt."""
 
-    def __init__(self, module: nn.Module, passes: _Passes, adapt: _Adapter | None) -> None:
+    def __init__(
+        self, module: nn.Module, passes: _Passes, adapt: _Adapter | None, tile: Tiler | None
+    ) -> None:
         self._module = weakref.ref(module)
         self._passes = passes
         self._adapt = adapt
+        self._tile = tile
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -125,6 +129,7 @@ class _Caller:
         module, passes, in_backward = self._module(), self._passes, backward_id() != -1
         assert module is not None
         call: Any = partial(self._adapt, module) if self._adapt else module._call_impl
+        call = partial(self._tile, call) if self._tile else call
         if scope.thread.in_forward and (passes.inside or in_backward):
             return call(*args, **kwargs)
         if in_backward:
@@ -225,7 +230,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def bind_modules(
-    model: nn.Module, parameters: Parameters, remedy: Callable[[], str]
+    model: nn.Module, parameters: Parameters, tiling: Tiling, remedy: Callable[[], str]
 ) -> Iterator[Callable[[], object]]:
     """Yields what undoes it. `remedy` says what to do when the GPU runs out of memory."""
     device, passes = parameters.store.device, _Passes(parameters, remedy)
@@ -239,7 +244,8 @@ def bind_modules(
         if next(module.parameters(), None) is None:
             continue
         yield partial(_restore, module, type(module))
-        module._compiled_call_impl = _Caller(module, passes, _adapter(module, parameters, in_fp32))
+        adapter = _adapter(module, parameters, in_fp32)
+        module._compiled_call_impl = _Caller(module, passes, adapter, tiling.tiler_for(module))
         module._parameters = table = _Parameters(module._parameters)
         table.owner = parameters
         # A parametrized module has a class of its own, through which a cache would keep it alive.

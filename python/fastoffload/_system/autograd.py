@@ -35,6 +35,12 @@ def run_as_soon_as_ready(node: torch.autograd.graph.Node) -> None:
     node._set_sequence_nr(2**64 - 1)  # type: ignore[attr-defined]
 
 
+def innermost_hooks() -> object:
+    """The pack hook in force. None if there is none, and before torch 2.8, which cannot tell."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return hooks[0] if top and (hooks := top(True)) else None
+
+
 def hooks_are_set() -> bool:
     if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
         return top(True) is not None

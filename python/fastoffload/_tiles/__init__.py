@@ -1,0 +1,1 @@
+"""Computing what is too large for the GPU a few tokens at a time."""

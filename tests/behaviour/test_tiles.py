@@ -1,0 +1,160 @@
+"""Training with the loss, the MLPs and the norms in tiles."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import fastoffload
+from support import (
+    CPU,
+    Net,
+    adamw,
+    assert_close_weights,
+    assert_same_bits,
+    batches,
+    logged,
+    offload,
+    stock,
+    tiny_gpt2,
+    tiny_mixtral,
+    train,
+    weights_of,
+)
+from support.adapters import llama, lora
+from support.features import LargestTensor, small_tiles
+from support.trainers import assert_train_alike, both, train_alike
+
+
+@pytest.fixture
+def tiles(monkeypatch):
+    small_tiles(monkeypatch)
+    monkeypatch.setenv("FASTOFFLOAD_TILE_ABOVE", "0")
+
+
+def with_auxiliary_loss():
+    model = tiny_mixtral()
+    model.config.output_router_logits = True
+    return model
+
+
+def capped_gemma():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 96, "head_dim": 8, "num_hidden_layers": 2}
+    config = transformers.Gemma2Config(**shape, vocab_size=300, final_logit_softcapping=0.5)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def checkpointing(reentrant):
+    kwargs = {"use_reentrant": reentrant}
+    return {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": kwargs}
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize(
+    ("build", "settings"),
+    [
+        (llama, checkpointing(False)),
+        (tiny_gpt2, checkpointing(True)),
+        (capped_gemma, {"gradient_accumulation_steps": 2}),
+        (with_auxiliary_loss, {}),
+        (lambda: peft.get_peft_model(llama(), lora()), checkpointing(False)),
+    ],
+    ids=["llama", "gpt2", "gemma2", "mixtral", "lora"],
+)
+def test_trainer_matches_stock_and_never_holds_the_logits(build, settings, device, tmp_path):
+    reference, ours = both(build, device, tmp_path, max_steps=2, eval_strategy="steps", **settings)
+    assert_train_alike(reference, ours)
+    tokens = torch.randint(300, (8, 32), device=device)
+    with LargestTensor() as seen:
+        ours.model.train()(input_ids=tokens, labels=tokens).loss.backward()
+        ours.evaluate()
+    assert 0 < seen.rows[300] <= 64  # A tile, or the head's gradient.
+
+
+@pytest.mark.usefixtures("tiles")
+def test_label_smoothing_and_metrics_get_the_logits(device, tmp_path):
+    trainers = both(llama, device, tmp_path, max_steps=2, label_smoothing_factor=0.1)
+    assert_train_alike(*trainers)
+    expected, actual = (each.predict(each.eval_dataset).predictions for each in trainers)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+    prompt = torch.arange(3, 19, device=device)[None]
+    assert_same_bits(
+        *(t.model.generate(prompt, max_new_tokens=3, logits_to_keep=0) for t in trainers)
+    )
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_group_in_16_bits_trains_as_it_does_whole(precision, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTOFFLOAD_MICRO_BATCH_GROUP", "2")
+    settings = {precision: True, "gradient_accumulation_steps": 2, "max_steps": 2}
+    trainers = []
+    for above in ("never", "0"):
+        monkeypatch.setenv("FASTOFFLOAD_TILE_ABOVE", above)
+        trainers.append(both(llama, device, tmp_path, **settings, **checkpointing(False))[1])
+    train_alike(*trainers)
+    for key in ("loss", "grad_norm"):
+        assert logged(trainers[1], key) == pytest.approx(logged(trainers[0], key), rel=3e-3)
+
+
+@pytest.mark.usefixtures("tiles")
+def test_tiles_move_no_more_bytes_and_placement_changes_no_bit(device, tmp_path):
+    def trained(placement, **settings):
+        model, optimizer = offload(Net(reentrant=False), device, tmp_path, placement, **settings)
+        losses = train(model, optimizer, batches(2, device))
+        optimizer.synchronize()
+        return (losses, weights_of(model)), optimizer.stats()
+
+    (tiled, traffic), (_, whole_traffic) = trained("ram"), trained("ram", tile_above="never")
+    assert traffic["d2h_bytes"] == whole_traffic["d2h_bytes"]
+    assert traffic["h2d_bytes"] <= 1.5 * whole_traffic["h2d_bytes"]
+    if device.type == "cpu":  # A GPU sums an embedding's gradient in any order.
+        assert_same_bits(trained("device-state")[0], tiled)
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("placement", ["ram", "device-state"])
+def test_logits_that_are_read_after_the_step_are_those_of_the_pass(placement, device, tmp_path):
+    (tokens,), found = batches(1, device), []
+    for model, optimizer in (stock(llama(), device), offload(llama(), device, tmp_path, placement)):
+        output = model(input_ids=tokens, labels=tokens)
+        output.loss.backward()
+        optimizer.step()
+        model(input_ids=tokens)
+        found.append(output.logits)
+    torch.testing.assert_close(found[1], found[0], check_stride=True)
+
+
+def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsys):
+    vocabulary, shape = 2000, (24, 257)
+    source, data = Net(8, 1, vocabulary), batches(1, CPU, vocabulary, shape)
+    reference, its_optimizer = stock(source, CPU)
+    config = fastoffload.Config(gpu_memory="32MiB")  # The logits take 47.
+    model, optimizer = fastoffload.prepare(source, adamw(source), config, device=CPU)
+    assert "the loss above 1,024" in capsys.readouterr().err
+    with LargestTensor() as seen:
+        losses, _ = train(model, optimizer, data)
+    assert 4 * seen.rows[vocabulary] * vocabulary * 4 < 32 << 20  # Four at once, in fp32.
+    assert losses == pytest.approx(train(reference, its_optimizer, data)[0])
+    assert_close_weights(model, reference)
+
+
+def test_a_resume_under_another_budget_keeps_the_tiles(tmp_path, monkeypatch):
+    small_tiles(monkeypatch)
+    data = batches(2, CPU)
+
+    def prepared(gpu_memory):
+        model = Net()
+        config = fastoffload.Config(gpu_memory=gpu_memory, verbose=False)
+        return fastoffload.prepare(model, adamw(model), config, device=CPU)
+
+    first = prepared("256KiB")
+    train(*first, data[:1])
+    fastoffload.save_checkpoint(tmp_path / "saved", *first)
+    resumed = prepared("1GiB")
+    fastoffload.load_checkpoint(tmp_path / "saved", *resumed)
+    with LargestTensor() as seen:
+        assert train(*resumed, data[1:]) == train(*first, data[1:])
+    assert seen.rows[101] == 7
+    assert_same_bits(weights_of(resumed[0]), weights_of(first[0]))
