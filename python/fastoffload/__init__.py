@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fastoffload._load.loading import loading
     from fastoffload._optim.cpu_adam import CPUAdam
     from fastoffload._optim.lion import Lion
+    from fastoffload._optim.mixed import MixedOptimizer
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ __all__ = [
     "FallbackWarning",
     "FastOffloadError",
     "Lion",
+    "MixedOptimizer",
     "OffloadOptimizer",
     "Seq2SeqTrainer",
     "Trainer",
@@ -57,6 +59,7 @@ _LAZY = {
     "CPUAdam": "_optim.cpu_adam",
     "LightningStrategy": "_frontends.lightning",  # Not in __all__, since Lightning may be absent.
     "Lion": "_optim.lion",
+    "MixedOptimizer": "_optim.mixed",
     "OffloadOptimizer": "_engine.optimizer",
     "loading": "_load.loading",
     "prepare": "_frontends.loop",

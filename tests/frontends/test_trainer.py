@@ -198,7 +198,7 @@ def test_training_twice_and_with_a_second_trainer(device, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ({"optim": "adafactor"}, "optim='adafactor'"),
+        ({"optim": "adagrad"}, "optim='adagrad'"),
         ({"optim": "lion_8bit"}, "optim='lion_8bit'"),
         ({"torch_compile": True}, "torch_compile=True"),
     ],

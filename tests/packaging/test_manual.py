@@ -134,6 +134,14 @@ def test_the_examples_of_the_api_train(localise, tiny):
         assert_trained_on_the_engine(names["model"], tiny)
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_the_examples_of_mixed_optimizers_train(localise, tiny):
+    preparing, training = blocks(ROOT / "docs/optimizers.md", "python")
+    exec(preparing, names := as_assumed(tiny))
+    exec(f"{training}trainer.train()", names)
+    assert_trained_on_the_engine(names["model"], tiny)
+
+
 def test_the_examples_of_checkpoints_keep_the_weights(localise, tiny):
     saving, exporting = blocks(ROOT / "docs/checkpoints.md", "python")
     names = as_assumed(tiny)

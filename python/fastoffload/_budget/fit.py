@@ -49,8 +49,18 @@ class Fitting:
         return grown
 
     def _make(self, device: DeviceBudget, rank: int | None = None) -> Plan:
-        budget = replace(self._budget, device=device.nbytes)
-        return make_plan(self._specs, budget, self._ranks.seat(rank))
+        # At the step, a script may still hold some of the activations, such as the logits.
+        largest = max(spec.workspace_nbytes for spec in self._specs)
+        workspace = max(largest - device.activations // 2, 0)
+        room = None if device.nbytes is None else max(device.nbytes - workspace, 0)
+        try:
+            plan = make_plan(
+                self._specs, replace(self._budget, device=room), self._ranks.seat(rank)
+            )
+        except DoesNotFit as short:
+            short.needed += workspace * (short.tier is Tier.DEVICE)
+            raise
+        return replace(plan, workspace_nbytes=workspace)
 
     def plan(self, device: DeviceBudget, rank: int | None = None) -> Plan:
         try:

@@ -17,7 +17,8 @@ from fastoffload._sizes import GIB
 from fastoffload._store.masters import DTYPE_CODES
 from fastoffload._store.record import Record
 
-Rules = Mapping[int, str]  # The core's rule for each of the optimizer's parameters, by its id.
+Rules = Mapping[int, str]  # The rule for each of the optimizer's parameters, by its id.
+_LEAST_BUFFER_SHARE = 8
 
 
 @dataclass(slots=True)
@@ -47,6 +48,11 @@ def list_records(
 ) -> list[Record]:
     """In blocks small enough that the buffers for weights and for gradients fit on the device."""
     shares = PREFETCH_BLOCKS + 1 + EXCHANGE_BLOCKS * (rank_count > 1)
+    rules = training.rules() if training else {}
+    if device_nbytes is not None:  # A library's update takes its part, or that of the activations.
+        specs = [TensorSpec(p.numel(), 4, 0, rule=rules.get(id(p)), shape=p.shape) for p in dtypes]
+        workspace = max(spec.workspace_nbytes for spec in specs)
+        device_nbytes = max(device_nbytes - workspace, device_nbytes // _LEAST_BUFFER_SHARE)
     limit = GIB if device_nbytes is None else min(device_nbytes // shares, GIB)
     blocks = partition.find_blocks(
         model, lambda p: padded_nbytes(p.numel(), dtypes[p].itemsize), limit
@@ -54,7 +60,6 @@ def list_records(
     unsplit = partition.find_blocks(model, lambda _: 0, 0)
     layers = {param: layer for layer, params in enumerate(unsplit) for param in params}
     names = {param: name for name, param in model.named_parameters()}
-    rules = training.rules() if training else {}
     master_weights = training is None or training.master_weights
     records: list[Record] = []
     for block, params in enumerate(blocks):
@@ -69,6 +74,7 @@ def list_records(
                 block,
                 keeps_master=is_narrowed and (master_weights or not is_trained),
                 master_weights=master_weights,
+                shape=tuple(param.shape),
             )
             form = dtype, torch.float32 if is_narrowed else dtype, param.shape
             record = Record(len(records), names[param], param, *form, layers[param], spec)

@@ -13,7 +13,7 @@ from fastoffload._checkpoint.stored import Param
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._files import jobs, plain_data
 from fastoffload._files.sources import Source
-from fastoffload._optim.rules import check_group
+from fastoffload._optim.rules import check_group, rule_named
 from fastoffload._planning.arrays import Array, state_arrays
 from fastoffload._ranks.world import Ranks
 from fastoffload._store import moments
@@ -83,7 +83,7 @@ class Restore:
             check_group(saved_group)
             keys.update(self._pair(group, saved_group["params"]))
         self._state.train(p for p, key in keys.items() if saved.arrays.get(key))
-        optimizer._grow_for_saved(saved.groups)
+        optimizer._grow_for_saved(groups, saved.groups)
         for param, key in keys.items():
             if param.rule:
                 self._matches[param] = self._match(param, saved.arrays.get(key, {}))
@@ -135,7 +135,7 @@ class Restore:
         return _Match(self._step(param, arrays), rule, found, low)
 
     def _step(self, param: Param, arrays: Mapping[str, Source]) -> int:
-        if "step" not in arrays and not self._state.rule.counts_steps:
+        if "step" not in arrays and not rule_named(param.rule).counter:
             return 1
         return state_files.count(arrays.get("step"), f"the step of {param.name}", self._saved.path)
 

@@ -118,10 +118,13 @@ def _is_number(value: object, least: float = -math.inf, below: float = math.inf)
     return isinstance(value, int | float) and abs(value) < 1e300 and least <= value < below
 
 
-def _is_valid_setting(key: object, value: object) -> bool:
+def _is_valid_setting(key: object, value: object, *, is_adafactor: bool) -> bool:
     """Those that a step or a scheduler computes with. Any other is the user's own."""
     if key in ("lr", "initial_lr", "weight_decay"):
-        return _is_number(value)
+        return _is_number(value) or (is_adafactor and value is None)
+    if key == "eps" and is_adafactor:
+        pair = value if isinstance(value, list | tuple) else ()
+        return len(pair) == 2 and all(eps is None or _is_number(eps, 0) for eps in pair)
     if key == "eps":
         return _is_number(value, 0)
     if key == "betas":
@@ -139,9 +142,11 @@ def _checked_groups(groups: object, path: Path) -> list[dict[str, Any]]:
 
     if not isinstance(groups, list) or not all(map(is_valid, groups)):
         raise damaged(path, "has no valid parameter groups")
-    for key, value in (item for group in groups for item in group.items()):
-        if not _is_valid_setting(key, value):
-            raise damaged(path, f"has {key}={reprlib.repr(value)}, which Adam cannot use")
+    for group in groups:
+        is_adafactor = "clip_threshold" in group or "beta2_decay" in group
+        for key, value in group.items():
+            if not _is_valid_setting(key, value, is_adafactor=is_adafactor):
+                raise damaged(path, f"has {key}={reprlib.repr(value)}, which a step cannot use")
     return groups
 
 

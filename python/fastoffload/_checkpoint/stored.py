@@ -188,7 +188,6 @@ class State:
         self._optimizer = optimizer
         self._engine = optimizer._engine
         self._state = optimizer._state
-        self.rule = optimizer._update.rule
 
     def members(self, group: dict[str, Any]) -> list[Param]:
         params = filter(None, map(param_of, group["params"]))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastoffload._optim import in_backward
-from fastoffload._optim.rules import check_group, rule_of
+from fastoffload._optim.rules import check_group, check_kind, rule_of
 from fastoffload._params.bind import is_compiled
 from fastoffload._params.offloaded_parameter import OffloadedParameter
 from fastoffload._store import masters
@@ -52,11 +52,13 @@ def check_model(model: nn.Module, dtype: torch.dtype | None) -> None:
             )
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    rule_of(optimizer)
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, *, is_early: bool) -> None:
+    check_kind(optimizer)
     params = set(model.parameters())
     for group in optimizer.param_groups:
         check_group(group)
+        if is_early and not rule_of(optimizer, group).settings:
+            raise in_backward.refusal("Adafactor and Muon work in the room of the activations")
         for param in group["params"]:
             if param not in params:
                 raise ConfigError(

@@ -2,18 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from fastoffload._engine.engine import Engine
 from fastoffload._grads import scaled_pass
+from fastoffload._optim import library
 from fastoffload._optim import state as optimizer_state
 from fastoffload._optim.clipping import Clipping
 from fastoffload._optim.in_backward import UpdateInBackward
 from fastoffload._optim.loss_scale import Hysteresis, LossScale, LossWatch
-from fastoffload._optim.rules import Group, rule_of
+from fastoffload._optim.mixed import MEMBER, MixedOptimizer, member_of, members_of
+from fastoffload._optim.rules import Group, rule_named, rule_of
 from fastoffload._optim.update import Scales, Update
 from fastoffload._planning.arrays import Array, holds_state_of
 from fastoffload._planning.layout import Tier
@@ -23,12 +25,23 @@ from fastoffload.config import Config
 from fastoffload.errors import ConfigError, EngineError, UnsupportedError
 
 _LEAST_LOSS_SCALE = 2.0**-24
+_EVERY_KIND_OF_SHAPE = (torch.Size(), torch.Size([1 << 31, 1 << 31]))
 
 
 def _refuse_step(*_: object) -> NoReturn:
     raise UnsupportedError(
         "This optimizer was handed to fastoffload. Step the one that prepare() returned."
     )
+
+
+def take_hooks(optimizer: torch.optim.Optimizer, original: torch.optim.Optimizer) -> None:
+    for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+        hooks = getattr(original, name).items()
+        getattr(optimizer, name).update((k, hook) for k, hook in hooks if hook is not _refuse_step)
+
+
+def _parameters_of(groups: Iterable[Group]) -> list[torch.Tensor]:
+    return [param for group in groups for param in group["params"]]
 
 
 class OffloadOptimizer(torch.optim.Optimizer):
@@ -44,12 +57,13 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._original = original
         self._maybe_released = engine
         self._moments = config.moments
-        self._optimizer_step_pre_hooks.update(original._optimizer_step_pre_hooks)
-        self._optimizer_step_post_hooks.update(original._optimizer_step_post_hooks)
+        originals = list(dict.fromkeys([original, *members_of(original)]))
+        for each in originals:
+            take_hooks(self, each)
 
         parameters = engine.parameters
         self._state = optimizer_state.StateViews(parameters, self)
-        self._update = Update(rule_of(original), parameters, self._state)
+        self._update = Update(original, parameters, engine.gradients, self._state)
         self._clipping = Clipping(parameters, engine.gradients)
         self._early: UpdateInBackward | None = None
         if config.update_in_backward:
@@ -67,13 +81,15 @@ class OffloadOptimizer(torch.optim.Optimizer):
         self._scale_rule: Hysteresis | None = None
         self._loss_is_scaled = False
         self._loss_watch = LossWatch()
+        self._stepped: set[int] = set()  # The ids of the groups, since the loss scale last moved,
+        self._has_overflowed = False  # and whether any of them overflowed.
         if original.state:
             self.load_state_dict(original.state_dict())
             original.state.clear()
-        engine.on_release += [
-            self._state.close,
-            original.register_step_pre_hook(_refuse_step).remove,
-        ]
+        engine.on_release.append(self._state.close)
+        for each in originals:
+            each.state = self.state  # AdafactorSchedule reads it.
+            engine.on_release.append(each.register_step_pre_hook(_refuse_step).remove)
 
     @property
     def _engine(self) -> Engine:
@@ -84,8 +100,15 @@ class OffloadOptimizer(torch.optim.Optimizer):
             )
         return self._maybe_released
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(original := vars(self).get("_original"), MixedOptimizer):
+            original.add_param_group(param_group)
+        else:
+            super().add_param_group(param_group)
+
+    def _get_lr(self, group: Group, state: dict[str, Any]) -> Any:
+        """For an AdafactorSchedule that is built on this one."""
+        return member_of(self._original, group)._get_lr(group, state)  # type: ignore[attr-defined]
 
     @property
     def loss_scale(self) -> float:
@@ -113,22 +136,31 @@ class OffloadOptimizer(torch.optim.Optimizer):
         Returns the unscaled L2 norm before clipping. The step applies the factor, at no cost.
         """
         self._engine  # noqa: B018  It raises after a release.
-        params = self._parameters() if parameters is None else parameters
+        params = _parameters_of(self.param_groups) if parameters is None else parameters
         norm = self._clipping.clip(params, max_norm, self._early)
         return torch.tensor(norm, dtype=torch.float32, device="cpu")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Start the update, which runs on. In fp16, a gradient that overflowed skips it."""
+        return self._step(self.param_groups, closure)
+
+    def _step(self, groups: Sequence[Group], closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         engine = self._engine
+        if isinstance(self._original, MixedOptimizer):
+            self._original.check_groups()
         engine.gradients.settle()
         updated = self._early.end_step() if self._early else []
-        due = [(group, self._due(group)) for group in self.param_groups]
+        due = [(group, self._due(group)) for group in groups]
         engine.before_step()
-        self._original._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
-        self.step_was_skipped = self._overflows([r for _, scales in due for r in scales])
-        engine.gradients.end_step(self.loss_scale)
+        for each in (self._original, *members_of(self._original)):
+            each._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
+        stepping = set(map(id, groups))
+        self.step_was_skipped = self._overflows([r for _, scales in due for r in scales], stepping)
+        others = _parameters_of(g for g in self.param_groups if id(g) not in stepping)
+        waiting = set(filter(None, map(engine.parameters.records.get, map(id, others))))
+        engine.gradients.end_step(self.loss_scale, waiting)
         if not self.step_was_skipped:
             engine.gradients.wait()
             self._update.start(due, updated)
@@ -149,25 +181,38 @@ class OffloadOptimizer(torch.optim.Optimizer):
 
     def _grow_for(self, group: Group, records: Collection[Record]) -> None:
         """Give them the state that the group's present settings need."""
-        wanted = {self._update.rule.name(group, self._moments, count) for count in (0, 1 << 62)}
+        rule = rule_of(self._original, group)
+        wanted = {rule.name(group, self._moments, shape) for shape in _EVERY_KIND_OF_SHAPE}
         held = {record.spec.rule for record in records}
+        if moved := [r for r in records if r.spec.rule and rule_named(r.spec.rule) is not rule]:
+            raise UnsupportedError(
+                f"{moved[0].name} has the state of {moved[0].spec.rule}, and is now in a group of "
+                f"{rule.family}. Prepare the model again with the new optimizers."
+            )
         short = {rule for rule in held if not any(holds_state_of(rule, each) for each in wanted)}
         if short:
             self._engine.growth.train([record for record in records if record.spec.rule in short])
 
-    def _grow_for_saved(self, saved_groups: Iterable[Group]) -> None:
+    def _grow_for_saved(self, groups: Sequence[Any], saved_groups: Iterable[Group]) -> None:
         """Before a load, since saved settings may need state that the present ones do not."""
         known = self._engine.parameters.records
-        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+        for group, saved in zip(groups, saved_groups, strict=True):
             before, records = dict(group), (known.get(id(param)) for param in group["params"])
+            if member_of(self._original, saved) is not member_of(self._original, group):
+                raise ConfigError(
+                    f"A group of optimizer {group[MEMBER]} was saved from optimizer "
+                    f"{saved[MEMBER]}. Mix the same optimizers, in the same order."
+                )
             try:
                 group.update({key: saved[key] for key in group.keys() & saved.keys() - {"params"}})
+                if not rule_of(self._original, group).settings:
+                    library.rehearse(member_of(self._original, group), group, 2)
                 self._grow_for(group, [each for each in records if each and each.spec.rule])
             finally:
                 group.update(before)
 
-    def _overflows(self, records: Collection[Record]) -> bool:
-        """Also moves the loss scale."""
+    def _overflows(self, records: Collection[Record], groups: set[int]) -> bool:
+        """Also moves the loss scale: once, if the groups are stepped in several calls."""
         if not (self._loss_scale and records):
             return False
         if not self._loss_is_scaled and self._engine.gradients.unscale == 1:
@@ -177,6 +222,13 @@ class OffloadOptimizer(torch.optim.Optimizer):
                 stacklevel=2,
             )
         overflow = not math.isfinite(self._engine.gradients.sum_squares(records))
+        if not self._stepped.isdisjoint(groups):
+            self._stepped, self._has_overflowed = set(), False
+        is_news = not self._stepped or (overflow and not self._has_overflowed)
+        self._stepped |= groups
+        self._has_overflowed |= overflow
+        if not is_news:
+            return overflow
         self._loss_watch.end_step(overflow, self._engine.store.ranks.gather)
         if overflow and self._loss_scale.value <= _LEAST_LOSS_SCALE:
             raise EngineError(
@@ -191,11 +243,14 @@ class OffloadOptimizer(torch.optim.Optimizer):
         return overflow
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._zero_grad(self.param_groups, set_to_none)
+
+    def _zero_grad(self, groups: Sequence[Group], set_to_none: bool) -> None:
         parameters = self._engine.parameters
         if set_to_none:
-            parameters.zero_grad_of(self._parameters())
+            parameters.zero_grad_of(_parameters_of(groups))
             return
-        for grad in (param.grad for param in self._parameters()):
+        for grad in (param.grad for param in _parameters_of(groups)):
             if grad is not None:
                 grad.zero_()
 
@@ -250,16 +305,22 @@ class OffloadOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's layout. As there, the tensors are views that change with the next step."""
-        return super().state_dict() | optimizer_state.header(self._loss_scale)
+        return super().state_dict() | self._header()
+
+    def _header(self) -> dict[str, Any]:
+        return optimizer_state.header(self._loss_scale)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own or a stock optimizer's, on every rank. Load the model's weights first."""
+        self._load(self.param_groups, state_dict)
+
+    def _load(self, groups: Sequence[dict[str, Any]], state_dict: dict[str, Any]) -> None:
         engine = self._engine
-        matched = self._state.match(self.param_groups, state_dict)
+        matched = self._state.match(groups, state_dict)
         engine.require_state(matched)
-        self._grow_for_saved(state_dict["param_groups"])
-        self._state.load(matched, self._update.rule)
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+        self._grow_for_saved(groups, state_dict["param_groups"])
+        self._state.load(matched, groups)
+        for group, saved in zip(groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
         if self._loss_scale:
             self._loss_scale = optimizer_state.saved_loss_scale(state_dict) or self._loss_scale

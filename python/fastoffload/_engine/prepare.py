@@ -19,7 +19,8 @@ from fastoffload._engine import checks
 from fastoffload._engine.engine import Engine
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.timeline import SPAN_CAPACITY
-from fastoffload._optim.rules import Group, Rule, rule_of
+from fastoffload._optim.mixed import MixedOptimizer
+from fastoffload._optim.rules import rule_of
 from fastoffload._params.offloaded_parameter import link_of
 from fastoffload._params.parameters import Parameters
 from fastoffload._planning.layout import Tier
@@ -91,10 +92,9 @@ def _take_over(model: nn.Module) -> dict[nn.Parameter, Remainder]:
     return remainders
 
 
-def _rules(groups: Sequence[Group], rule: Rule, moments: str) -> dict[int, str]:
-    return {
-        id(p): rule.name(group, moments, p.numel()) for group in groups for p in group["params"]
-    }
+def _rules(optimizer: torch.optim.Optimizer, moments: str) -> dict[int, str]:
+    rules = ((group, rule_of(optimizer, group)) for group in optimizer.param_groups)
+    return {id(p): rule.name(g, moments, p.shape) for g, rule in rules for p in g["params"]}
 
 
 def _start(
@@ -173,7 +173,7 @@ def _choose_device(device: torch.device | str | None) -> torch.device:
 @overload
 def prepare(
     model: _Model,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     config: Config | None = None,
     *,
     dtype: torch.dtype | None = None,
@@ -196,7 +196,7 @@ def prepare(
 
 def prepare(
     model: _Model,
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None,
     config: Config | None = None,
     *,
     dtype: torch.dtype | None = None,
@@ -209,7 +209,8 @@ def prepare(
 
     Args:
         model: Any module. Its buffers move to `device`; so should its inputs.
-        optimizer: One of torch's that the engine can run, or None for inference only.
+        optimizer: One that the engine can run, or None for inference only. A list of them, each
+            with its own parameters, is returned as one.
         config: The budgets. By default `Config()`.
         dtype: What forward and backward compute in. By default each parameter's own. A 16-bit one
             is trained through an fp32 master weight, and shows that if it was loaded in fp32.
@@ -226,8 +227,10 @@ def prepare(
         with torch.inference_mode(False):
             _start(model, None, config, dtype, chosen)
         return model, None
-    checks.check_optimizer(optimizer, model)
-    rules = partial(_rules, optimizer.param_groups, rule_of(optimizer), config.moments)
+    if isinstance(optimizer, Sequence):
+        optimizer = MixedOptimizer(optimizer)
+    checks.check_optimizer(optimizer, model, is_early=config.update_in_backward)
+    rules = partial(_rules, optimizer, config.moments)
     training = Training(
         rules, config.update_in_backward, accumulation_steps or 1, config.master_weights
     )

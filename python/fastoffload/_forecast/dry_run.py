@@ -160,7 +160,7 @@ def dry_run(model: nn.Module, scenario: Scenario, workload: Workload) -> Forecas
     device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
     dtypes = {param: param.dtype for param in model.parameters()}
     passes = -(-scenario.accumulate // (scenario.asked_group or 1))
-    rules = {id(param): ADAM.name({}, scenario.moments, param.numel()) for param in dtypes}
+    rules = {id(param): ADAM.name({}, scenario.moments, param.shape) for param in dtypes}
     training = Training(lambda: rules, scenario.update_in_backward, passes)
     records = list_records(model, dtypes, training, device.nbytes, scenario.ranks)
     if scenario.update_in_backward:

@@ -66,7 +66,8 @@ class LightningStrategy(DDPStrategy):  # type: ignore[misc]
             self.setup_optimizers(trainer)
             if len(self.optimizers) != 1:
                 raise UnsupportedError(
-                    f"configure_optimizers() gave {len(self.optimizers)}. Give one."
+                    f"configure_optimizers() gave {len(self.optimizers)}. Give one, which may be "
+                    "a fastoffload.MixedOptimizer of several."
                 )
             options["accumulation_steps"] = trainer.accumulate_grad_batches
             self.optimizers = [offload(module, self.optimizers[0], self._config, **options)]

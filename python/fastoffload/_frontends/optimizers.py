@@ -15,6 +15,7 @@ from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import prepare
 from fastoffload._optim.cpu_adam import CPUAdam
 from fastoffload._optim.loss_scale import Hysteresis
+from fastoffload._optim.mixed import MixedOptimizer
 from fastoffload.config import Config, _from_keywords, _or_default
 from fastoffload.errors import UnsupportedError
 
@@ -41,6 +42,12 @@ def optimizer_of(param: torch.Tensor) -> OffloadOptimizer | None:
 
 def _as_torchs(optimizer: Any, config: Config) -> tuple[Optimizer, Config]:
     """It has the same groups, so a scheduler of the original still sets its rates."""
+    if isinstance(optimizer, list | tuple):
+        members = []
+        for each in optimizer:
+            member, config = _as_torchs(each, config)
+            members.append(member)
+        return MixedOptimizer(members), config
     library, name = type(optimizer).__module__.partition(".")[0], type(optimizer).__name__
     if (moments := _ADAMS.get(library, {}).get(name)) is None:
         return optimizer, config
@@ -60,7 +67,7 @@ def _as_torchs(optimizer: Any, config: Config) -> tuple[Optimizer, Config]:
 
 def offload(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | list[Optimizer],
     config: Config | None,
     scale_rule: Hysteresis | None = None,
     **options: Any,

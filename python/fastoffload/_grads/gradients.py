@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -149,13 +149,17 @@ class Gradients:
                 self._store.pipeline.claim(record, Array.GRAD, write=True).zero_()
         self._sums[record].count = 0
 
-    def end_step(self, loss_scale: float) -> None:
-        """A rank that runs no backward pass in the next step takes the others' as it did these."""
+    def end_step(self, loss_scale: float, waiting: Collection[Record]) -> None:
+        """A rank that runs no backward pass in the next step takes the others' as it did these.
+
+        Another optimizer has yet to step the gradients of `waiting`.
+        """
         self._has_read_ahead = self._is_announced = False
         if self.unscale != 1:
             self.unscale = 1 / loss_scale
-            for total in self._sums.values():
-                total.is_unchecked = total.has_overflowed = False
+            for record, total in self._sums.items():
+                if record not in waiting:
+                    total.is_unchecked = total.has_overflowed = False
 
     def _check_overflow(self, record: Record) -> bool:
         total = self._sums[record]

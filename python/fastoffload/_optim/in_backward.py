@@ -64,7 +64,7 @@ class UpdateInBackward:
             )
 
     def _current_settings(self) -> list[object]:
-        return [(self._update.rule.checked_settings(g), g.get("maximize")) for g in self._groups]
+        return [(self._update.settings(g), g.get("maximize")) for g in self._groups]
 
     def put(self, grads: Mapping[Record, Tensor]) -> None:
         with self._lock:

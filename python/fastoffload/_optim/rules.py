@@ -1,13 +1,15 @@
-"""The optimizers that the engine can run, and how each maps to an update rule of the C core."""
+"""The optimizers that the engine can run, and how each maps to an update rule."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from fastoffload import _native
-from fastoffload._optim.lion import Lion
+from fastoffload._optim.mixed import MixedOptimizer, member_of, members_of
 from fastoffload._planning.layout import ALIGNMENT
 from fastoffload.errors import ConfigError, UnsupportedError
 
@@ -16,45 +18,66 @@ Group = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    # The core's name for it, from a group, the `moments` setting and a tensor's count of elements.
-    name: Callable[[Group, str, int], str]
-    settings: Callable[[Group], tuple[float, ...]]  # In the order that the core lists them.
-    counts_steps: bool = True  # Whether the torch optimizer's state has a "step".
+    """The core computes one that has `settings`, and the optimizer's own `step` any other."""
+
+    family: str  # What all of its names begin with.
+    # Its name in the core or in LIBRARY_RULES, from a group, the `moments` setting and a shape.
+    name: Callable[[Group, str, torch.Size], str]
+    settings: Callable[[Group], tuple[float, ...]] | None = None  # In the core's order.
+    # The torch optimizer's "step", from a count. None if its state has none.
+    counter: Callable[[int], int | torch.Tensor] | None = None
 
     def checked_settings(self, group: Group) -> tuple[float, ...]:
         """Checked here, since what the core refuses in the middle of an update ends the run."""
+        assert self.settings
         check_group(group)
-        settings = tuple(map(float, self.settings(group)))
         try:
-            _native.check_settings(self.name(group, "fp32", 0), settings)
-        except ValueError as error:
+            settings = tuple(map(float, self.settings(group)))
+            _native.check_settings(self.name(group, "fp32", torch.Size()), settings)
+        except (TypeError, ValueError) as error:
             raise ConfigError(f"A parameter group cannot be used: {error}.") from None
         return settings
 
 
+def step_tensor(step: int) -> torch.Tensor:
+    return torch.tensor(float(step), dtype=torch.float32, device="cpu")
+
+
+def _adafactor(family: str, counter: Callable[[int], int | torch.Tensor]) -> Rule:
+    def name(group: Group, _: str, shape: torch.Size) -> str:
+        has_momentum = family.endswith("transformers") and group["beta1"] is not None
+        return family + "_factored" * (len(shape) > 1) + "_momentum" * has_momentum
+
+    return Rule(family, name, counter=counter)
+
+
 ADAM = Rule(
+    "adam",
     # Small tensors keep fp32 moments: there is next to nothing to save.
-    lambda _, moments, count: (
-        f"adam_{moments}" if moments != "fp32" and count > ALIGNMENT else "adam"
+    lambda _, moments, shape: (
+        f"adam_{moments}" if moments != "fp32" and shape.numel() > ALIGNMENT else "adam"
     ),
     lambda g: (g["lr"], *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"]),
+    step_tensor,
 )
 
 SGD = Rule(
+    "sgd",
     lambda g, *_: "sgd_momentum" if g["momentum"] else "sgd",
     lambda g: (g["lr"], g["momentum"], g["dampening"], g["weight_decay"], g["nesterov"]),
-    counts_steps=False,
 )
 
-LION = Rule(
-    lambda *_: "lion", lambda g: (g["lr"], *g["betas"], g["weight_decay"]), counts_steps=False
-)
+LION = Rule("lion", lambda *_: "lion", lambda g: (g["lr"], *g["betas"], g["weight_decay"]))
 
-RULES: dict[type[torch.optim.Optimizer], Rule] = {
-    torch.optim.AdamW: ADAM,
-    torch.optim.Adam: ADAM,
-    torch.optim.SGD: SGD,
-    Lion: LION,
+# By library and class, since transformers may be absent, and so is Muon before torch 2.9.
+RULES = {
+    ("torch", "AdamW"): ADAM,
+    ("torch", "Adam"): ADAM,
+    ("torch", "SGD"): SGD,
+    ("fastoffload", "Lion"): LION,
+    ("torch", "Muon"): Rule("muon", lambda *_: "muon"),
+    ("torch", "Adafactor"): _adafactor("adafactor_torch", step_tensor),
+    ("transformers", "Adafactor"): _adafactor("adafactor_transformers", int),
 }
 
 
@@ -65,26 +88,44 @@ def check_group(group: Group) -> None:
 
 
 def accepted_names() -> str:
-    *others, last = sorted(cls.__name__ for cls in RULES)
+    *others, last = sorted({name for _, name in RULES})
     return f"{', '.join(others)} and {last}"
 
 
-def rule_of(optimizer: torch.optim.Optimizer) -> Rule:
+def _library_of(thing: object) -> str:
+    return getattr(thing, "__module__", "").partition(".")[0]
+
+
+def _unsupported(kind: type) -> UnsupportedError:
+    return UnsupportedError(
+        f"The optimizer {kind.__module__}.{kind.__qualname__} is not supported: the "
+        f"engine computes {accepted_names()}. Use torch.optim.AdamW, or with Trainer "
+        "optim='adamw_torch'."
+    )
+
+
+def _rule_of_class(kind: type) -> Rule:
     """A subclass is welcome unless it has a step of its own, which would never run."""
-    kinds = type(optimizer).__mro__
-    step = next((vars(cls)["step"] for cls in kinds if "step" in vars(cls)), None)
-    while hasattr(step, "__wrapped__"):
-        step = step.__wrapped__  # type: ignore[union-attr]
-    is_known = getattr(step, "__module__", "").startswith(("torch.optim.", __package__))
-    rule = next((RULES[cls] for cls in kinds if cls in RULES), None)
-    if not (rule and is_known):
-        raise UnsupportedError(
-            f"The optimizer {kinds[0].__module__}.{kinds[0].__qualname__} is not supported: the "
-            f"engine computes {accepted_names()}. Use torch.optim.AdamW, or with Trainer "
-            "optim='adamw_torch'."
-        )
-    return rule
+    keys = ((_library_of(cls), cls.__name__) for cls in kind.__mro__)
+    key = next(filter(RULES.__contains__, keys), None)
+    if not key or _library_of(inspect.unwrap(kind.step)) != key[0]:  # type: ignore[attr-defined]
+        raise _unsupported(kind)
+    return RULES[key]
 
 
-def step_tensor(step: int) -> torch.Tensor:
-    return torch.tensor(float(step), dtype=torch.float32, device="cpu")
+def check_kind(optimizer: torch.optim.Optimizer) -> None:
+    kind = type(optimizer)
+    is_mixed = isinstance(optimizer, MixedOptimizer)
+    if is_mixed and inspect.unwrap(kind.step) is not inspect.unwrap(MixedOptimizer.step):
+        raise _unsupported(kind)
+    for member in members_of(optimizer):
+        _rule_of_class(type(member))
+
+
+def rule_of(optimizer: torch.optim.Optimizer, group: Group) -> Rule:
+    return _rule_of_class(type(member_of(optimizer, group)))
+
+
+@cache
+def rule_named(name: str | None) -> Rule:
+    return next(rule for rule in RULES.values() if name and name.startswith(rule.family))

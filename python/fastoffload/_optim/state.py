@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastoffload._optim.loss_scale import LossScale
-from fastoffload._optim.rules import Group, Rule, check_group, step_tensor
+from fastoffload._optim.rules import Group, check_group, rule_named, step_tensor
 from fastoffload._params.parameters import Parameters
 from fastoffload._planning.arrays import COMMON_ARRAYS, Array, state_arrays
 from fastoffload._store import masters, moments
@@ -126,23 +126,23 @@ class StateViews:
                     matched[record] = saved
         return matched
 
-    def load(self, matched: Mapping[Record, Mapping[str, Any]], rule: Rule) -> None:
-        """On every rank. It raises rather than load a part."""
-        defaults = {} if rule.counts_steps else {"step": 1}  # It has state only after its first.
-        states = {
-            record: _checked(record, {**defaults, **saved}) for record, saved in matched.items()
-        }
+    def load(self, matched: Mapping[Record, Mapping[str, Any]], groups: Sequence[Group]) -> None:
+        """In place of the state of `groups`, on every rank. It raises rather than load a part."""
+        states = {record: _checked(record, saved) for record, saved in matched.items()}
         with_low = [
             r for r in states if r.spec.keeps_master and masters.LOW_KEYS[r.dtype] in states[r]
         ]
         with self._store.loading_state(), self._store.changing("loading a state dict", with_low):
-            self.values.clear()
+            for param in (param for group in groups for param in group["params"]):
+                self.values.pop(param, None)
             for record, state in states.items():
                 self._adopt(record, state)
                 self.values[record.param] = state
 
 
 def _checked(record: Record, saved: Mapping[str, Any]) -> dict[str, Any]:
+    if not rule_named(record.spec.rule).counter:
+        saved = {"step": 1, **saved}  # It has state only after its first.
     rule = moments.saved_rule(record.spec.rule, saved)
     specs = {spec.name: spec for spec in state_arrays(rule).values()}
     if any(saved.get(key) is None for key in ("step", *specs)):

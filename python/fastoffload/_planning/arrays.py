@@ -1,11 +1,12 @@
 """The table of a parameter's arrays. The C core supplies the rows that belong to an update rule."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
 from fastoffload import _native
+from fastoffload._planning.library_rules import LIBRARY_RULES, Shape
 
 SCALE_COUNT = 64  # The elements of packed moments that share a scale.
 _ITEMSIZES = {"uint8": 1, "int16": 2, "int32": 4, "float32": 4}
@@ -33,6 +34,7 @@ class ArraySpec(NamedTuple):
     name: str  # Of a rule's array, its key in the optimizer's state and in checkpoints.
     dtype: str | None  # torch's name for it. None stands for the weight's.
     elements_per_item: int = 1
+    shape: Callable[[Shape], Shape] | None = None  # From the weight's, for a library's rule.
 
     @property
     def holds_scales(self) -> bool:
@@ -55,6 +57,9 @@ COMMON_ARRAYS = {
 
 @cache
 def state_arrays(rule: str | None) -> Mapping[Array, ArraySpec]:
+    if library := LIBRARY_RULES.get(rule or ""):
+        specs = (ArraySpec(key, "float32", shape=shape) for key, shape in library.state.items())
+        return dict(zip(RULE_STATE, specs, strict=False))
     rows = _native.rules()[rule][1] if rule else ()
     return {array: ArraySpec(*row) for array, row in zip(RULE_STATE, rows, strict=False)}
 

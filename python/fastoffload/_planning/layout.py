@@ -1,11 +1,13 @@
 """What a parameter needs stored, and a plan for storing it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 
 from fastoffload._planning.arrays import COMMON_ARRAYS, Array, ArraySpec, state_arrays
+from fastoffload._planning.library_rules import LIBRARY_RULES, Shape
 
 ALIGNMENT = 4096  # Of every array. Direct I/O needs it, and one rule keeps the accounts exact.
 BUFFER_ALIGNMENT = 512  # As torch allocates, so that a streamed weight gets the same GPU kernels.
@@ -40,11 +42,12 @@ class TensorSpec:
     itemsize: int
     block: int
     has_grad: bool = False  # That must be stored.
-    rule: str | None = None  # The C core's name for its update. None: it is not trained.
+    rule: str | None = None  # The name of its update. None: it is not trained.
     keeps_master: bool = False  # It was loaded in fp32, so its low half is part of its value.
     has_carry: bool = False
     owner: int = 0  # The rank that holds its gradient and state.
     master_weights: bool = True  # Training gives it a low half. Otherwise steps round at random.
+    shape: Shape = ()
 
     @cached_property
     def arrays(self) -> Mapping[Array, ArraySpec]:
@@ -71,7 +74,16 @@ class TensorSpec:
         """With its padding. 0 if the parameter has no such array."""
         if (spec := self.arrays.get(array)) is None:
             return 0
-        return padded_nbytes(spec.item_count(self.count), spec.itemsize(self.itemsize))
+        count = math.prod(spec.shape(self.shape)) if spec.shape else spec.item_count(self.count)
+        return padded_nbytes(count, spec.itemsize(self.itemsize))
+
+    @property
+    def workspace_nbytes(self) -> int:
+        """On the device, if a library updates it: its master, gradient, state and temporaries."""
+        if not (library := LIBRARY_RULES.get(self.rule or "")):
+            return 0
+        state = sum(map(self.nbytes, state_arrays(self.rule)))
+        return state + ALIGNMENT + padded_nbytes(self.count, 8 + library.temporary_nbytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +116,9 @@ class Plan:
     exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
     commons_nbytes: int = 0  # In RAM and shared: versions, and a cache of swapped weights.
     kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay on the device.
+    workspace_nbytes: int = (
+        0  # On the device, for a library's update, beside the activations' room.
+    )
 
     @property
     def uses_swap(self) -> bool:
@@ -137,6 +152,7 @@ class Plan:
         nbytes = self.stored_nbytes(tier)
         if tier is Tier.DEVICE:
             nbytes += self.prefetch_nbytes + self.grad_queue_nbytes + self.exchange_nbytes
+            nbytes += self.workspace_nbytes
         elif tier is Tier.HOST:
             nbytes += self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes)
             nbytes += checksums_nbytes(self.stored_nbytes(Tier.SWAP))

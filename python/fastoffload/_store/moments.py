@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from fastoffload import _native
 from fastoffload._planning.arrays import SCALE_COUNT, state_arrays
+from fastoffload._planning.library_rules import LIBRARY_RULES
 
 _LEVEL_SHIFT = 20
 _TOP_4BIT_CODE = 7
@@ -106,4 +107,4 @@ def saved_rule(rule: str | None, keys: Collection[str]) -> str | None:
 
 
 def all_keys() -> set[str]:
-    return {key for rule in _native.rules() for key in keys_of(rule)}
+    return {key for rule in (*_native.rules(), *LIBRARY_RULES) for key in keys_of(rule)}

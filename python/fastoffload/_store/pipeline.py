@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 
 from fastoffload import _native
-from fastoffload._planning.arrays import STATE, Array, state_arrays
+from fastoffload._planning.arrays import RULE_STATE, STATE, Array, state_arrays
 from fastoffload._planning.layout import Tier
+from fastoffload._planning.library_rules import LIBRARY_RULES
 from fastoffload._ranks.world import Ranks
 from fastoffload._store import masters
 from fastoffload._store.allocate import Allocator
@@ -42,6 +43,8 @@ def _describe(record: Record) -> tuple[object, ...]:
     count = record.nbytes if code == masters.BYTES_CODE else record.spec.count
     has_state = record.places.keys() >= state_arrays(record.spec.rule).keys()
     places = tuple(place and _where(place) for place in map(record.places.get, Array))
+    if record.spec.rule in LIBRARY_RULES:  # The core never touches their state.
+        return code, count, None, places[: RULE_STATE[0]]
     return code, count, record.spec.rule if has_state else None, places
 
 

@@ -54,6 +54,8 @@ class Record:
     def form(self, spec: ArraySpec) -> tuple[torch.dtype, torch.Size]:
         """Of any of its arrays, whichever rank holds that."""
         dtype = getattr(torch, spec.dtype) if spec.dtype else self.dtype
+        if spec.shape:
+            return dtype, torch.Size(spec.shape(self.shape))
         if spec.elements_per_item == 1:
             return dtype, self.shape
         return dtype, torch.Size([spec.item_count(self.spec.count)])

@@ -84,7 +84,7 @@ class DeviceBudget:
         taken = f" and {format_size(self.taken)} already in use" if self.taken else ""
         return (
             f"The model's largest block needs {format_size(needed, round_up=True)} on the device, "
-            f"with its gradients, and {format_size(self.nbytes or 0)} is available "
+            f"with its gradients and its update, and {format_size(self.nbytes or 0)} is available "
             f"({self.describe()}{taken}). Raise gpu_memory or lower activation_memory."
         )
 

@@ -1,6 +1,7 @@
 """An Accelerator with the engine in place of device moves, DDP and GradScaler."""
 
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from fastoffload._engine.optimizer import OffloadOptimizer
+from fastoffload._engine.optimizer_part import OptimizerPart
 from fastoffload._engine.prepare import engines_of
 from fastoffload._frontends import pinned_batches
 from fastoffload._frontends.companions import Companions
@@ -19,6 +21,7 @@ from fastoffload._frontends.deepspeed import checkpoints as deepspeed
 from fastoffload._frontends.optimizers import offload, parameters_of
 from fastoffload._frontends.saving import load_checkpoint, save_checkpoint
 from fastoffload._optim.loss_scale import Hysteresis
+from fastoffload._optim.mixed import members_of
 from fastoffload._ranks.world import Ranks
 from fastoffload.config import Config, _from_keywords
 from fastoffload.errors import ConfigError, UnsupportedError
@@ -35,7 +38,12 @@ class WrappedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return getattr(self.optimizer, "step_was_skipped", False)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("optimizer"), name)
+        inner = vars(self).get("optimizer")
+        return getattr(inner if hasattr(inner, name) else _whole(inner), name)
+
+
+def _whole(optimizer: Any) -> Any:
+    return optimizer.whole if isinstance(optimizer, OptimizerPart) else optimizer
 
 
 def check(accelerator: Any) -> None:
@@ -61,6 +69,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     _scale_rule: Hysteresis | None = None
     _companions: Companions
     _optimizers: list[Any]
+    _started: "weakref.ref[OffloadOptimizer] | None" = None  # The last that `_join` made.
 
     @classmethod
     def take_over(cls, accelerator: Any, config: Config) -> None:
@@ -81,32 +90,30 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
             accelerator.native_amp = True  # On a CPU too, since the weights are fp16 there as well.
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
-        """The plan needs a model and its optimizer together, so the optimizer goes first."""
+        """The plan needs a model and its optimizers together, so the optimizers go first."""
         models = [arg for arg in args if isinstance(arg, nn.Module)]
         args = tuple(
-            self.prepare_optimizer(arg, models=models)
-            if isinstance(arg, torch.optim.Optimizer)
-            else arg
+            self._take(arg, models) if isinstance(arg, torch.optim.Optimizer) else arg
             for arg in args
         )
+        self._join(models)
         prepared = super().prepare(*args, device_placement=device_placement)
         pinned_batches.stop_if_refused(self._dataloaders)
         return prepared
 
-    def prepare_optimizer(
-        self, optimizer: Any, device_placement: Any = None, models: Sequence[nn.Module] = ()
-    ) -> Any:
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        optimizer = self._take(optimizer, ())
+        self._join(())
+        return optimizer
+
+    def _take(self, optimizer: Any, models: Sequence[nn.Module]) -> Any:
+        """It takes the place of any that shares a parameter with it."""
         if optimizer not in self._optimizers:
             params = set(parameters_of(optimizer))
-            if any(params.isdisjoint(parameters_of(other)) for other in self._optimizers):
-                raise UnsupportedError(
-                    "2 optimizers cannot be offloaded together. Give one optimizer a group of "
-                    "parameters for each model, or each model an Accelerator of its own."
-                )
+            others = [each for each in self._optimizers if params.isdisjoint(parameters_of(each))]
             if not isinstance(optimizer, WrappedOptimizer):
                 optimizer = WrappedOptimizer(optimizer, device_placement=False)
-            self._optimizers = [optimizer]
-        self._join(models)
+            self._optimizers = [*others, optimizer]
         return optimizer
 
     def _trained(self, more: Sequence[nn.Module] = ()) -> list[nn.Module]:
@@ -115,15 +122,36 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         return [model for model in models if not params.isdisjoint(model.parameters())]
 
     def _join(self, more: Sequence[nn.Module]) -> None:
-        """Start the engine, if the optimizer and all of its models have now come."""
-        for wrapper in self._optimizers:
-            models = self._trained(more)
-            held = {param for model in models for param in model.parameters()}
-            is_waiting = not isinstance(wrapper.optimizer, OffloadOptimizer)
-            if is_waiting and held.issuperset(parameters_of(wrapper)):
-                self._companions.remove(models)
-                steps = self.gradient_accumulation_steps
-                wrapper.optimizer = self._offload(_as_one(models), wrapper.optimizer, steps)
+        """Start the engine, if the optimizers and all of their models have now come."""
+        wrappers, models = self._optimizers, self._trained(more)
+        held = {param for model in models for param in model.parameters()}
+        if not self._is_waiting() or not all(held.issuperset(parameters_of(w)) for w in wrappers):
+            return
+        originals = [self._original(wrapper.optimizer) for wrapper in wrappers]
+        self._companions.remove(models)
+        given = originals if originals[1:] else originals[0]
+        whole = self._offload(_as_one(models), given, self.gradient_accumulation_steps)
+        self._started = weakref.ref(whole)
+        for position, wrapper in enumerate(wrappers):
+            wrapper.optimizer = OptimizerPart(whole, position) if originals[1:] else whole
+
+    def _original(self, optimizer: Any) -> Any:
+        """The script's own, to be prepared again beside another."""
+        if not isinstance(whole := _whole(optimizer), OffloadOptimizer):
+            return optimizer
+        if whole.state or not (self._started and self._started() is whole):
+            raise UnsupportedError(
+                "An optimizer cannot join one that has state on the engine, or that came from "
+                "fastoffload.prepare(). Pass them all to one call of prepare()."
+            )
+        return members_of(whole._original)[getattr(optimizer, "position", 0)]
+
+    def _wholes(self) -> set[Any]:
+        return {_whole(getattr(each, "optimizer", each)) for each in self._optimizers}
+
+    def _is_waiting(self) -> bool:
+        wholes = self._wholes()
+        return len(wholes) > 1 or not all(isinstance(each, OffloadOptimizer) for each in wholes)
 
     def _offload(self, model: nn.Module, optimizer: Any, steps: int | None) -> OffloadOptimizer:
         options = {"dtype": self.offload_dtype, "device": self.device, "accumulation_steps": steps}
@@ -150,17 +178,19 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         """Accelerate would look for the scheduler's optimizer, which the engine's has replaced."""
         with mock.patch.object(self, "_optimizers", []):
             prepared = super().prepare_scheduler(scheduler)
-        prepared.optimizers = self._optimizers
+        groups = {id(group) for group in scheduler.optimizer.param_groups}
+        own = [each for each in self._optimizers if id(each.param_groups[0]) in groups]
+        prepared.optimizers = own or self._optimizers
         return prepared
 
     @property
     def _offloaded(self) -> OffloadOptimizer:
-        optimizer = getattr(self._optimizers[0], "optimizer", self._optimizers[0])
-        if not isinstance(optimizer, OffloadOptimizer):
+        if self._is_waiting():
             raise ConfigError(
                 "The optimizer has parameters that no prepared model has. Pass every module that "
                 "it trains to accelerator.prepare()."
             )
+        optimizer: OffloadOptimizer = self._wholes().pop()
         return optimizer
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:

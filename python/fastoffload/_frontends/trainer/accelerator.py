@@ -20,9 +20,10 @@ from fastoffload.errors import UnsupportedError
 class TrainerAccelerator(OffloadAccelerator):
     _trainer: "weakref.ref[Any]"
 
-    def prepare_optimizer(
-        self, optimizer: Any, device_placement: Any = None, models: Sequence[nn.Module] = ()
-    ) -> Any:
+    def _join(self, more: Sequence[nn.Module]) -> None:
+        """`_take` has started the engine."""
+
+    def _take(self, optimizer: Any, models: Sequence[nn.Module]) -> Any:
         if not isinstance(optimizer, OffloadOptimizer):  # It is in a second train().
             if not (models := models or self._models):
                 raise UnsupportedError("The optimizer has no model. Prepare the two together.")

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_TORCHS_OWN = ("adamw_torch", "adamw_torch_fused", "sgd")
+_STOCK = ("adamw_torch", "adamw_torch_fused", "sgd", "adafactor")
 _ADAMS_32BIT = ("paged_adamw_32bit", "adamw_apex_fused")
 _ADAMS_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 _PACKED_ADAMS = {**dict.fromkeys(_ADAMS_8BIT, "8bit"), "adamw_torch_4bit": "4bit"}
@@ -273,7 +273,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 return super().create_optimizer(*args, **kwargs)
             finally:
                 self.optimizer_cls_and_kwargs = None
-        if self.optimizer or self.optimizer_cls_and_kwargs or name in _TORCHS_OWN:
+        if self.optimizer or self.optimizer_cls_and_kwargs or name in _STOCK:
             return super().create_optimizer(*args, **kwargs)
         if name in _PACKED_ADAMS:
             self.accelerator.offload_config = replace(
@@ -285,7 +285,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # Asked here, or a missing third-party package would hide the real obstacle.
             raise UnsupportedError(
                 f"optim={name!r} is not supported: the engine computes {accepted_names()}. Use "
-                "optim='adamw_torch', 'adamw_8bit', 'lion_32bit' or 'sgd'."
+                "optim='adamw_torch', 'adamw_8bit', 'adafactor', 'lion_32bit' or 'sgd'."
             )
         try:
             return super().create_optimizer(*args, **kwargs)
