@@ -17,7 +17,7 @@ from fastoffload import _native
 from fastoffload._load.launchers import local_rank_count
 from fastoffload._ranks import network
 from fastoffload._ranks.descriptors import from_first_rank
-from fastoffload._ranks.transport import Transport, connect_gpus, exercise
+from fastoffload._ranks.transport import Transport, _check_cards_differ, connect_gpus, exercise
 from fastoffload._ranks.world import Ranks
 from fastoffload._system import attention, pinning
 from fastoffload._system.numa import Nodes
@@ -235,6 +235,22 @@ def warm_up(device):
 
 def test_the_warm_up_reaches_every_rank_and_notices_wrong_values(device):
     assert launch(warm_up, 3, device, device=device) == [(True, False)] * 3
+
+
+def share_a_card():
+    ranks, card = Ranks.current(), torch.device("cuda", 0)
+    uuid = "first" if ranks.rank == 0 else "second"
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid=uuid)
+    _check_cards_differ(ranks, card)  # Each has its own NCCL_HOSTID.
+    del os.environ["NCCL_HOSTID"]
+    with pytest.raises(fastoffload.ConfigError, match=r"Ranks 1 and 2 have the same GPU \(second"):
+        connect_gpus(ranks, card)
+    os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+    _check_cards_differ(ranks, card)
+
+
+def test_two_ranks_on_one_card_are_named_unless_nccl_allows_them():
+    launch(share_a_card, 3)
 
 
 def pass_many_files():

@@ -1,6 +1,8 @@
 """Bulk transfers between the ranks' devices, through torch.distributed."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from fastoffload._planning.layout import BUFFER_ALIGNMENT, round_up
 from fastoffload._ranks.connection import TRANSPORT_TAG, job_timeout
 from fastoffload._ranks.world import Ranks
-from fastoffload.errors import EngineError
+from fastoffload.errors import ConfigError, EngineError
 
 Parcel = tuple[torch.Tensor, int]  # A contiguous tensor, and the rank at the other end.
 Form = tuple[int, torch.dtype]  # Of a flat tensor.
@@ -125,11 +127,26 @@ def exercise(transport: Transport, ranks: Ranks) -> bool:
     return is_right
 
 
+def _check_cards_differ(ranks: Ranks, device: torch.device) -> None:
+    """NCCL would refuse two ranks of what it takes for one host, unless it is told to allow it."""
+    uuid = str(torch.cuda.get_device_properties(device).uuid)
+    may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    cards = ranks.gather((uuid, ranks.rank if may_share else os.environ.get("NCCL_HOSTID")))
+    for first, second in (pair for each in ranks.machines for pair in combinations(each, 2)):
+        if cards[first] == cards[second]:
+            raise ConfigError(
+                f"Ranks {first} and {second} have the same GPU ({cards[first][0]}). Start one rank "
+                "for each GPU in CUDA_VISIBLE_DEVICES, leave that variable alone in the script, "
+                "and call torch.cuda.set_device() with the local rank."
+            )
+
+
 def connect_gpus(ranks: Ranks, device: torch.device) -> None:
     """On every rank. NCCL allocates at the first use of each kind of transfer, outside torch."""
     connection = ranks.connection
     if connection.gpu_group is not None:
         return
+    _check_cards_differ(ranks, device)
     with connection.talking("connecting the GPUs"):
         group = dist.group.WORLD  # A second communicator would cost memory on the GPU and in RAM.
         if "cuda:nccl" not in dist.get_backend_config():
