@@ -9,8 +9,8 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-fast campaigns frameworks lint check-gcc8 format ptx bench wheel \
-        wheel-check develop clean FORCE
+.PHONY: help demo test test-fast campaigns frameworks lint lint-tools lint-python lint-c \
+        check-gcc8 format ptx bench wheel wheel-check develop clean FORCE
 .DELETE_ON_ERROR:
 .SUFFIXES:
 
@@ -63,8 +63,8 @@ $(VENV)/dependencies.installed: pyproject.toml | $(BIN)/pip
 	    $(filter "setuptools%,$(call requirements,requires)) wheel
 	@touch $@
 
-# peft depends on torch and mypy reads its types, so these wait for the right build of it.
-$(VENV)/test.installed $(VENV)/lint.installed: | $(VENV)/dependencies.installed
+# peft depends on torch, so it waits for the right build of that.
+$(VENV)/test.installed: | $(VENV)/dependencies.installed
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) $(call requirements,$*)
 	@touch $@
@@ -168,10 +168,17 @@ bench: $(OUT)/fastoffload-bench
 
 PYTHON_INCLUDE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
-lint: $(VENV)/lint.installed $(FEATURES) | $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
+lint: lint-python lint-c
+
+lint-tools: $(VENV)/lint.installed $(FEATURES) | $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
+
+# mypy reads the types of torch and transformers.
+lint-python: lint-tools $(VENV)/dependencies.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+lint-c: lint-tools
 	@echo $(PTX)
 	@scripts/build_ptx.sh > build/gpu.ptx
 	@cmp -s build/gpu.ptx $(PTX) || { echo '$(PTX) is out of date. Run: make ptx' >&2; exit 1; }
