@@ -1,13 +1,13 @@
 """What the engine cannot honour, refused by name before anything is allocated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 import torch
 from torch import nn
 
 from fastoffload._optim import in_backward
-from fastoffload._optim.rules import check_group, check_kind, rule_of
+from fastoffload._optim.rules import check_group, check_kind, rule_named
 from fastoffload._params.bind import is_compiled
 from fastoffload._params.offloaded_parameter import OffloadedParameter
 from fastoffload._store import masters
@@ -52,13 +52,11 @@ def check_model(model: nn.Module, dtype: torch.dtype | None) -> None:
             )
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, *, is_early: bool) -> None:
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     check_kind(optimizer)
     params = set(model.parameters())
     for group in optimizer.param_groups:
         check_group(group)
-        if is_early and not rule_of(optimizer, group).settings:
-            raise in_backward.refusal("Adafactor and Muon work in the room of the activations")
         for param in group["params"]:
             if param not in params:
                 raise ConfigError(
@@ -71,6 +69,11 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, *, is_ea
 def check_accumulation(steps: int | None) -> None:
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ConfigError(f"accumulation_steps={steps!r} is not a count. Give 1 or more, or None.")
+
+
+def check_early_rules(rules: Iterable[str]) -> None:
+    if not all(rule_named(rule).settings for rule in rules):
+        raise in_backward.refusal("Adafactor and Muon work in the room of the activations")
 
 
 def check_early_update(

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -79,6 +80,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         has_fp16 = not self._early and any(r.dtype == torch.float16 for r in engine.store.records)
         self._loss_scale = LossScale(config.initial_loss_scale) if has_fp16 else None
         self._scale_rule: Hysteresis | None = None
+        self._explaining: Callable[[], AbstractContextManager[None]] = nullcontext
         self._loss_is_scaled = False
         self._loss_watch = LossWatch()
         self._stepped: set[int] = set()  # The ids of the groups, since the loss scale last moved,
@@ -153,7 +155,8 @@ class OffloadOptimizer(torch.optim.Optimizer):
         engine.gradients.settle()
         updated = self._early.end_step() if self._early else []
         due = [(group, self._due(group)) for group in groups]
-        engine.before_step()
+        with self._explaining():  # The first step allocates the state, beside real activations.
+            engine.before_step()
         for each in (self._original, *members_of(self._original)):
             each._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
         stepping = set(map(id, groups))

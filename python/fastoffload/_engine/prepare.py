@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast, overload
+from typing import NamedTuple, TypeVar, cast, overload
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from fastoffload._engine.engine import Engine
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.timeline import SPAN_CAPACITY
 from fastoffload._optim.mixed import MixedOptimizer
-from fastoffload._optim.rules import rule_of
+from fastoffload._optim.rules import rules_of
 from fastoffload._params.offloaded_parameter import link_of
 from fastoffload._params.parameters import Parameters
 from fastoffload._planning.layout import Tier
@@ -36,13 +36,26 @@ from fastoffload._system import limits, orphans
 from fastoffload._system.attention import keep_attention_fused
 from fastoffload._system.cpus import isa_code, worker_count
 from fastoffload._system.gloo_exit import wait_for_gloo_at_exit
-from fastoffload._system.limits import DeviceBudget, GpuCap
+from fastoffload._system.limits import DeviceBudget, GpuCap, HostBudget
 from fastoffload._system.pages import MappedFiles
 from fastoffload._tiles.tiling import Tiling
 from fastoffload.config import Config, _or_default, _swap_dirs
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Limits(NamedTuple):
+    """What there was for a model when it was last prepared, or refused."""
+
+    host: HostBudget
+    device: DeviceBudget
+    computing: torch.device
+    workers: int
+    disk_free: int | None
+
+
+limits_of: weakref.WeakKeyDictionary[nn.Module, Limits] = weakref.WeakKeyDictionary()
 
 
 def engines_of(model: nn.Module) -> set[Engine | None]:
@@ -66,6 +79,7 @@ def _fit(
     records: Sequence[Record],
     config: Config,
     device: DeviceBudget,
+    computing: torch.device,
     workers: int,
     ranks: Ranks,
     micro_batches: int | None,
@@ -80,6 +94,8 @@ def _fit(
     can_swap, buffer = bool(_swap_dirs(config)), staging_buffer_nbytes(records)
     budget = Budget(None, host.nbytes, can_swap, buffer, workers, commons, None, micro_batches)
     host, budget = ranks.gather((host, budget))[ranks.neighbours[0]]
+    disk_free = limits.free_swap_nbytes(_swap_dirs(config))
+    limits_of[model] = Limits(host, device, computing, workers, disk_free)
     with ranks.together():
         return Fitting(specs, budget, host, device, ranks)
 
@@ -90,11 +106,6 @@ def _take_over(model: nn.Module) -> dict[nn.Parameter, Remainder]:
     for engine in filter(None, engines_of(model)):
         remainders |= engine.hand_over()
     return remainders
-
-
-def _rules(optimizer: torch.optim.Optimizer, moments: str) -> dict[int, str]:
-    rules = ((group, rule_of(optimizer, group)) for group in optimizer.param_groups)
-    return {id(p): rule.name(g, moments, p.shape) for g, rule in rules for p in g["params"]}
 
 
 def _start(
@@ -118,6 +129,7 @@ def _start(
         checks.check_dtypes(model, dtypes, device, train=training is not None)
         if config.update_in_backward and training:
             optimized = training.rules()
+            checks.check_early_rules(optimized.values())
             trained = [dtypes[param] for param in dtypes if id(param) in optimized]
             checks.check_early_update(trained, ranks.size, micro_batches)
         isa = isa_code(config)
@@ -129,7 +141,7 @@ def _start(
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
     records = list_records(model, dtypes, training, min(rooms, default=None), ranks.size)
     checks.check_alike(ranks.gather([describe(record) for record in records]))
-    fitting = _fit(model, records, config, on_device, workers, ranks, micro_batches)
+    fitting = _fit(model, records, config, on_device, device, workers, ranks, micro_batches)
     with ranks.together():
         plan, room = first_plan(fitting)
         allocator = Allocator(
@@ -229,8 +241,8 @@ def prepare(
         return model, None
     if isinstance(optimizer, Sequence):
         optimizer = MixedOptimizer(optimizer)
-    checks.check_optimizer(optimizer, model, is_early=config.update_in_backward)
-    rules = partial(_rules, optimizer, config.moments)
+    checks.check_optimizer(optimizer, model)
+    rules = partial(rules_of, optimizer, config.moments)
     training = Training(
         rules, config.update_in_backward, accumulation_steps or 1, config.master_weights
     )

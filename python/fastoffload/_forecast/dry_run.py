@@ -1,18 +1,19 @@
 """The decisions of `prepare` and of the first step, for a machine that need not be this one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from fastoffload import _native
 from fastoffload._budget.activation_budget import first_plan
 from fastoffload._budget.fit import Fitting
 from fastoffload._budget.group_size import cheapest_size, extra_nbytes
-from fastoffload._budget.inventory import Training, list_records, staging_buffer_nbytes
+from fastoffload._budget.inventory import Rules, Training, list_records, staging_buffer_nbytes
 from fastoffload._engine import checks
-from fastoffload._optim.rules import ADAM
+from fastoffload._optim.rules import ADAM, LION, MUON, SGD, TRANSFORMERS_ADAFACTOR
 from fastoffload._planning import activation_policy as policy
 from fastoffload._planning import hardware
 from fastoffload._planning.arrays import Array
@@ -23,6 +24,15 @@ from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import resolve_size
 from fastoffload._store.record import Record
 from fastoffload._system.limits import DeviceBudget, HostBudget, spared_nbytes
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_OPTIMIZERS = {
+    "adamw": ADAM,
+    "adafactor": TRANSFORMERS_ADAFACTOR,
+    "lion": LION,
+    "muon": MUON,
+    "sgd": SGD,
+}
 
 
 class _Absent(Ranks):
@@ -155,16 +165,36 @@ def _other_ram(forecast: Forecast, plans: Sequence[Plan], engine_ram: int) -> in
     return nbytes
 
 
-def dry_run(model: nn.Module, scenario: Scenario, workload: Workload) -> Forecast:
-    """`model` has its final dtypes, and may be on the meta device. All of it is trained."""
+def _usual_rules(model: nn.Module, scenario: Scenario) -> Rules:
+    """With the options that Trainer gives the optimizer of that name."""
+    group = {"momentum": 0, "beta1": None}
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    hidden = {param for each in lists for param in each.parameters() if param.ndim == 2}
+    rule = _OPTIMIZERS[scenario.optimizer]
+    rules = {p: ADAM if rule is MUON and p not in hidden else rule for p in model.parameters()}
+    return {id(p): each.name(group, scenario.moments, p.shape) for p, each in rules.items()}
+
+
+def dry_run(
+    model: nn.Module,
+    scenario: Scenario,
+    workload: Workload,
+    dtypes: Mapping[nn.Parameter, torch.dtype] | None = None,
+    rules: Rules | None = None,
+) -> Forecast:
+    """`model` may be on the meta device. By default its parameters have their final dtypes."""
     device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
-    dtypes = {param: param.dtype for param in model.parameters()}
+    dtypes = dtypes or {param: param.dtype for param in model.parameters()}
     passes = -(-scenario.accumulate // (scenario.asked_group or 1))
-    rules = {id(param): ADAM.name({}, scenario.moments, param.shape) for param in dtypes}
-    training = Training(lambda: rules, scenario.update_in_backward, passes)
+    chosen = rules or _usual_rules(model, scenario)
+    training = Training(
+        lambda: chosen, scenario.update_in_backward, passes, scenario.master_weights
+    )
     records = list_records(model, dtypes, training, device.nbytes, scenario.ranks)
     if scenario.update_in_backward:
-        checks.check_early_update(list(dtypes.values()), scenario.ranks, scenario.accumulate)
+        checks.check_early_rules(chosen.values())
+        trained = [dtype for param, dtype in dtypes.items() if param.requires_grad]
+        checks.check_early_update(trained, scenario.ranks, scenario.accumulate)
     specs = [record.spec for record in records]
     commons = _native.commons_nbytes(len(specs), scenario.gpus) if scenario.ranks > 1 else 0
     buffer = staging_buffer_nbytes(records)

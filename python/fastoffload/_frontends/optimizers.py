@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import prepare
+from fastoffload._frontends.refusal import Facts, Refusal
 from fastoffload._optim.cpu_adam import CPUAdam
 from fastoffload._optim.loss_scale import Hysteresis
 from fastoffload._optim.mixed import MixedOptimizer
@@ -70,12 +71,16 @@ def offload(
     optimizer: Optimizer | list[Optimizer],
     config: Config | None,
     scale_rule: Hysteresis | None = None,
+    facts: Facts = dict,
     **options: Any,
 ) -> OffloadOptimizer:
     """`prepare`, with its `options`."""
     offloaded: OffloadOptimizer
-    _, offloaded = prepare(model, *_as_torchs(optimizer, _or_default(config)), **options)
-    offloaded._scale_rule = scale_rule
+    plain, config = _as_torchs(optimizer, _or_default(config))
+    refusal = Refusal(model, plain, config, options, facts)
+    with refusal.explaining():
+        _, offloaded = prepare(model, plain, config, **options)
+    offloaded._scale_rule, offloaded._explaining = scale_rule, refusal.explaining
     for param in parameters_of(offloaded):
         _by_parameter[param] = weakref.ref(offloaded)
     return offloaded

@@ -1,10 +1,12 @@
 """A model without weights, from its config.json, and what a training pass asks of the GPU."""
 
+import sys
 import warnings
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -12,11 +14,15 @@ import transformers
 
 from fastoffload._compute import partition
 from fastoffload._forecast import config_limits
+from fastoffload._forecast.dry_run import DTYPES
 from fastoffload._forecast.meta_pass import trace
 from fastoffload._planning.scenario import Scenario, Workload, workload_by_formula
 from fastoffload.errors import ConfigError
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+class Lora(NamedTuple):
+    rank: int
+    targets: str  # Names of modules with commas between them, or "all-linear".
 
 
 def _first_line(error: Exception) -> str:
@@ -66,11 +72,30 @@ def _model_class(config: Any) -> Any:
     return transformers.MODEL_MAPPING[type(config)]
 
 
+def _class_of(model: Any) -> Any:
+    """Its own, where the engine has put a subclass of the same name in its place."""
+    return [cls for cls in type(model).__mro__ if cls.__name__ == type(model).__name__][-1]
+
+
+def _lora_config(lora: Lora) -> Any:
+    try:
+        import peft
+    except ModuleNotFoundError:
+        raise ConfigError("--lora needs PEFT. Run `pip install peft`.") from None
+    targets = lora.targets if lora.targets == "all-linear" else lora.targets.split(",")
+    return peft.LoraConfig(r=lora.rank, target_modules=targets)
+
+
 class Skeleton:
-    def __init__(self, name: str) -> None:
-        transformers.logging.set_verbosity_error()
+    def __init__(self, name: str, lora: Lora | None = None, *, like: Any = None) -> None:
+        """`like` is a model with weights, whose class, adapters and frozen parameters it takes."""
+        if like is None:
+            transformers.logging.set_verbosity_error()
         self.name = name
-        self._config = _read_config(name)
+        self._like = like
+        self._config = _read_config(name) if like is None else deepcopy(like.config)
+        self._adapters = {"default": _lora_config(lora)} if lora else {}
+        self._adapters |= deepcopy(getattr(like, "peft_config", {}))
         if getattr(self._config, "quantization_config", None):
             raise ConfigError(
                 f"{name!r} is quantized, and so cannot be fully fine-tuned. Give the model that it "
@@ -94,7 +119,8 @@ class Skeleton:
         """With its parameters in the dtypes that `prepare` would give them."""
         if dtype not in self._models:
             try:
-                cls = _model_class(self._config)  # Its import can fail on the meta device.
+                # Its import can fail on the meta device.
+                cls = _model_class(self._config) if self._like is None else _class_of(self._like)
                 with torch.device("meta"), config_limits.bounded_modules():
                     model = cls._from_config(self._config, dtype=torch.float32)
             except Exception as error:
@@ -102,10 +128,27 @@ class Skeleton:
                     f"cannot build the model that {self.name!r} describes: {_first_line(error)}. "
                     "Check its config.json."
                 ) from error
+            self._adapt(model)
             for param, chosen in partition.choose_dtypes(model, DTYPES[dtype]).items():
                 param.data = param.data.to(chosen)
             self._models[dtype] = model.train()
         return self._models[dtype]
+
+    def _adapt(self, model: Any) -> None:
+        try:
+            with torch.device("meta"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They are about a run that nobody made.
+                for name, adapter in self._adapters.items():
+                    sys.modules["peft"].inject_adapter_in_model(deepcopy(adapter), model, name)
+        except ValueError as error:
+            raise ConfigError(
+                f"cannot add LoRA to {self.name!r}: {_first_line(error)}. Give --lora-targets the "
+                "names of its linear layers."
+            ) from error
+        if self._like is not None:
+            trained = {name: param.requires_grad for name, param in self._like.named_parameters()}
+            for name, param in model.named_parameters():
+                param.requires_grad_(trained.get(name, param.requires_grad))
 
     def can_checkpoint(self, dtype: str) -> bool:
         return bool(self.model(dtype).supports_gradient_checkpointing)

@@ -68,6 +68,8 @@ SGD = Rule(
 )
 
 LION = Rule("lion", lambda *_: "lion", lambda g: (g["lr"], *g["betas"], g["weight_decay"]))
+MUON = Rule("muon", lambda *_: "muon")
+TRANSFORMERS_ADAFACTOR = _adafactor("adafactor_transformers", int)
 
 # By library and class, since transformers may be absent, and so is Muon before torch 2.9.
 RULES = {
@@ -75,9 +77,9 @@ RULES = {
     ("torch", "Adam"): ADAM,
     ("torch", "SGD"): SGD,
     ("fastoffload", "Lion"): LION,
-    ("torch", "Muon"): Rule("muon", lambda *_: "muon"),
+    ("torch", "Muon"): MUON,
     ("torch", "Adafactor"): _adafactor("adafactor_torch", step_tensor),
-    ("transformers", "Adafactor"): _adafactor("adafactor_transformers", int),
+    ("transformers", "Adafactor"): TRANSFORMERS_ADAFACTOR,
 }
 
 
@@ -124,6 +126,12 @@ def check_kind(optimizer: torch.optim.Optimizer) -> None:
 
 def rule_of(optimizer: torch.optim.Optimizer, group: Group) -> Rule:
     return _rule_of_class(type(member_of(optimizer, group)))
+
+
+def rules_of(optimizer: torch.optim.Optimizer, moments: str) -> dict[int, str]:
+    """The name of each parameter's rule, by its id."""
+    rules = ((group, rule_of(optimizer, group)) for group in optimizer.param_groups)
+    return {id(p): rule.name(g, moments, p.shape) for g, rule in rules for p in g["params"]}
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import product
 from typing import Any
 
 from fastoffload._planning.hardware import CARDS
@@ -24,9 +24,12 @@ _HARDWARE = {"disk_free", "ram", "gpu", "gpus", "machines"}
 _WORTH_A_FLAG = 1.1  # How much faster one more setting must make a remedy.
 _WORTH_SAYING = 1.5  # How much faster a job that fits must get.
 _ACCUMULATIONS = (4, 16)
+_MOMENTS = ("fp32", "8bit", "4bit")
+_WITH_MOMENTS = ("adamw", "muon")  # Muon has AdamW beside it.
 # What a change of each field does to the training. The others alter only where and when it is done.
 _EFFECTS = {
     "moments": "rounds the optimizer's state",
+    "master_weights": "rounds each step to 16 bits at random",
     "dtype": "computes in 16 bits",
     "seq_len": "shortens the sequences",
 }
@@ -64,18 +67,20 @@ def _more(field: str, nbytes: int, most_gib: int) -> _Ladder:
     return [{field: gib * GIB} for gib in range(nbytes // GIB + 1, most_gib + 1)]
 
 
-def _switches(now: Scenario) -> Iterator[Change]:
-    """The settings that are on or off. Every combination of them is tried."""
+def _switches(now: Scenario) -> Iterator[_Ladder]:
+    """The settings that have few values. Every combination of them is tried."""
     if not now.swap_dir:
-        yield {"swap_dir": (SOME_DIRECTORY,)}
+        yield [{"swap_dir": (SOME_DIRECTORY,)}]
     if now.activation_memory != "auto":
-        yield {"activation_memory": "auto"}
+        yield [{"activation_memory": "auto"}]
     if not now.gradient_checkpointing:
-        yield {"gradient_checkpointing": True}
-    if now.moments == "fp32":
-        yield {"moments": "8bit"}
+        yield [{"gradient_checkpointing": True}]
+    if now.optimizer in _WITH_MOMENTS and (smaller := _MOMENTS[_MOMENTS.index(now.moments) + 1 :]):
+        yield [{"moments": moments} for moments in smaller]
     if now.dtype == "fp32" and now.on_gpu:
-        yield {"dtype": "bf16" if now.card.has_bf16 else "fp16"}
+        yield [{"dtype": "bf16" if now.card.has_bf16 else "fp16"}]
+    if now.master_weights and (now.dtype != "fp32" or now.on_gpu):
+        yield [{"master_weights": False}]
 
 
 def _settings(forecast: Forecast) -> Iterator[_Ladder]:
@@ -126,13 +131,18 @@ def _merged(changes: Sequence[Change]) -> Change:
     return {field: value for change in changes for field, value in change.items()}
 
 
+def _flags(change: Change) -> set[str]:
+    """The smallest moments count as one more than the next."""
+    return {*change, *["4bit"] * (change.get("moments") == "4bit")}
+
+
 def _without_idle_flags(remedies: Sequence[Remedy]) -> list[Remedy]:
     """Drop each that only adds flags to another, for little gain. The fastest comes first."""
     kept = [
         remedy
         for remedy in remedies
         if not any(
-            other.change.keys() < remedy.change.keys()
+            _flags(other.change) < _flags(remedy.change)
             and other.tokens_per_second * _WORTH_A_FLAG > remedy.tokens_per_second
             for other in remedies
         )
@@ -156,7 +166,7 @@ class Search:
         hardware = [ladder for ladder in _hardware(self._now) if ladder]
         ranks = [ladder for ladder in _more_ranks(self._now) if ladder]
         shorter = [ladder for ladder in [_shorter(self._now)] if ladder]
-        free = [*([switch] for switch in switches), *settings]
+        free = [*switches, *settings]
         changes = self._by_switches(switches, settings) or self._combined([*free, *shorter])
         # More ranks are slow to plan, and change the batch. They are for when settings fail.
         singly = hardware if changes else [*hardware, *ranks]
@@ -169,7 +179,7 @@ class Search:
         start = self._after(base)
         changes: list[Change] = []
         if start.peak_swap and not base:  # Remedies have been through the switches already.
-            switches = [each for each in _switches(self._now) if "swap_dir" not in each]
+            switches = [each for each in _switches(self._now) if "swap_dir" not in each[0]]
             changes += self._by_switches(switches, [])[1:]
         found = _without_idle_flags([self._remedy(change) for change in changes])
         least = _WORTH_SAYING * tokens_per_second(start)
@@ -203,17 +213,18 @@ class Search:
             effects.append(f"makes the batch {times:.3g} times as large")
         return Remedy(self._allowed(change), after, tokens_per_second(after), effects)
 
-    def _by_switches(self, switches: Sequence[Change], ladders: Sequence[_Ladder]) -> list[Change]:
+    def _by_switches(self, switches: Sequence[_Ladder], ladders: Sequence[_Ladder]) -> list[Change]:
         """Each combination that fits, if need be with the least step up one of `ladders`."""
         found: list[Change] = []
-        for size in range(len(switches) + 1):
-            for base in map(_merged, combinations(switches, size)):
-                if self._works(base):
-                    found.append(base)
-                    continue
-                # Beside a switch, a ladder is climbed only if its top rung fits.
-                useful = [each for each in ladders if not base or self._works({**base, **each[-1]})]
-                found += filter(None, (self._lowest(ladder, base) for ladder in useful))
+        for base in map(_merged, product(*([{}, *each] for each in switches))):
+            if "swap_dir" in base and {k: v for k, v in base.items() if k != "swap_dir"} in found:
+                continue
+            if self._works(base):
+                found.append(base)
+                continue
+            # Beside a switch, a ladder is climbed only if its top rung fits.
+            useful = [each for each in ladders if not base or self._works({**base, **each[-1]})]
+            found += filter(None, (self._lowest(ladder, base) for ladder in useful))
         return found
 
     def _lowest(self, ladder: _Ladder, base: Change) -> Change | None:

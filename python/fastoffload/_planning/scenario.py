@@ -8,6 +8,8 @@ from fastoffload._planning import hardware
 from fastoffload._planning.hardware import CARDS, NO_GPU
 from fastoffload._planning.layout import Plan, Tier
 
+USUAL_SEQ_LEN = 1024
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rates:
@@ -26,6 +28,7 @@ class Scenario:
     """Fields are named as the flags are. A limit of None is not known, and so not checked."""
 
     dtype: str
+    optimizer: str
     batch: int
     seq_len: int
     accumulate: int
@@ -49,6 +52,7 @@ class Scenario:
     gpu_memory: int | str
     activation_memory: int | str
     moments: str
+    master_weights: bool
     micro_batch_group: int | str
     update_in_backward: bool
     threads: int

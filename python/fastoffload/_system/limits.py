@@ -22,6 +22,7 @@ class HostBudget:
     nbytes: int
     source: str
     is_all_there_is: bool
+    free: int = 0  # On the machine, with what the model holds.
 
     def refusal(self, needed: int, what: str, *, swap_would_help: bool) -> str:
         remedies = ["set swap_dir to a directory on a local SSD"] if swap_would_help else []
@@ -56,12 +57,12 @@ def host_budget(config: Config, held: int, held_by_neighbours: int = 0) -> HostB
         source = (
             f"host_memory='auto': {format_size(free)} free, less {format_size(margin)} to spare"
         )
-        return HostBudget(max(free - margin, 0), source, is_all_there_is=True)
+        return HostBudget(max(free - margin, 0), source, is_all_there_is=True, free=free)
     usable = max(free - margin, 0)
     if asked > usable:
         source = f"host_memory={format_size(asked)}, but only {format_size(free)} is free"
-        return HostBudget(usable, source, is_all_there_is=True)
-    return HostBudget(asked, "host_memory", is_all_there_is=False)
+        return HostBudget(usable, source, is_all_there_is=True, free=free)
+    return HostBudget(asked, "host_memory", is_all_there_is=False, free=free)
 
 
 @dataclass(frozen=True, slots=True)

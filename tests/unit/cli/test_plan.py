@@ -7,6 +7,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -24,12 +25,13 @@ from fastoffload._planning.hardware import CARDS
 from fastoffload._planning.layout import Tier
 from fastoffload._sizes import GIB, KIB, MIB
 from fastoffload._system import limits
-from support import arguments
+from support import adamw, arguments
 from support.launch import launch
 from support.paths import ROOT
 
 BATCH, LENGTH = 2, 32
 SMALL_JOB = f"--batch {BATCH} --seq-len {LENGTH} --threads 1 --loop manual"
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 TIERS = {"gpu": "gpu_bytes", "ram": "host_bytes", "swap": "swap_bytes"}
 
 
@@ -188,6 +190,38 @@ def test_the_plan_is_what_trainer_does(
     assert swap["total_bytes"] > 0
     assert_as_planned(answer, [stats])
     assert answer["step"]["swap_read_bytes"] == pytest.approx(stats["swap_read_bytes"], rel=0.15)
+
+
+def with_lora(model):
+    peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=["q_proj", "fc1"]), model)
+    return torch.optim.AdamW(model.parameters())
+
+
+def muon_and_adamw(model):
+    hidden = {p: None for p in model.model.decoder.layers.parameters() if p.ndim == 2}
+    others = [p for p in model.parameters() if p not in hidden]
+    return [torch.optim.Muon(list(hidden)), torch.optim.AdamW(others)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "make", "more"),
+    [
+        ("--lora 4 --lora-targets q_proj,fc1", with_lora, {}),
+        ("--optimizer adafactor", lambda model: transformers.Adafactor(model.parameters()), {}),
+        pytest.param("--optimizer muon", muon_and_adamw, {}, marks=needs_muon),
+        ("", adamw, {"moments": "4bit", "master_weights": False}),
+    ],
+)
+def test_the_plan_holds_for_lora_other_optimizers_and_formats(plan, small, flags, make, more):
+    settings = {"host_memory": 64 * MIB, "gpu_memory": 4 * MIB, **more}
+    answer = plan(small, f"{SMALL_JOB} --gpu none --dtype bf16 {flags}", *as_flags(settings))
+    model = transformers.OPTForCausalLM(transformers.AutoConfig.from_pretrained(small))
+    optimizer, config = make(model), fastoffload.Config(threads=1, verbose=False, **settings)
+    _, optimizer = fastoffload.prepare(model.bfloat16(), optimizer, config, device="cpu")
+    assert_as_planned(answer, [optimizer.stats()])
+    trained = [param for param in model.parameters() if param.requires_grad]
+    assert answer["model"]["trained"] == sum(param.numel() for param in trained)
+    assert answer["activations"]["method"] == "trace"
 
 
 @pytest.mark.slow
@@ -492,16 +526,17 @@ def test_remedies_on_this_hardware_come_first_fastest_first_with_code_that_runs(
     order = [(each["needs_hardware"], -each["tokens_per_second"]) for each in remedies]
     assert order == sorted(order)
     assert [order[0][0], order[-1][0]] == [False, True]
-    assert remedies[0]["arguments"] == ["--moments", "8bit"]
-    assert remedies[1]["arguments"] == ["--swap-dir", "DIR", "--gradient-checkpointing"]
+    assert {"8bit", "4bit", "--master-weights"} & set(remedies[0]["arguments"])
     for remedy in remedies:
-        assert remedy["exact"] == ("--moments" not in remedy["arguments"])
+        assert remedy["exact"] == {"--moments", "--master-weights"}.isdisjoint(remedy["arguments"])
+    words = ["--swap-dir", "DIR", "--gradient-checkpointing"]
+    (swapping,) = (remedy for remedy in remedies if remedy["arguments"] == words)
     calls = {}
     names = {
         "fastoffload": SimpleNamespace(enable=calls.update),
         "TrainingArguments": lambda _, **job: calls.update(job),
     }
-    exec("\n".join(remedies[1]["code"]), names)
+    exec("\n".join(swapping["code"]), names)
     assert calls == {"threads": 4, "swap_dir": "DIR", "gradient_checkpointing": True}
 
 
@@ -537,6 +572,9 @@ def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, c
         ("--disk-rate 2GB/s", "with no unit"),
         ("--link-rate nan", "'nan' is not a number"),
         ("--pcie 4", "such as 4x8"),
+        ("--lora-targets fc1", "Add --lora 16"),
+        ("--lora 4 --lora-targets fc9", "the names of its linear layers"),
+        ("--optimizer muon --update-in-backward on", "Muon work in the room"),
         ("--gpu voodoo", "invalid choice"),
         ("--host-memory plenty", "host_memory='plenty' is not a size"),
         ("--moments 2bit", "Use 'fp32' or '8bit'"),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from fastoffload import _native
 from fastoffload._cli.plan import rates
-from fastoffload._cli.plan.advice import SETTINGS
+from fastoffload._forecast.advice import SETTINGS
 from fastoffload._planning.hardware import CARDS, PCIE_RATES
 from fastoffload._planning.summary import TYPICAL_ENDURANCE_TB
 from fastoffload._sizes import MIB, parse_size
@@ -107,7 +107,7 @@ def _pcie(text: str) -> str:
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastoffload plan",
-        description="Predict where a full fine-tuning job's bytes go, its peak RAM and its step "
+        description="Predict where a fine-tuning job's bytes go, its peak RAM and its step "
         "time. It needs no weights and no GPU. What is not described is taken from this machine, "
         "or assumed, and the answer says which.",
         epilog="The exit status is 0 if the job fits, 1 if it does not, and 2 for bad input.",
@@ -129,6 +129,15 @@ def _make_parser() -> argparse.ArgumentParser:
                 {"metavar": "FILE"},
             ),
             "dtype": ("default: bf16 where the GPU has it", {"choices": ["bf16", "fp16", "fp32"]}),
+            "optimizer": (
+                "muon: with AdamW for all but the layers' matrices (default: adamw)",
+                {"choices": ["adamw", "adafactor", "lion", "muon", "sgd"]},
+            ),
+            "lora": ("train only LoRA adapters of this rank, which needs PEFT", count(1 << 12)),
+            "lora-targets": (
+                "the modules that get one, such as q_proj,v_proj (default: all-linear)",
+                {"metavar": "NAMES"},
+            ),
             "batch": ("sequences in each GPU's micro-batch (default: 1)", count(1 << 16)),
             "seq-len": ("tokens in a sequence (default: 1024)", count(1 << 24)),
             "accumulate": ("micro-batches in a step (default: 1)", count(1 << 16)),

@@ -9,11 +9,11 @@ import torch
 
 from fastoffload import _native
 from fastoffload._cli.plan import rates as _plan_rates
-from fastoffload._cli.plan.advice import SETTINGS
+from fastoffload._forecast.advice import SETTINGS
 from fastoffload._forecast.dry_run import dry_run
-from fastoffload._frontends.skeleton import Skeleton
+from fastoffload._frontends.skeleton import Lora, Skeleton
 from fastoffload._planning.hardware import CARDS, NO_GPU, USUAL_CARD, card_like
-from fastoffload._planning.scenario import Forecast, Scenario
+from fastoffload._planning.scenario import USUAL_SEQ_LEN, Forecast, Scenario
 from fastoffload._system import pcie
 from fastoffload._system.cpus import worker_count
 from fastoffload._system.limits import free_swap_nbytes
@@ -26,7 +26,6 @@ CARD_FIGURES = {
     "gpu_peak_tflops": "tflops",
     "gpu_bandwidth": "memory_rate",
 }
-_USUAL_SEQ_LEN = 1024
 _T = TypeVar("_T")
 
 
@@ -44,7 +43,8 @@ class Question:
         self._config = config
         self._uuids: list[str] = []  # Of this machine's GPUs, if the job is to use those.
         machine = self._gpu() | self._links() | self._ram(total_ram, available_ram) | self._disk()
-        self.skeleton = Skeleton(args.model)
+        self.lora: dict[str, Any] = {}  # Its flags, which no remedy changes.
+        self.skeleton = Skeleton(args.model, self._lora())
         job = self._job(machine["gpu"])
         self.scenario = Scenario(
             **job,
@@ -68,6 +68,16 @@ class Question:
         value: _T | None = getattr(self._args, name)
         self.sources[name] = source if value is None else GIVEN
         return otherwise if value is None else value
+
+    def _lora(self) -> Lora | None:
+        rank, targets = self._args.lora, self._args.lora_targets
+        if rank is None:
+            if targets:
+                raise ConfigError("--lora-targets needs the adapters' rank. Add --lora 16.")
+            return None
+        targets = self._take("lora_targets", "all-linear")
+        self.lora = {"lora": self._take("lora", rank), "lora_targets": targets}
+        return Lora(rank, targets)
 
     def _gpu(self) -> dict[str, Any]:
         args, budget = self._args, self._config.gpu_memory
@@ -134,7 +144,7 @@ class Question:
         dtype = self._take("dtype", "fp32" if gpu == NO_GPU else "bf16" if has_bf16 else "fp16")
         if dtype == "bf16" and not has_bf16:
             raise ConfigError(f"a {gpu} has no bf16 arithmetic. Use --dtype fp16.")
-        seq_len = self._take("seq_len", min(_USUAL_SEQ_LEN, most or _USUAL_SEQ_LEN))
+        seq_len = self._take("seq_len", min(USUAL_SEQ_LEN, most or USUAL_SEQ_LEN))
         if most and seq_len > most:
             raise ConfigError(
                 f"--seq-len {seq_len} is beyond the model's positions. Give {most} or less."
@@ -144,6 +154,7 @@ class Question:
             raise ConfigError("this model has no gradient checkpointing. Leave that flag out.")
         return {
             "dtype": dtype,
+            "optimizer": self._take("optimizer", "adamw"),
             "batch": self._take("batch", 1),
             "seq_len": seq_len,
             "accumulate": self._take("accumulate", 1),

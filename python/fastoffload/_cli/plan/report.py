@@ -8,10 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fastoffload._cli.plan import advice
-from fastoffload._cli.plan.advice import SIZES, format_seconds
 from fastoffload._cli.plan.inputs import ASSUMED, CARD_FIGURES, DETECTED, MEASURED, Question
 from fastoffload._cli.plan.rates import RATES
+from fastoffload._forecast import advice
+from fastoffload._forecast.advice import SIZES, format_seconds
 from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.remedies import Search, tokens_per_second
@@ -64,6 +64,7 @@ class Report:
         scenario = self.forecast.scenario
         values = asdict(scenario) | asdict(scenario.rates)
         values |= {flag: getattr(scenario.card, field) for flag, field in CARD_FIGURES.items()}
+        values |= self._question.lora
         values["process_memory"] = scenario.process_nbytes
         return {name: values[name] for name in sorted(self._question.sources)}
 
@@ -95,6 +96,7 @@ class Report:
                 "name": self._question.skeleton.name,
                 "architecture": type(self._model).__name__,
                 "parameters": sum(param.numel() for param in self._model.parameters()),
+                "trained": sum(p.numel() for p in self._model.parameters() if p.requires_grad),
             },
             "inputs": {
                 name: {"value": value, "source": self._question.sources[name]}
@@ -162,7 +164,7 @@ class Report:
             parts.append(list(self._memory_lines()))
         parts.append(list(self._step_lines(self._step) if self._step else self._remedy_lines()))
         if self._speedups:
-            parts.append(list(self._speedup_lines()))
+            parts.append(list(advice.speedup_lines(self._speedups, self._given)))
         parts.append(list(self._source_lines()))
         return "\n\n".join("\n".join(lines) for lines in parts)
 
@@ -229,19 +231,7 @@ class Report:
                 f"at least {format_size(short.needed, round_up=True)} is needed, and "
                 f"{format_size(short.available)} is available."
             )
-        if not self._remedies:
-            yield "No change was found that makes it fit."
-            return
-        for is_bought, remedies in groupby(self._remedies, lambda remedy: remedy.needs_hardware):
-            machine = "with more hardware" if is_bought else "on this hardware"
-            yield f"\nIt fits {machine}, with any one of these. The fastest is first."
-            for remedy in remedies:
-                yield from advice.as_lines(remedy, self._given)
-
-    def _speedup_lines(self) -> Iterator[str]:
-        yield "It trains more tokens a second with:"
-        for remedy in self._speedups:
-            yield from advice.as_lines(remedy, self._given)
+        yield from advice.remedy_lines(self._remedies, self._given)
 
     def _source_lines(self) -> Iterator[str]:
         scenario, inputs = self.forecast.scenario, self._inputs()
@@ -253,6 +243,8 @@ class Report:
             yield "Disk space is not checked: give --disk-free."
         idle = {
             "share_gpu": True,
+            "moments": scenario.optimizer not in ("adamw", "muon"),
+            "master_weights": scenario.dtype == "fp32",
             "pcie": scenario.pcie is None,
             "gpus_per_switch": scenario.gpus == scenario.sharers,
             "nvlink": scenario.gpus == scenario.sharers,

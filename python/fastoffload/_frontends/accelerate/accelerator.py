@@ -19,6 +19,7 @@ from fastoffload._frontends import pinned_batches
 from fastoffload._frontends.companions import Companions
 from fastoffload._frontends.deepspeed import checkpoints as deepspeed
 from fastoffload._frontends.optimizers import offload, parameters_of
+from fastoffload._frontends.refusal import Facts
 from fastoffload._frontends.saving import load_checkpoint, save_checkpoint
 from fastoffload._optim.loss_scale import Hysteresis
 from fastoffload._optim.mixed import members_of
@@ -153,10 +154,16 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
         wholes = self._wholes()
         return len(wholes) > 1 or not all(isinstance(each, OffloadOptimizer) for each in wholes)
 
+    def _facts(self) -> Facts:
+        """For a refusal's remedies."""
+        return dict
+
     def _offload(self, model: nn.Module, optimizer: Any, steps: int | None) -> OffloadOptimizer:
         options = {"dtype": self.offload_dtype, "device": self.device, "accumulation_steps": steps}
         with self._companions.what_is_left(self.offload_config) as config:
-            offloaded = offload(model, optimizer, config, self._scale_rule, **options)
+            offloaded = offload(
+                model, optimizer, config, self._scale_rule, self._facts(), **options
+            )
         if buffers := offloaded._engine.buffers:
             buffers.is_on = getattr(self.ddp_handler, "broadcast_buffers", True) is not False
         return offloaded

@@ -263,7 +263,11 @@ class DeepSpeedEngine(nn.Module):
         optimizer = (
             optimizer(list(params)) if callable(optimizer) else optimizer or job.adam(params)
         )
-        options = {"dtype": dtype, "device": self.device, "accumulation_steps": self._accumulation}
+        options: dict[str, Any] = {
+            "dtype": dtype,
+            "device": self.device,
+            "accumulation_steps": self._accumulation,
+        }
         _companions.remove([self.module])
         with _companions.what_is_left(job.config) as left:
             self.optimizer = offload(self.module, optimizer, left, job.scale_rule, **options)

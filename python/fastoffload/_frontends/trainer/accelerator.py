@@ -3,8 +3,9 @@
 import math
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence, Sized
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,9 +13,25 @@ from torch import nn
 from fastoffload._engine.optimizer import OffloadOptimizer
 from fastoffload._engine.prepare import engines_of, prepare
 from fastoffload._frontends.accelerate.accelerator import OffloadAccelerator
+from fastoffload._frontends.refusal import Facts
 from fastoffload._frontends.trainer.group_size import GroupSize
 from fastoffload._optim import in_backward
 from fastoffload.errors import UnsupportedError
+
+_SAMPLED_ROWS = 64  # Of the data set, for the length of its sequences.
+
+
+def _facts_of(reference: "weakref.ref[Any]") -> dict[str, Any]:
+    if not (trainer := reference()):
+        return {}
+    args, data = trainer.args, trainer.train_dataset
+    facts = {"loop": "trainer", "batch": args.per_device_train_batch_size}
+    facts["accumulate"] = args.gradient_accumulation_steps
+    if isinstance(data, Sized) and not isinstance(data, torch.utils.data.IterableDataset):
+        rows = (cast("Any", data)[index] for index in range(min(len(data), _SAMPLED_ROWS)))
+        lengths = [len(r["input_ids"]) for r in rows if isinstance(r, Mapping) and "input_ids" in r]
+        facts |= {"seq_len": max(lengths)} if lengths else {}
+    return facts
 
 
 class TrainerAccelerator(OffloadAccelerator):
@@ -31,6 +48,9 @@ class TrainerAccelerator(OffloadAccelerator):
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
+
+    def _facts(self) -> Facts:
+        return partial(_facts_of, self._trainer)
 
     def _backward_count(self) -> int | None:
         if not (trainer := self._trainer()):
