@@ -11,7 +11,7 @@
 
 #define TOP_CODE 7
 #define LEAST_RATIO (96U << 23) /* 2^-31, of a block's largest. Smaller ones die out. */
-#define HUGE_RATIO (191U << 23) /* 2^64, which no finite gradient gives. It is stored as zero. */
+#define HUGE_RATIO (191U << 23) /* 2^64. A block with such a gradient, or a NaN, gets zeros. */
 
 /* The bits of a power of two that is within a factor of 1.5 of the root of `v`. */
 INLINE vu rough_root(vu v)
@@ -64,7 +64,7 @@ INLINE uint32_t store_second_moments(vu *levels, uint8_t *codes)
 /* Returns a code in bits 16 to 19. `gain` makes the largest ratio TOP_CODE * 2^16 at most. */
 INLINE vu code_of(vf ratio, float gain, vu random)
 {
-    return (vu)(ratio * gain + 0x1.8p23F) + ((random ^ random >> 16) & 0xFFFFU);
+    return (vu)(ratio * gain + 0x1.8p23F) + ((random ^ random >> (32 - LEVEL_SHIFT)) & 0xFFFFU);
 }
 
 /* A first moment is measured by the root of the second as that is stored, since loading has no
@@ -75,17 +75,18 @@ INLINE void store_moments_4bit(moments *in, const vu *random, packed_moments s, 
     vf ratios[BLOCK_VECTORS];
     vu largest = (vu){0} + LEAST_RATIO;
     for (size_t k = 0; k < BLOCK_VECTORS; k++) {
-        vu ratio = (vu)(in->m[k] * (vf)((254U << 23) - rough_root(in->levels[k])));
-        ratio &= (vu)((vi)(ratio & MAGNITUDE) < (int32_t)HUGE_RATIO);
-        largest = vec_max(largest, ratio & MAGNITUDE);
-        ratios[k] = (vf)ratio;
+        ratios[k] = in->m[k] * (vf)((254U << 23) - rough_root(in->levels[k]));
+        largest = vec_max(largest, (vu)ratios[k] & MAGNITUDE);
     }
-    const vu bound = (vec_largest(largest) | ~HIGH_HALF) + 1; /* The next bf16 up. */
+    largest = vec_min(vec_largest(largest), (vu){0} + HUGE_RATIO);
+    const vu code_mask = (vu)(largest != HUGE_RATIO) & 15U;
+    const vu bound = (largest | ~HIGH_HALF) + 1; /* The next bf16 up. */
     const float gain = TOP_CODE * 0x1p16F / ((vf)bound)[0];
     for (size_t k = 0; k < BLOCK_VECTORS; k += 2) {
         vu even = code_of(ratios[k], gain, random[k]);
         vu odd = code_of(ratios[k + 1], gain, random[k + 1]);
-        vec_store_8(s.first + (start + k * LANES) / 2, (even >> 16 & 0x0FU) | (odd >> 12 & 0xF0U));
+        vec_store_8(s.first + (start + k * LANES) / 2,
+                    (even >> 16 & code_mask) | (odd >> 12 & code_mask << 4));
     }
     store_scale(s, start, bound[0] >> 16 | offset << 16);
 }

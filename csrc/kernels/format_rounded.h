@@ -7,10 +7,10 @@
 
 #include "kernels/unzipped.h"
 
-/* Bits whose high half is the bf16. */
+/* Bits whose high half is the bf16. A NaN's could carry into the sign, and are left. */
 INLINE vu bf16_at_random(vf value, vu random)
 {
-    return bits_with_quiet_nan(value) + (random >> 16);
+    return (vu)value + (random >> 16 & (vu)(value == value));
 }
 
 /* A value that fp16 holds exactly, unless it overflows. Subnormals are lifted by 2^-14 meanwhile,

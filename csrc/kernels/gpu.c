@@ -184,11 +184,9 @@ INLINE void run_thread(fo_dtype dtype, unsigned kernel, const fo_task *t, uint64
 
 INLINE void run_tile(fo_dtype dtype, unsigned kernel, const fo_task *t, uint64_t tile)
 {
-    uint64_t first = tile * FO_TILE_COUNT;
-    uint64_t end = t->count - first < FO_TILE_COUNT ? t->count : first + FO_TILE_COUNT;
-#pragma nounroll
-    for (; first < end; first += FO_BLOCK_THREADS * UNIT_COUNT)
-        run_thread(dtype, kernel, t, first + __nvvm_read_ptx_sreg_tid_x() * UNIT_COUNT, NULL);
+    _Static_assert(FO_TILE_COUNT == FO_BLOCK_THREADS * UNIT_COUNT, "a unit for each thread");
+    uint64_t start = tile * FO_TILE_COUNT + __nvvm_read_ptx_sreg_tid_x() * UNIT_COUNT;
+    run_thread(dtype, kernel, t, start, NULL);
 }
 
 #define LOADER_THREADS (FO_SUM_THREADS - FO_SUM_COUNT)

@@ -54,8 +54,8 @@ def _decode_8bit(first: Tensor, second: Tensor, scales: Tensor) -> Sequence[Tens
 
 def _encode_4bit(m: Tensor, v: Tensor) -> Sequence[Tensor]:
     v_codes, offsets = _to_levels(v, 255)
-    ratios = m / _rough_root(_from_levels(v_codes, offsets))
-    ratios = _blocks(ratios.where(ratios.abs() < _HUGE_RATIO, 0))
+    ratios = _blocks(m / _rough_root(_from_levels(v_codes, offsets)))
+    ratios = ratios.where(ratios.abs() < _HUGE_RATIO, 0)
     bounds = (ratios.abs().amax(1).clamp(min=_LEAST_RATIO).view(torch.int32) >> 16) + 1
     codes = (ratios / (bounds << 16).view(torch.float32)[:, None] * _TOP_4BIT_CODE).round().int()
     even, odd = (codes & 15).view(-1, 2)[: -(-len(m) // 2)].unbind(1)
