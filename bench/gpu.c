@@ -11,6 +11,7 @@
 #define PATTERN_COUNT ((size_t)1 << 18)
 
 typedef struct gpu_state {
+    const struct format *format;
     fo_device *device;
     fo_pool *pool; /* The pipeline's staging, and before that the source of the values. */
     uint64_t address;
@@ -22,8 +23,20 @@ typedef struct gpu_state {
     fo_step steps[TENSOR_COUNT];
 } gpu_state;
 
-static double element_nbytes(const fo_tensor *tensor, size_t array)
+typedef struct format {
+    const char *name, *rule;
+    bool has_low;
+} format;
+
+static const format formats[] = {{"adam", "adam", true},
+                                 {"adam_8bit", "adam_8bit", true},
+                                 {"adam_4bit", "adam_4bit", true},
+                                 {"adam_4bit_no_low", "adam_4bit", false}};
+
+static double element_nbytes(const gpu_state *gpu, const fo_tensor *tensor, size_t array)
 {
+    if (array == FO_LOW && !gpu->format->has_low)
+        return 0;
     if (array >= FO_STATE) {
         const fo_state *state = &tensor->rule->state[array - FO_STATE];
         return state->name ? (double)state->item_nbytes / state->item_count : 0;
@@ -69,8 +82,8 @@ static int prepare(bench_run *run, gpu_state *gpu, const fo_rule *rule, fo_dtype
     int rc = 0;
     for (size_t array = 0; rc == 0 && array < FO_ARRAY_COUNT; array++) {
         bool is_incoming = array == FO_CARRY;
-        size_t nbytes =
-            (size_t)(element_nbytes(&blank, is_incoming ? FO_GRAD : array) * (double)gpu->count);
+        size_t nbytes = (size_t)(element_nbytes(gpu, &blank, is_incoming ? FO_GRAD : array) *
+                                 (double)gpu->count);
         rc = fill(gpu, address, TENSOR_COUNT * nbytes, dtype, array == FO_LOW || array >= FO_STATE,
                   &run->report);
         for (size_t i = 0; nbytes && i < TENSOR_COUNT; i++, address += nbytes) {
@@ -113,15 +126,15 @@ static int measure(bench_run *run, gpu_state *gpu, bool sums)
         bench_passes_add(&passes, bench_now() - start);
     }
     const fo_tensor *tensor = &gpu->tensors[0];
-    double moved = element_nbytes(tensor, FO_GRAD) * (sums ? 3 : -1); /* An update only reads it. */
+    double moved = element_nbytes(gpu, tensor, FO_GRAD) * (sums ? 3 : -1); /* An update reads it. */
     for (size_t array = 0; !sums && array < FO_ARRAY_COUNT; array++)
-        moved += 2 * element_nbytes(tensor, array);
+        moved += 2 * element_nbytes(gpu, tensor, array);
     double count = (double)(TENSOR_COUNT * gpu->count);
     double gparam_per_s = count / BENCH_GIGA / bench_passes_median(&passes);
     double peak = fo_device_bandwidth(gpu->device) / BENCH_GIGA;
     const bench_field row[] = {
         {"benchmark", NULL, BENCH_TEXT, "gpu", 0},
-        {"kernel", "    kernel", BENCH_TEXT, sums ? "sum" : tensor->rule->name, 0},
+        {"kernel", "    kernel", BENCH_TEXT, sums ? "sum" : gpu->format->name, 0},
         {"dtype", "dtype", BENCH_TEXT, bench_dtype_names[tensor->dtype], 0},
         {"gparam_per_s", "Gparam/s", BENCH_REAL, NULL, gparam_per_s},
         {"gb_per_s", "GB/s", BENCH_REAL, NULL, gparam_per_s * moved},
@@ -138,13 +151,15 @@ static int measure(bench_run *run, gpu_state *gpu, bool sums)
 
 static int measure_dtype(bench_run *run, gpu_state *gpu, fo_dtype dtype)
 {
-    static const char *const rules[] = {"adam", "adam_8bit"};
     int rc = 0;
-    for (size_t i = 0; rc == 0 && i < BENCH_COUNT(rules); i++) {
-        rc = prepare(run, gpu, fo_rule_named(rules[i]), dtype);
+    for (size_t i = 0; rc == 0 && i < BENCH_COUNT(formats); i++) {
+        gpu->format = &formats[i];
+        if (dtype == FO_FP32 && !gpu->format->has_low)
+            continue;
+        rc = prepare(run, gpu, fo_rule_named(gpu->format->rule), dtype);
         if (rc == 0)
             rc = measure(run, gpu, false);
-        if (rc == 0 && i + 1 == BENCH_COUNT(rules))
+        if (rc == 0 && i == 0)
             rc = measure(run, gpu, true);
         fo_pipeline_destroy(gpu->pipeline);
         gpu->pipeline = NULL;

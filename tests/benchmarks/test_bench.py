@@ -117,7 +117,16 @@ def test_sizes_take_binary_and_decimal_units(text, nbytes):
 def test_the_gpus_kernels_are_rated_by_the_bytes_that_they_move():
     rows = report_of("gpu", "--dtype", "bf16")["results"]
     moved = {row["kernel"]: row["gb_per_s"] / row["gparam_per_s"] for row in rows}
-    assert moved == pytest.approx({"adam": 26, "adam_8bit": 14.125, "sum": 6}, rel=1e-2)
+    assert moved == pytest.approx(
+        {
+            "adam": 26,
+            "adam_8bit": 14.125,
+            "adam_4bit": 13.125,
+            "adam_4bit_no_low": 9.125,
+            "sum": 6,
+        },
+        rel=1e-2,
+    )
     assert all(("percent_of_peak" in row) != row["stand_in"] for row in rows)
 
 
