@@ -8,6 +8,7 @@ from torch import nn
 
 import fastoffload
 from fastoffload import _native
+from fastoffload._store import masters
 from support import CPU, PLACEMENTS, Net, assert_same_bits, batches, offload, train
 from support.checkpoints import whole_state
 
@@ -134,6 +135,21 @@ def test_a_parameter_loaded_in_16_bits_is_edited_as_in_torch(dtype):
     assert_same_bits(param.detach().clone(), values)
 
 
+@each_dtype
+def test_an_assignment_keeps_every_16_bit_value_and_rounds_alike_on_every_device(dtype, device):
+    torch.manual_seed(0)
+    every = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    every = every[~every.isnan()]
+    finer = torch.randn(COUNT) * 10 ** torch.empty(COUNT).uniform_(-9, 3)
+    values = torch.cat([every.float(), finer])
+    here, there = (torch.empty(len(values), dtype=dtype, device=d) for d in (CPU, device))
+    masters.assign(values, here)
+    masters.assign(values.to(device), there)
+    assert_same_bits(there.cpu(), here)
+    assert_same_bits(here[: len(every)], every)
+    assert_rounded_at_random(here[len(every) :], finer, dtype)
+
+
 def test_only_trained_weights_are_rounded_and_a_thawed_one_keeps_its_master(tmp_path):
     start = Net()
     start.layers[0].requires_grad_(False)
@@ -174,7 +190,7 @@ def test_each_setting_resumes_under_each(loaded, way, tmp_path):
             optimizer.load_state_dict(dicts[1])
         return model, optimizer
 
-    def masters(model, optimizer):
+    def weights(model, optimizer):
         return torch.cat([optimizer.master_weight(p).view(-1) for p in model.parameters()])
 
     for master_weights in (True, False):
@@ -184,7 +200,7 @@ def test_each_setting_resumes_under_each(loaded, way, tmp_path):
         dicts = [copy.deepcopy(each.state_dict()) for each in saved]
         same, other = resumed(master_weights), resumed(not master_weights)
         error = torch.finfo(torch.bfloat16).eps * master_weights
-        torch.testing.assert_close(masters(*other), masters(*saved), rtol=error, atol=0)
+        torch.testing.assert_close(weights(*other), weights(*saved), rtol=error, atol=0)
         before, after = whole_state(*saved), whole_state(*other)
         keys = [key for key in before if "/" in key and "low" not in key]
         assert_same_bits({key: after[key] for key in keys}, {key: before[key] for key in keys})

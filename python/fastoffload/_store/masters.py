@@ -1,6 +1,5 @@
 """The fp32 master weight, which is stored as a 16-bit weight and a 16-bit low half."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -18,6 +17,7 @@ LOW_KEYS = {torch.float16: "master_low_fp16", torch.bfloat16: "master_low_bf16"}
 
 PIECE_COUNT = 1 << 21  # Bounds the temporaries, whatever the tensor's size and device.
 _LEAST_EXACT_FP16 = 2.0**-16
+_EXPONENT = 0x7F800000
 _CPU = torch.device("cpu")
 
 # The core's handle of the engine's device. With it, a weight that lives there is converted there.
@@ -84,14 +84,22 @@ def assign(values: Tensor, weight: Tensor) -> None:
     if values.dtype == weight.dtype:
         weight.copy_(values)
         return
+    form = torch.finfo(weight.dtype)
     for given, target in pieces(values, weight):
-        exact = given.to("cpu", torch.float32).contiguous()
-        near = exact.to(weight.dtype)
-        error = exact - near
-        far = near.nextafter(torch.full_like(near, torch.inf).copysign(error).to(near.dtype))
-        dice = torch.Generator("cpu").manual_seed(zlib.crc32(exact.numpy().data))
-        draws = torch.rand(len(exact), generator=dice, dtype=torch.float32, device="cpu")
-        target.copy_(torch.where(draws * (far.float() - near).abs() < error.abs(), far, near))
+        exact = given.float().contiguous()
+        bits = exact.view(torch.int32)
+        binade = (bits & _EXPONENT).view(torch.float32).clamp_(form.tiny, form.max)
+        place = binade.mul_(form.eps)
+        target.copy_((exact / place).add_(_fractions(bits)).floor_().mul_(place).copysign_(exact))
+
+
+def _fractions(bits: Tensor) -> Tensor:
+    """Of 13 random bits each, from a hash of index and the sum of `bits`. Any device agrees."""
+    index = torch.arange(len(bits), dtype=torch.int32, device=bits.device)
+    mixed = index.mul_(0x413FA9A9).add_(bits.sum().int() * 0x1E3779B9)
+    for factor in (0x2C1B3C6D, 0x297A2D39):
+        mixed.bitwise_xor_(mixed >> 15).mul_(factor)
+    return (mixed >> 19).add_(1 << 12).float().mul_(2.0**-13)
 
 
 class TinyValues(NamedTuple):
