@@ -23,14 +23,20 @@ from support import (
 from support.paths import FIXTURES
 
 
-@pytest.mark.parametrize("name", ["v1-fp32", "v1-8bit", "v2-8bit"])
-def test_a_checkpoint_of_each_format_opens_whole(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "master_weights"),
+    [*((name, True) for name in ("v1-fp32", "v1-8bit", "v2-8bit", "v2-4bit")), ("v1-8bit", False)],
+)
+def test_a_checkpoint_of_each_format_opens_whole(name, master_weights, tmp_path):
     """Two fp16 steps of a one-layer GPT-2, beside the masters and moments that it had then.
 
-    That of format 2 is from two ranks, and its small tensors have fp32 moments.
+    In format 2, small tensors have fp32 moments. The 8-bit one is from two ranks, and the 4-bit one
+    has no low halves.
     """
     checkpoint = FIXTURES / f"checkpoint-{name}"
     expected = load_file(checkpoint / "expected.safetensors")
+    if not master_weights:
+        expected |= {key: each.half().float() for key, each in expected.items() if "master" in key}
     seen = {}
 
     class Look(transformers.TrainerCallback):
@@ -42,13 +48,16 @@ def test_a_checkpoint_of_each_format_opens_whole(name, tmp_path):
                 for key in ("exp_avg", "exp_avg_sq"):
                     seen[f"{key}.{name}"] = optimizer.state[param][key].clone()
 
-    # Resumed with fp32 moments, so that the fixture pins down what 8-bit codes mean.
+    # Resumed with fp32 moments, so that the fixture pins down what packed codes mean.
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.from_pretrained(checkpoint)
     )
     args = arguments(tmp_path, CPU, fp16=True, max_steps=3)
     data = token_dataset(length=4, vocabulary=8)
-    trainer = fastoffload.Trainer(model, args, train_dataset=data, callbacks=[Look()])
+    config = fastoffload.Config(master_weights=master_weights)
+    trainer = fastoffload.Trainer(
+        model, args, train_dataset=data, callbacks=[Look()], offload=config
+    )
     trainer.train(resume_from_checkpoint=str(checkpoint))
     assert_same_bits(seen, expected)
 
