@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import Counter
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -62,7 +63,12 @@ def core_folders_used_by(path):
     return {file.parent.name for file in candidates if file.is_file() and core in file.parents}
 
 
+@cache
 def imports_of(path):
+    return list(find_imports(path))
+
+
+def find_imports(path):
     """Every dotted name that `path` imports, within functions too, made absolute."""
     package = path.relative_to(PACKAGE.parent).parent.parts
     for node in ast.walk(ast.parse(path.read_text())):
@@ -127,6 +133,7 @@ def test_the_planner_needs_no_torch():
     assert importers_of("torch", PACKAGE / "_planning") == set()
 
 
+@cache
 def import_graph():
     """From each file of the package to those that it imports, under TYPE_CHECKING too."""
 

@@ -17,6 +17,7 @@ import fastoffload
 from fastoffload import _cli as cli
 from fastoffload import _native
 from fastoffload._cli.plan import inputs as plan_inputs
+from fastoffload._cli.plan import report
 from fastoffload._engine.prepare import engines_of
 from fastoffload._forecast import config_limits, dry_run
 from fastoffload._frontends import skeleton
@@ -63,14 +64,18 @@ def large(tmp_path_factory):
 
 
 traced_once = functools.cache(skeleton.Skeleton)  # Tracing is most of a plan's time.
+NO_SEARCH = SimpleNamespace(remedies=list, speedups=lambda _: [])
 
 
 @pytest.fixture
 def plan(capsys, monkeypatch):
     monkeypatch.setattr(plan_inputs, "Skeleton", traced_once)
 
-    def run(model, flags="", *more):
-        code = cli.main(["plan", str(model), "--json", *flags.split(), *map(str, more)])
+    def run(model, flags="", *more, advise=False):
+        with monkeypatch.context() as patch:
+            if not advise:  # The search takes many times as long as the answer.
+                patch.setattr(report, "Search", lambda *_: NO_SEARCH)
+            code = cli.main(["plan", str(model), "--json", *flags.split(), *map(str, more)])
         answer = json.loads(capsys.readouterr().out)
         assert code == (0 if answer["fits"] else 1)
         return answer
@@ -384,7 +389,7 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
 )
 def test_every_remedy_fits_and_a_smaller_one_does_not(plan, large, flags, resource, expected):
     flags = f"--gpu v100-16gb --dtype fp16 --threads 4 {flags}"
-    answer = plan(large, flags)
+    answer = plan(large, flags, advise=True)
     assert [shortage["resource"] for shortage in answer["shortages"]] == [resource]
     assert answer["step"] is None
     assert expected <= {word for remedy in answer["remedies"] for word in remedy["arguments"]}
@@ -398,14 +403,14 @@ def test_every_remedy_fits_and_a_smaller_one_does_not(plan, large, flags, resour
 def test_two_changes_that_each_end_the_update_in_backward_are_combined(plan, large):
     flags = "--gpu t4 --ram 6GiB --dtype fp32 --batch 32 --gradient-checkpointing --moments 8bit"
     flags += " --swap-dir /no/such --disk-free 1GiB --gpu-memory 5GiB --update-in-backward on"
-    (remedy,) = plan(large, flags)["remedies"]
+    (remedy,) = plan(large, flags, advise=True)["remedies"]
     assert {"--batch", "--dtype", "--update-in-backward"} <= set(remedy["arguments"])
     assert plan(large, flags, *remedy["arguments"])["fits"]
 
 
 def test_a_job_that_nothing_can_help_has_no_remedy(plan, tmp_path):
     opt(16384, 1, 5_000_000).save_pretrained(tmp_path)
-    answer = plan(tmp_path, "--gpu t4 --ram 512GiB --seq-len 128")
+    answer = plan(tmp_path, "--gpu t4 --ram 512GiB --seq-len 128", advise=True)
     assert (answer["fits"], answer["remedies"]) == (False, [])
 
 
@@ -522,7 +527,7 @@ def test_narrow_slots_a_shared_switch_and_nvlink_set_the_rates(plan, large):
 
 def test_remedies_on_this_hardware_come_first_fastest_first_with_code_that_runs(plan, large):
     flags = "--gpu t4 --ram 12GiB --threads 4 --batch 7"
-    remedies = plan(large, flags)["remedies"]
+    remedies = plan(large, flags, advise=True)["remedies"]
     order = [(each["needs_hardware"], -each["tokens_per_second"]) for each in remedies]
     assert order == sorted(order)
     assert [order[0][0], order[-1][0]] == [False, True]
@@ -542,13 +547,13 @@ def test_remedies_on_this_hardware_come_first_fastest_first_with_code_that_runs(
 
 def test_accumulation_is_suggested_only_where_it_multiplies_tokens_a_second(plan, large):
     flags = "--gpu t4 --host-memory 12GiB --swap-dir /no/such"
-    answer = plan(large, flags)
+    answer = plan(large, flags, advise=True)
     accumulating = [each for each in answer["speedups"] if "--accumulate" in each["arguments"]]
     assert accumulating
     assert not any(each["exact"] for each in accumulating)
     rate = plan(large, flags, *accumulating[0]["arguments"])["step"]["tokens_per_second"]
     assert rate == accumulating[0]["tokens_per_second"] > 2 * answer["step"]["tokens_per_second"]
-    assert plan(large, "--gpu h100 --ram 64GiB --batch 16")["speedups"] == []
+    assert plan(large, "--gpu h100 --ram 64GiB --batch 16", advise=True)["speedups"] == []
 
 
 def test_the_text_has_the_answer_and_planning_creates_nothing(large, tmp_path, capsys):
