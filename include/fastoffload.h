@@ -273,8 +273,8 @@ typedef enum fo_direction { FO_H2D, FO_D2H } fo_direction;
 #define FO_HOST_DEVICE (-1) /* Host memory stands in for the GPU's, and threads do its work. */
 
 /* Open CUDA device `ordinal` in its primary context, or FO_HOST_DEVICE, with one copy stream per
- * direction and one for kernels. If the kernels do not load, as on a card older than the V100, the
- * CPU does their work, and the fallback is reported.
+ * direction, one for copies between devices and one for kernels. If the kernels do not load, as on
+ * a card older than the V100, the CPU does their work, and the fallback is reported.
  * Errors: -ENODEV without a driver or such a device. */
 FO_MUST_CHECK int fo_device_open(fo_device **out, int ordinal, fo_report *report);
 void fo_device_close(fo_device *device);
@@ -291,6 +291,15 @@ void fo_device_unpin(fo_device *device, fo_pool *pool); /* Only after a pin that
 FO_MUST_CHECK int fo_device_alloc(fo_device *device, uint64_t *out, size_t nbytes,
                                   fo_report *report);
 void fo_device_free(fo_device *device, uint64_t address);
+
+/* Device memory that processes share, as they would a memfd. Creating it gives a descriptor, which
+ * any process may map for its own device if that has peer access. The memory lasts until all have
+ * closed and unmapped it, so it may outlive its creator. Its contents start undefined. Unmapping
+ * waits for all that is queued on the device. */
+FO_MUST_CHECK int fo_device_share(fo_device *device, int *fd, size_t nbytes, fo_report *report);
+FO_MUST_CHECK int fo_device_map(fo_device *device, uint64_t *out, int fd, size_t nbytes,
+                                fo_report *report);
+void fo_device_unmap(fo_device *device, uint64_t address, size_t nbytes);
 
 /* Copy on the stream of `direction`, and wait. The two directions run at once. */
 FO_MUST_CHECK int fo_device_copy(fo_device *device, fo_direction direction, uint64_t address,
@@ -324,12 +333,13 @@ typedef struct fo_tensor {
     uint64_t count;
     const fo_rule *rule; /* NULL if it is frozen. */
     fo_place places[FO_ARRAY_COUNT];
+    bool streams_update; /* The device updates it, though some of its arrays are in RAM. */
 } fo_tensor;
 
-/* Work is cut into chunks of this many elements. The device's kernels sum a gradient that lives on
- * the device, and update a tensor whose state lives there (its gradient, if the rule has no state).
- * They reach its other arrays in pinned memory. All other arithmetic is the workers', and the bits
- * are the same. A chunk with an array out of its processor's reach takes one staging buffer. */
+/* Work is cut into chunks of this many elements. The device's kernels do the arithmetic whose
+ * arrays all live there, and the updates that are streamed and need no swap. The rest is the
+ * workers', and the bits are the same. A chunk with an array out of their reach takes one staging
+ * buffer. */
 #define FO_CHUNK_COUNT ((size_t)1 << 19)
 
 /* The size of one staging buffer, when the largest tensor has `count` elements. */
@@ -350,8 +360,13 @@ typedef struct fo_pipeline_options {
     fo_pool *staging; /* Room for one staging buffer at least; several per worker to overlap. */
     fo_isa isa;
 
-    /* For processes that keep one copy of the weights between them, in shared pools or a shared
-     * swap. All list the same tensors, and each has the other arrays of those that it updates. */
+    /* Device memory that the arrays of a streamed update pass through, with room for one staging
+     * buffer at least. Without it, the workers do those updates. */
+    uint64_t stream_address;
+    size_t stream_nbytes;
+
+    /* For processes that keep one copy of the weights between them, in shared pools, device
+     * memory or swap. All list the same tensors, and each has the rest of those that it updates. */
     fo_pool *commons;              /* A shared pool of zeros; see fo_commons_nbytes(). */
     unsigned member, member_count; /* This process, counting from 0, and how many there are. */
 
@@ -435,6 +450,7 @@ double fo_pipeline_grad_sum_squares(fo_pipeline *pipeline, size_t tensor);
 
 typedef struct fo_traffic {
     uint64_t h2d_nbytes, d2h_nbytes, swap_read_nbytes, swap_write_nbytes;
+    uint64_t d2d_nbytes; /* Fetched from this device's memory or a peer's. */
 } fo_traffic;
 
 fo_traffic fo_pipeline_traffic(fo_pipeline *pipeline); /* Since it was created. */
@@ -447,6 +463,7 @@ typedef enum fo_activity {
     FO_SPAN_GRADIENT, /* A worker adds a gradient or takes its norm. */
     FO_SPAN_UPDATE,
     FO_SPAN_KERNEL, /* The device does either. */
+    FO_SPAN_D2D,
 } fo_activity;
 
 /* Work on one chunk, in nanoseconds of CLOCK_MONOTONIC. A transfer or a kernel starts when it is

@@ -12,7 +12,7 @@ from .model import GPUS, RANK
 from .record import Record
 
 MOST_SKIPPED_STEPS = 16
-_TRAFFIC = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes", "reduced_bytes")
+_TRAFFIC = [f"{way}_bytes" for way in ("h2d", "d2h", "d2d", "swap_read", "swap_write", "reduced")]
 
 
 class StepClock:
@@ -60,10 +60,9 @@ class StepClock:
         """After every pass, since fastoffload resets torch's peaks to measure activations."""
         record = self.record
         if GPUS:
-            allocated, reserved = (
-                torch.cuda.max_memory_allocated(),
-                torch.cuda.max_memory_reserved(),
-            )
+            lent = record.stats.get("lent_bytes", 0)  # It is not torch's.
+            allocated = torch.cuda.max_memory_allocated() + lent
+            reserved = torch.cuda.max_memory_reserved() + lent
             record.peak_allocated_nbytes = max(record.peak_allocated_nbytes, allocated)
             record.peak_reserved_nbytes = max(record.peak_reserved_nbytes, reserved)
         record.write(self._path)

@@ -12,6 +12,7 @@ _HEADINGS = ("s/step", "range", "tokens/s", "start, s", "RAM", "GPU", "reserved"
 _HELD = {"gpu_bytes": "on GPUs", "host_bytes": "in RAM", "swap_bytes": "in swap"}
 _MOVED = {"h2d_bytes": "to the GPU", "d2h_bytes": "from it", "reduced_bytes": "to other ranks"}
 _MOVED |= {"swap_read_bytes": "from swap", "swap_write_bytes": "to swap"}
+_MOVED |= {"d2d_bytes": "from GPU memory"}
 
 
 def render(job: Job, results: dict[str, Result]) -> str:

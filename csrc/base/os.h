@@ -44,6 +44,8 @@ int fo_os_flush_mapping(void *base, size_t nbytes);
 void fo_os_wait_word(_Atomic uint32_t *word, uint32_t seen, int timeout_ms);
 void fo_os_wake_word(_Atomic uint32_t *word);
 
+/* A file of zeros in RAM, with no name and mode 0600. Returns its descriptor. */
+int fo_os_create_memfd(const char *label, uint64_t nbytes);
 /* A file in `dir` with no name and mode 0600. Returns its descriptor. */
 int fo_os_open_scratch(const char *dir);
 int fo_os_allocate(int fd, uint64_t nbytes);

@@ -4,12 +4,14 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <linux/memfd.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -205,6 +207,19 @@ void fo_os_wait_word(_Atomic uint32_t *word, uint32_t seen, int timeout_ms)
 void fo_os_wake_word(_Atomic uint32_t *word)
 {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+/* Old C libraries have no wrapper for this call. */
+int fo_os_create_memfd(const char *label, uint64_t nbytes)
+{
+    int fd = checked((int)syscall(SYS_memfd_create, label, MFD_CLOEXEC));
+    if (fd < 0)
+        return fd;
+    fchmod(fd, 0600); /* It starts open to all, guarded only by /proc's own permissions. */
+    int rc = fo_os_truncate(fd, nbytes);
+    if (rc < 0)
+        close(fd);
+    return rc < 0 ? rc : fd;
 }
 
 int fo_os_open_scratch(const char *dir)

@@ -55,12 +55,14 @@ static bool parse_tensor(PyObject *tuple, bool device_is_ram, fo_tensor *t)
     int dtype = 0;
     PyObject *rule = NULL;
     PyObject *places = NULL;
+    int streams = 0;
     if (!fo_py_is_tuple(tuple) ||
-        !PyArg_ParseTuple(tuple, "iO&OO!", &dtype, fo_py_to_u64, &t->count, &rule, &PyTuple_Type,
-                          &places) ||
+        !PyArg_ParseTuple(tuple, "iO&OO!|p", &dtype, fo_py_to_u64, &t->count, &rule, &PyTuple_Type,
+                          &places, &streams) ||
         (rule != Py_None && !fo_py_to_rule(rule, (void *)&t->rule)))
         return false;
     t->dtype = (fo_dtype)dtype;
+    t->streams_update = streams;
     size_t count = (size_t)PyTuple_Size(places);
     if (count > FO_ARRAY_COUNT)
         return PyErr_Format(PyExc_ValueError, "%zu places: a tensor has at most %d arrays", count,
@@ -102,12 +104,18 @@ static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *names = NULL;
     int isa = 0;
     fo_pipeline_options options = {0};
-    if (!PyArg_ParseTuple(args, "OO!O&O&O&iO&O&II", &tensors, &PyTuple_Type, &names,
+    fo_py_memory stream = {0};
+    if (!PyArg_ParseTuple(args, "OO!O&O&O&iO&O&II|O&", &tensors, &PyTuple_Type, &names,
                           fo_py_to_workers, &options.workers, fo_py_to_device, &options.device,
                           fo_py_to_pool, &options.staging, &isa, fo_py_to_index,
                           &options.span_capacity, fo_py_to_optional_pool, &options.commons,
-                          &options.member, &options.member_count))
+                          &options.member, &options.member_count, fo_py_to_memory, &stream))
         return NULL;
+    bool device_is_ram = fo_device_ordinal(options.device) == FO_HOST_DEVICE;
+    if (stream.nbytes && !fo_py_has_room(&stream, stream.nbytes, 1, device_is_ram))
+        return NULL;
+    options.stream_address = stream.address;
+    options.stream_nbytes = stream.nbytes;
     PyObject *descriptions = PySequence_List(tensors);
     /* Without the first argument, whose places must be free to go when others replace them. */
     PyObject *kept = descriptions ? Py_BuildValue("NNN", descriptions, PyDict_New(),
@@ -118,7 +126,7 @@ static PyObject *create_pipeline(PyObject *Py_UNUSED(module), PyObject *args)
         Py_XDECREF(kept);
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();
     }
-    *self = (fo_py_pipeline){.device_is_ram = fo_device_ordinal(options.device) == FO_HOST_DEVICE,
+    *self = (fo_py_pipeline){.device_is_ram = device_is_ram,
                              .descriptions = descriptions,
                              .loans = PyTuple_GetItem(kept, 1)};
     bool parsed = parse_tensors(self, names);
@@ -188,8 +196,9 @@ static PyObject *traffic(PyObject *Py_UNUSED(module), PyObject *capsule)
         return NULL;
     fo_traffic moved = fo_pipeline_traffic(self->core);
     return Py_BuildValue(
-        "KKKK", (unsigned long long)moved.h2d_nbytes, (unsigned long long)moved.d2h_nbytes,
-        (unsigned long long)moved.swap_read_nbytes, (unsigned long long)moved.swap_write_nbytes);
+        "KKKKK", (unsigned long long)moved.h2d_nbytes, (unsigned long long)moved.d2h_nbytes,
+        (unsigned long long)moved.swap_read_nbytes, (unsigned long long)moved.swap_write_nbytes,
+        (unsigned long long)moved.d2d_nbytes);
 }
 
 static PyObject *take_spans(PyObject *Py_UNUSED(module), PyObject *args)

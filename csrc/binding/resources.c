@@ -1,12 +1,10 @@
 /* The machine, workers, devices and pools. */
 #include "binding/binding.h"
 
-#include <linux/memfd.h>
+#include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
+#include "base/os.h"
 #include "memory/workers.h"
 
 typedef struct pinned_pool {
@@ -14,6 +12,18 @@ typedef struct pinned_pool {
     fo_device *device;
     bool pinned;
 } pinned_pool;
+
+typedef struct mapping {
+    fo_device *device;
+    uint64_t address, nbytes;
+} mapping;
+
+static void destroy_mapping(void *object)
+{
+    mapping *self = object;
+    fo_device_unmap(self->device, self->address, self->nbytes);
+    free(self);
+}
 
 static void destroy_workers(void *workers)
 {
@@ -37,6 +47,7 @@ static void destroy_pool(void *object)
 static const fo_py_kind fo_py_topology = {"fastoffload.Topology", free};
 static const fo_py_kind fo_py_workers = {"fastoffload.Workers", destroy_workers};
 static const fo_py_kind fo_py_device = {"fastoffload.Device", destroy_device};
+static const fo_py_kind fo_py_mapping = {"fastoffload.Mapping", destroy_mapping};
 static const fo_py_kind fo_py_pool = {"fastoffload.Pool", destroy_pool};
 
 int fo_py_to_workers(PyObject *capsule, void *out)
@@ -189,11 +200,47 @@ static PyObject *create_memfd(PyObject *Py_UNUSED(module), PyObject *args)
     const char *label = NULL;
     if (!PyArg_ParseTuple(args, "s", &label))
         return NULL;
-    int fd = (int)syscall(SYS_memfd_create, label, MFD_CLOEXEC);
+    int fd = fo_os_create_memfd(label, 0);
+    errno = -fd;
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
+static PyObject *share_device_memory(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    fo_device *device = NULL;
+    uint64_t nbytes = 0;
+    if (!PyArg_ParseTuple(args, "O&O&", fo_py_to_device, &device, fo_py_to_u64, &nbytes))
+        return NULL;
+    fo_report report = {0};
+    int fd = -1;
+    int rc = 0;
+    WITHOUT_GIL(rc = fo_device_share(device, &fd, nbytes, &report));
+    return fo_py_check(rc, &report) ? PyLong_FromLong(fd) : NULL;
+}
+
+static PyObject *map_device_memory(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    mapping made = {0};
+    PyObject *file = NULL;
+    if (!PyArg_ParseTuple(args, "O&OO&", fo_py_to_device, &made.device, &file, fo_py_to_u64,
+                          &made.nbytes))
+        return NULL;
+    int fd = PyObject_AsFileDescriptor(file);
     if (fd < 0)
-        return PyErr_SetFromErrno(PyExc_OSError);
-    fchmod(fd, 0600); /* It starts open to all, guarded only by /proc's own permissions. */
-    return PyLong_FromLong(fd);
+        return NULL;
+    mapping *self = malloc(sizeof *self);
+    if (!self)
+        return PyErr_NoMemory();
+    fo_report report = {0};
+    int rc = 0;
+    WITHOUT_GIL(rc = fo_device_map(made.device, &made.address, fd, made.nbytes, &report));
+    *self = made;
+    if (rc < 0) {
+        free(self);
+        self = NULL;
+    }
+    PyObject *capsule = fo_py_wrap(rc, &report, &fo_py_mapping, self, PyTuple_GetItem(args, 0));
+    return capsule ? Py_BuildValue("NK", capsule, (unsigned long long)made.address) : NULL;
 }
 
 static PyObject *pin_pool(PyObject *Py_UNUSED(module), PyObject *capsule)
@@ -238,6 +285,8 @@ PyMethodDef fo_py_resource_methods[] = {
     {"device_node", device_node, METH_O, NULL},
     {"create_pool", create_pool, METH_VARARGS, NULL},
     {"create_memfd", create_memfd, METH_VARARGS, NULL},
+    {"share_device_memory", share_device_memory, METH_VARARGS, NULL},
+    {"map_device_memory", map_device_memory, METH_VARARGS, NULL},
     {"pin_pool", pin_pool, METH_O, NULL},
     {"unpin_pool", unpin_pool, METH_O, NULL},
     {"pool_base", pool_base, METH_O, NULL},

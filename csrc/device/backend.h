@@ -2,10 +2,11 @@
 #ifndef FO_DEVICE_BACKEND_H
 #define FO_DEVICE_BACKEND_H
 
+#include "device/device.h"
 #include "kernels/launch.h"
 
-/* The streams are numbered as fo_direction, and then comes that of the kernels. */
-enum { FO_KERNEL_STREAM = FO_D2H + 1, FO_STREAM_COUNT };
+/* The copy streams come first. */
+enum { FO_KERNEL_STREAM = FO_D2D + 1, FO_STREAM_COUNT };
 
 typedef struct fo_backend fo_backend;
 
@@ -24,16 +25,18 @@ typedef struct fo_backend_ops {
     void (*unpin)(fo_backend *backend, void *base);
     int (*alloc)(fo_backend *backend, uint64_t *out, size_t nbytes, fo_report *report);
     void (*free)(fo_backend *backend, uint64_t address);
-    int (*copy)(fo_backend *backend, fo_direction direction, uint64_t address, void *host,
+    /* The sizes of these three are whole huge pages. */
+    int (*share)(fo_backend *backend, int *fd, size_t nbytes, fo_report *report);
+    int (*map_shared)(fo_backend *backend, uint64_t *out, int fd, size_t nbytes, fo_report *report);
+    void (*unmap_shared)(fo_backend *backend, uint64_t address, size_t nbytes);
+    int (*copy)(fo_backend *backend, unsigned direction, uint64_t address, void *host,
                 size_t nbytes, fo_report *report);
     /* Zeroed host memory that kernels reach at the same address. */
     int (*alloc_mapped)(fo_backend *backend, void **out, size_t nbytes, fo_report *report);
     void (*free_mapped)(fo_backend *backend, void *memory);
-    /* Turn the address of pinned memory into the one at which kernels reach it. */
-    int (*map)(fo_backend *backend, void **memory, fo_report *report);
     int (*load_kernels)(fo_backend *backend, fo_report *report);
-    int (*launch)(fo_backend *backend, unsigned kernel, const fo_launch *launch,
-                  uint32_t most_blocks, void *stream, fo_report *report);
+    int (*launch)(fo_backend *backend, unsigned kernel, const fo_launch *launch, void *stream,
+                  fo_report *report);
     /* Mark the present end of `stream`. `*event` is made on first use and reused afterwards. */
     int (*record)(fo_backend *backend, void **event, void *stream, fo_report *report);
     int (*hold_stream)(fo_backend *backend, void *stream, void *event, fo_report *report);

@@ -25,7 +25,7 @@
     X(cuDevicePrimaryCtxRelease)                                                                   \
     X(cuCtxPushCurrent)                                                                            \
     X(cuCtxPopCurrent)                                                                             \
-    X(cuStreamCreate)                                                                              \
+    X(cuStreamCreateWithPriority)                                                                  \
     X(cuStreamDestroy)                                                                             \
     X(cuStreamSynchronize)                                                                         \
     X(cuStreamWaitEvent)                                                                           \
@@ -35,16 +35,26 @@
     X(cuEventSynchronize)                                                                          \
     X(cuMemAlloc)                                                                                  \
     X(cuMemFree)                                                                                   \
+    X(cuCtxSynchronize)                                                                            \
+    X(cuMemCreate)                                                                                 \
+    X(cuMemRelease)                                                                                \
+    X(cuMemExportToShareableHandle)                                                                \
+    X(cuMemImportFromShareableHandle)                                                              \
+    X(cuMemAddressReserve)                                                                         \
+    X(cuMemAddressFree)                                                                            \
+    X(cuMemMap)                                                                                    \
+    X(cuMemUnmap)                                                                                  \
+    X(cuMemSetAccess)                                                                              \
     X(cuMemHostRegister)                                                                           \
     X(cuMemHostUnregister)                                                                         \
     X(cuDeviceGetAttribute)                                                                        \
     X(cuMemHostAlloc)                                                                              \
     X(cuMemFreeHost)                                                                               \
-    X(cuMemHostGetDevicePointer)                                                                   \
     X(cuModuleLoadData)                                                                            \
     X(cuModuleUnload)                                                                              \
     X(cuModuleGetFunction)                                                                         \
     X(cuLaunchKernel)                                                                              \
+    X(cuMemcpyDtoDAsync)                                                                           \
     X(cuMemcpyHtoDAsync)                                                                           \
     X(cuMemcpyDtoHAsync)
 
@@ -154,9 +164,11 @@ static int attach(fo_backend *cuda, int ordinal, fo_report *report)
     }
     int rc = check(cuda, cuda->cuDevicePrimaryCtxRetain(&cuda->context, cuda->device),
                    "cuDevicePrimaryCtxRetain", report);
-    /* Non-blocking, or they would take turns with torch's default stream. */
+    /* Non-blocking, or they would take turns with torch's default stream. They go before it, since
+     * their kernels are short and copies wait for them. */
     for (size_t i = 0; rc == 0 && i < FO_STREAM_COUNT; i++)
-        rc = CALL(cuda, report, cuStreamCreate, &cuda->streams[i], CU_STREAM_NON_BLOCKING);
+        rc = CALL(cuda, report, cuStreamCreateWithPriority, &cuda->streams[i],
+                  CU_STREAM_NON_BLOCKING, -1);
     return rc;
 }
 
@@ -187,8 +199,7 @@ static void *cuda_stream(fo_backend *cuda, unsigned number)
 
 static int cuda_pin(fo_backend *cuda, void *base, size_t nbytes, fo_report *report)
 {
-    return CALL(cuda, report, cuMemHostRegister, base, nbytes,
-                CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+    return CALL(cuda, report, cuMemHostRegister, base, nbytes, CU_MEMHOSTREGISTER_PORTABLE);
 }
 
 static void cuda_unpin(fo_backend *cuda, void *base)
@@ -210,10 +221,70 @@ static void cuda_free(fo_backend *cuda, uint64_t address)
     (void)CALL(cuda, NULL, cuMemFree, address);
 }
 
-static int cuda_copy(fo_backend *cuda, fo_direction direction, uint64_t address, void *host,
+/* Not cuIpcGetMemHandle, whose memory must not be freed while another process has it open. */
+static int cuda_share(fo_backend *cuda, int *fd, size_t nbytes, fo_report *report)
+{
+    const CUmemAllocationProp kind = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {CU_MEM_LOCATION_TYPE_DEVICE, cuda->device},
+    };
+    CUmemGenericAllocationHandle memory = 0;
+    int rc = CALL(cuda, report, cuMemCreate, &memory, nbytes, &kind, 0);
+    if (rc < 0)
+        return rc;
+    rc = CALL(cuda, report, cuMemExportToShareableHandle, fd, memory, kind.requestedHandleTypes, 0);
+    (void)CALL(cuda, NULL, cuMemRelease, memory);
+    return rc;
+}
+
+static int map_at(fo_backend *cuda, CUdeviceptr address, int fd, size_t nbytes, fo_report *report)
+{
+    CUmemGenericAllocationHandle memory = 0;
+    int rc = CALL(cuda, report, cuMemImportFromShareableHandle, &memory, fo_pointer((uint64_t)fd),
+                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    if (rc < 0)
+        return rc;
+    rc = CALL(cuda, report, cuMemMap, address, nbytes, 0, memory, 0);
+    (void)CALL(cuda, NULL, cuMemRelease, memory);
+    if (rc < 0)
+        return rc;
+    /* This is what fails between cards that have no peer access. */
+    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, cuda->device},
+                                    CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    rc = CALL(cuda, report, cuMemSetAccess, address, nbytes, &access, 1);
+    if (rc < 0)
+        (void)CALL(cuda, NULL, cuMemUnmap, address, nbytes);
+    return rc;
+}
+
+static int cuda_map_shared(fo_backend *cuda, uint64_t *out, int fd, size_t nbytes,
+                           fo_report *report)
+{
+    CUdeviceptr address = 0;
+    int rc = CALL(cuda, report, cuMemAddressReserve, &address, nbytes, 0, 0, 0);
+    if (rc == 0 && (rc = map_at(cuda, address, fd, nbytes, report)) < 0)
+        (void)CALL(cuda, NULL, cuMemAddressFree, address, nbytes);
+    if (rc == 0)
+        *out = address;
+    return rc;
+}
+
+static void cuda_unmap_shared(fo_backend *cuda, uint64_t address, size_t nbytes)
+{
+    if (cuda->cuCtxPushCurrent(cuda->context) != CUDA_SUCCESS)
+        return;
+    cuda->cuCtxSynchronize(); /* Unlike cuMemFree, cuMemUnmap need not wait for queued work. */
+    cuda->cuMemUnmap(address, nbytes);
+    leave(cuda, cuda->cuMemAddressFree(address, nbytes), "cuMemAddressFree", NULL);
+}
+
+static int cuda_copy(fo_backend *cuda, unsigned direction, uint64_t address, void *host,
                      size_t nbytes, fo_report *report)
 {
     CUstream stream = cuda->streams[direction];
+    if (direction == FO_D2D)
+        return CALL(cuda, report, cuMemcpyDtoDAsync, address, (uintptr_t)host, nbytes, stream);
     if (direction == FO_H2D)
         return CALL(cuda, report, cuMemcpyHtoDAsync, address, host, nbytes, stream);
     return CALL(cuda, report, cuMemcpyDtoHAsync, host, address, nbytes, stream);
@@ -234,14 +305,6 @@ static void cuda_free_mapped(fo_backend *cuda, void *memory)
     (void)CALL(cuda, NULL, cuMemFreeHost, memory);
 }
 
-static int cuda_map(fo_backend *cuda, void **memory, fo_report *report)
-{
-    CUdeviceptr address = 0;
-    int rc = CALL(cuda, report, cuMemHostGetDevicePointer, &address, *memory, 0);
-    *memory = fo_pointer(address);
-    return rc;
-}
-
 /* The driver compiles the text for this card, and caches the result on disk. */
 static int cuda_load_kernels(fo_backend *cuda, fo_report *report)
 {
@@ -253,10 +316,10 @@ static int cuda_load_kernels(fo_backend *cuda, fo_report *report)
     return rc;
 }
 
-static int cuda_launch(fo_backend *cuda, unsigned kernel, const fo_launch *launch,
-                       uint32_t most_blocks, void *stream, fo_report *report)
+static int cuda_launch(fo_backend *cuda, unsigned kernel, const fo_launch *launch, void *stream,
+                       fo_report *report)
 {
-    unsigned blocks = (unsigned)fo_min(launch->tile_ends[launch->task_count - 1], most_blocks);
+    unsigned blocks = launch->tile_ends[launch->task_count - 1];
     unsigned threads = fo_kernel_sums(kernel) ? FO_SUM_THREADS : FO_BLOCK_THREADS;
     void *parameters[] = {(void *)launch}; /* The driver copies them before it returns. */
     return CALL(cuda, report, cuLaunchKernel, cuda->kernels[kernel], blocks, 1, 1, threads, 1, 1, 0,
@@ -309,10 +372,12 @@ const fo_backend_ops fo_backend_cuda = {
     .unpin = cuda_unpin,
     .alloc = cuda_alloc,
     .free = cuda_free,
+    .share = cuda_share,
+    .map_shared = cuda_map_shared,
+    .unmap_shared = cuda_unmap_shared,
     .copy = cuda_copy,
     .alloc_mapped = cuda_alloc_mapped,
     .free_mapped = cuda_free_mapped,
-    .map = cuda_map,
     .load_kernels = cuda_load_kernels,
     .launch = cuda_launch,
     .record = cuda_record,

@@ -18,8 +18,6 @@
 #define BATCHES_IN_FLIGHT 4
 /* A batch of kernel calls is one launch, of about a large layer's elements. */
 #define LAUNCH_COUNT ((uint64_t)1 << 26)
-/* This many blocks keep PCIe busy. More would only take processors from compute. */
-#define BLOCKS_OVER_PCIE 64
 
 typedef struct batch {
     fo_queue requests;
@@ -103,8 +101,8 @@ static void issue_run(channel *self, const fo_copy *run)
 {
     fo_jitter();
     if (self->rc == 0 && run->nbytes)
-        self->rc = self->device->ops->copy(self->device->backend, (fo_direction)self->number,
-                                           run->address, run->host, run->nbytes, &self->failure);
+        self->rc = self->device->ops->copy(self->device->backend, self->number, run->address,
+                                           run->host, run->nbytes, &self->failure);
 }
 
 static void issue_copies(channel *self, batch *group)
@@ -133,21 +131,15 @@ static void issue_launch(channel *self, batch *group, void *stream)
     fo_launch launch = {0};
     uint64_t count = 0;
     do {
-        fo_task task = call->task;
-        for (size_t i = 0; self->rc == 0 && i < FO_ARRAY_COUNT; i++)
-            if (call->arrays_in_ram >> i & 1U)
-                self->rc = device->ops->map(device->backend, &task.arrays[i], &self->failure);
-        fo_launch_add(&launch, call->kernel, &task, call->sums);
-        count += task.count;
+        fo_launch_add(&launch, call->kernel, &call->task, call->sums);
+        count += call->task.count;
         call = as_call(advance(self, group));
     } while (call && launch.task_count < FO_LAUNCH_TASKS && count < LAUNCH_COUNT &&
-             call->kernel == first->kernel && call->arrays_in_ram == first->arrays_in_ram &&
-             !is_new(self, call->fence));
+             call->kernel == first->kernel && !is_new(self, call->fence));
     fo_jitter();
     if (self->rc == 0)
-        self->rc = device->ops->launch(device->backend, first->kernel, &launch,
-                                       first->arrays_in_ram ? BLOCKS_OVER_PCIE : INT32_MAX, stream,
-                                       &self->failure);
+        self->rc =
+            device->ops->launch(device->backend, first->kernel, &launch, stream, &self->failure);
 }
 
 /* pre: peek() has found work. A batch has one fence, at its start, so that no completion is held
@@ -224,7 +216,7 @@ int fo_device_open(fo_device **out, int ordinal, fo_report *report)
                            "the GPU kernels did not load, so the CPU does their work, which is "
                            "slower. They need a V100 or a later card: %.300s",
                            cause.error);
-    static const char *const names[FO_STREAM_COUNT] = {"fo-h2d", "fo-d2h", "fo-kernels"};
+    static const char *const names[FO_STREAM_COUNT] = {"fo-h2d", "fo-d2h", "fo-d2d", "fo-kernels"};
     for (unsigned number = 0; number < FO_STREAM_COUNT; number++) {
         channel *self = &device->channels[number];
         self->device = device;
@@ -302,6 +294,27 @@ void fo_device_free(fo_device *device, uint64_t address)
     device->ops->free(device->backend, address);
 }
 
+/* The driver shares memory in these units. */
+static size_t in_huge_pages(size_t nbytes)
+{
+    return fo_round_up(fo_max(nbytes, 1), FO_HUGE_PAGE);
+}
+
+int fo_device_share(fo_device *device, int *fd, size_t nbytes, fo_report *report)
+{
+    return device->ops->share(device->backend, fd, in_huge_pages(nbytes), report);
+}
+
+int fo_device_map(fo_device *device, uint64_t *out, int fd, size_t nbytes, fo_report *report)
+{
+    return device->ops->map_shared(device->backend, out, fd, in_huge_pages(nbytes), report);
+}
+
+void fo_device_unmap(fo_device *device, uint64_t address, size_t nbytes)
+{
+    device->ops->unmap_shared(device->backend, address, in_huge_pages(nbytes));
+}
+
 int fo_device_alloc_mapped(fo_device *device, void **out, size_t nbytes, fo_report *report)
 {
     fo_report cause;
@@ -328,7 +341,7 @@ void fo_fence_destroy(fo_device *device, fo_fence *fence)
     device->ops->forget(device->backend, fence->event);
 }
 
-void fo_device_submit(fo_device *device, fo_direction direction, fo_copy *copy)
+void fo_device_submit(fo_device *device, unsigned direction, fo_copy *copy)
 {
     fo_inbox_put(&device->channels[direction].inbox, &copy->request.link);
 }
@@ -358,11 +371,6 @@ bool fo_device_has_kernels(const fo_device *device)
     return device->has_kernels;
 }
 
-bool fo_device_reaches(fo_device *device, void *host)
-{
-    return device->ops->map(device->backend, &host, NULL) == 0;
-}
-
 void fo_device_submit_kernel(fo_device *device, fo_kernel_call *call)
 {
     fo_inbox_put(&device->channels[FO_KERNEL_STREAM].inbox, &call->request.link);
@@ -374,6 +382,6 @@ int fo_device_launch(fo_device *device, unsigned kernel, const fo_task *task, vo
     fo_launch launch = {0};
     fo_launch_add(&launch, kernel, task, NULL);
     fo_report cause;
-    int rc = device->ops->launch(device->backend, kernel, &launch, INT32_MAX, stream, &cause);
+    int rc = device->ops->launch(device->backend, kernel, &launch, stream, &cause);
     return add_remedy(rc, &cause, report);
 }

@@ -14,6 +14,9 @@ typedef struct fo_fence {
 int fo_fence_record(fo_device *device, fo_fence *fence, void *stream, fo_report *report);
 void fo_fence_destroy(fo_device *device, fo_fence *fence);
 
+/* A third direction, for which `host` is the source, in this device's memory or a peer's. */
+enum { FO_D2D = FO_D2H + 1 };
+
 typedef struct fo_copy {
     fo_request request;
     uint64_t address;
@@ -26,7 +29,7 @@ typedef struct fo_copy {
 } fo_copy;
 
 /* `done` is called once the bytes have arrived. */
-void fo_device_submit(fo_device *device, fo_direction direction, fo_copy *copy);
+void fo_device_submit(fo_device *device, unsigned direction, fo_copy *copy);
 /* The same with a request of its own, and wait. */
 int fo_device_copy_now(fo_device *device, fo_direction direction, const fo_copy *copy,
                        fo_report *report);
@@ -37,12 +40,10 @@ typedef struct fo_kernel_call {
     const fo_fence *fence; /* Optional. */
     unsigned kernel;
     fo_task task;
-    unsigned arrays_in_ram; /* A bit for each array that is given by its pinned host address. */
-    double *sums;           /* For a kernel that sums: mapped memory, with one for each chunk. */
+    double *sums; /* For a kernel that sums: mapped memory, with one for each chunk. */
 } fo_kernel_call;
 
 bool fo_device_has_kernels(const fo_device *device);
-bool fo_device_reaches(fo_device *device, void *host); /* Whether kernels can use this memory. */
 
 /* Run `call` on the kernels' stream, where neighbours in the queue share a launch. */
 void fo_device_submit_kernel(fo_device *device, fo_kernel_call *call);

@@ -67,10 +67,34 @@ static void host_free(fo_backend *backend, uint64_t address)
     host_free_mapped(backend, fo_pointer(address));
 }
 
-static int host_map(fo_backend *backend, void **memory, fo_report *report)
+static int host_share(fo_backend *backend, int *fd, size_t nbytes, fo_report *report)
 {
-    (void)backend, (void)memory, (void)report;
+    (void)backend;
+    int made = fo_os_create_memfd("fastoffload-device", nbytes);
+    if (made < 0)
+        return fo_fail(report, made, "cannot create a memfd (%s)", strerror(-made));
+    *fd = made;
     return 0;
+}
+
+static int host_map_shared(fo_backend *backend, uint64_t *out, int fd, size_t nbytes,
+                           fo_report *report)
+{
+    (void)backend;
+    void *base = NULL;
+    int rc = fo_os_reserve(&base, nbytes);
+    if (rc == 0 && (rc = fo_os_map_file(base, nbytes, fd, 0)) < 0)
+        fo_os_unmap(base, nbytes);
+    if (rc < 0)
+        return fo_fail(report, rc, "cannot map descriptor %d (%s)", fd, strerror(-rc));
+    *out = (uintptr_t)base;
+    return 0;
+}
+
+static void host_unmap_shared(fo_backend *backend, uint64_t address, size_t nbytes)
+{
+    (void)backend;
+    fo_os_unmap(fo_pointer(address), nbytes);
 }
 
 static int host_load_kernels(fo_backend *backend, fo_report *report)
@@ -79,22 +103,22 @@ static int host_load_kernels(fo_backend *backend, fo_report *report)
     return 0;
 }
 
-static int host_launch(fo_backend *backend, unsigned kernel, const fo_launch *launch,
-                       uint32_t most_blocks, void *stream, fo_report *report)
+static int host_launch(fo_backend *backend, unsigned kernel, const fo_launch *launch, void *stream,
+                       fo_report *report)
 {
-    (void)backend, (void)most_blocks, (void)stream, (void)report;
+    (void)backend, (void)stream, (void)report;
     fo_launch_on_cpu(kernel, launch);
     return 0;
 }
 
-static int host_copy(fo_backend *backend, fo_direction direction, uint64_t address, void *host,
+static int host_copy(fo_backend *backend, unsigned direction, uint64_t address, void *host,
                      size_t nbytes, fo_report *report)
 {
     (void)backend, (void)report;
-    if (direction == FO_H2D)
-        memcpy(fo_pointer(address), host, nbytes);
-    else
+    if (direction == FO_D2H)
         memcpy(host, fo_pointer(address), nbytes);
+    else
+        memcpy(fo_pointer(address), host, nbytes);
     return 0;
 }
 
@@ -124,10 +148,12 @@ const fo_backend_ops fo_backend_host = {
     .unpin = host_release,
     .alloc = host_alloc,
     .free = host_free,
+    .share = host_share,
+    .map_shared = host_map_shared,
+    .unmap_shared = host_unmap_shared,
     .copy = host_copy,
     .alloc_mapped = host_alloc_mapped,
     .free_mapped = host_free_mapped,
-    .map = host_map,
     .load_kernels = host_load_kernels,
     .launch = host_launch,
     .record = host_record,

@@ -112,7 +112,7 @@ static int submit_locked(fo_pipeline *pipeline, const call *c, fo_report *report
         return rc;
     for (size_t i = 0; i < c->count; i++) {
         make_order(&order, pipeline, c, i, NULL);
-        fo_order_choose_processor(&order, &pipeline->services, report);
+        fo_order_choose_processor(&order, &pipeline->services);
         fo_schedule(pipeline, &pipeline->tracks[c->tensors[i]], order, fence, SIZE_MAX);
     }
     fo_dispatch(pipeline);
@@ -280,7 +280,8 @@ fo_traffic fo_pipeline_traffic(fo_pipeline *pipeline)
     return (fo_traffic){.h2d_nbytes = services->copied_nbytes[FO_H2D],
                         .d2h_nbytes = services->copied_nbytes[FO_D2H],
                         .swap_read_nbytes = services->swapped_nbytes[0],
-                        .swap_write_nbytes = services->swapped_nbytes[1]};
+                        .swap_write_nbytes = services->swapped_nbytes[1],
+                        .d2d_nbytes = services->copied_nbytes[FO_D2D]};
 }
 
 size_t fo_pipeline_take_spans(fo_pipeline *pipeline, fo_span *out, size_t capacity,

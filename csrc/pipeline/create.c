@@ -8,6 +8,8 @@
 #include "pipeline/scheduler.h"
 
 #define MAX_COUNT (UINT64_C(1) << 48)
+/* A piece is on its way in, being updated or on its way out, and each stage has a queue. */
+#define STREAM_BUFFERS 8
 
 static bool place_is_valid(fo_place place, uint64_t nbytes, const fo_swap *swap)
 {
@@ -109,8 +111,16 @@ static bool allocate(fo_pipeline *pipeline, const fo_pipeline_options *options)
     }
     for (size_t i = 0; i < pipeline->fence_count; i++)
         fo_queue_push(&pipeline->idle_fences, &pipeline->fences[i].link);
-    for (size_t i = 0; i < FO_LANE_COUNT * runs_per_lane; i++)
-        fo_queue_push(&pipeline->lanes[i % FO_LANE_COUNT].idle_runs, &pipeline->runs[i].link);
+    fo_run *run = pipeline->runs;
+    for (size_t i = 0; i < FO_LANE_STREAM * runs_per_lane; i++)
+        fo_queue_push(&pipeline->lanes[i % FO_LANE_STREAM].idle_runs, &run++->link);
+    size_t stream_count = fo_min(options->stream_nbytes / buffer_nbytes, STREAM_BUFFERS);
+    for (size_t i = 0; i < stream_count; i++, run++) {
+        size_t each = options->stream_nbytes / stream_count / FO_IO_ALIGN * FO_IO_ALIGN;
+        pipeline->services.stream_nbytes = each;
+        run->job.stream_address = options->stream_address + i * each;
+        fo_queue_push(&pipeline->lanes[FO_LANE_STREAM].idle_runs, &run->link);
+    }
     return true;
 }
 

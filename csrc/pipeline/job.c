@@ -35,16 +35,19 @@ static void submit_transfer(fo_job *job, fo_operand *operand, bool store, fo_req
         fo_swap_submit(swap_of(job, place), &operand->swap);
         return;
     }
-    fo_direction direction = store ? FO_H2D : FO_D2H;
-    bool may_merge = !operand->staged && !fo_order_only_moves(job->order);
+    static const fo_activity activities[] = {FO_SPAN_H2D, FO_SPAN_D2H, FO_SPAN_D2D};
+    unsigned direction = store != operand->streamed ? FO_H2D : FO_D2H;
+    if (fo_order_stays_on_devices(job->order))
+        direction = FO_D2D;
+    bool may_merge = !operand->staged && !operand->streamed && !fo_order_only_moves(job->order);
     operand->copy = (fo_copy){.request = request,
                               .address = place.address,
                               .host = operand->buffer,
                               .nbytes = operand->nbytes,
-                              .fence = job->order->fence,
+                              .fence = operand->streamed ? NULL : job->order->fence,
                               .family = may_merge ? job->order : NULL};
     services->copied_nbytes[direction] += operand->nbytes;
-    operand->span = begin_span(job, store ? FO_SPAN_H2D : FO_SPAN_D2H);
+    operand->span = begin_span(job, activities[direction]);
     fo_device_submit(services->device, direction, &operand->copy);
 }
 
@@ -108,11 +111,13 @@ static void store_results(fo_job *job)
 static fo_task task_of(const fo_job *job)
 {
     fo_task task = {.count = job->count,
-                    .first_index = job->chunk * FO_CHUNK_COUNT,
+                    .first_index = job->start,
                     .dtype = job->order->tensor->dtype,
                     .coef = job->order->coef};
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
-        task.arrays[i] = job->operands[i].buffer;
+    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
+        const fo_operand *operand = &job->operands[i];
+        task.arrays[i] = operand->streamed ? fo_pointer(operand->from.address) : operand->buffer;
+    }
     return task;
 }
 
@@ -137,7 +142,6 @@ static void computed_on_device(void *context, int rc, const char *error)
     store_results(job);
 }
 
-/* The kernel reads and writes pinned memory in place, so it needs no room on the device. */
 static void compute_on_device(fo_job *job)
 {
     const fo_order *order = job->order;
@@ -146,16 +150,6 @@ static void compute_on_device(fo_job *job)
                                  .kernel = order->kernel,
                                  .task = task_of(job),
                                  .sums = order->sums + job->chunk};
-    for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
-        const fo_operand *operand = &job->operands[i];
-        bool is_written = operand->to.tier != FO_TIER_NONE;
-        if (!operand->staged && !is_written && operand->from.tier == FO_TIER_NONE)
-            continue;
-        bool is_read = i != FO_CARRY || order->kernel == FO_KERNEL_CARRY;
-        job->call.arrays_in_ram |= 1U << i;
-        job->services->copied_nbytes[FO_H2D] += is_read ? operand->nbytes : 0;
-        job->services->copied_nbytes[FO_D2H] += is_written ? operand->nbytes : 0;
-    }
     job->span = begin_span(job, FO_SPAN_KERNEL);
     fo_device_submit_kernel(job->services->device, &job->call);
 }
@@ -166,10 +160,6 @@ static void compute_and_store(void *context, int rc, const char *error)
     fo_job *job = context;
     const fo_order *order = job->order;
     verify_loads(job);
-    if (job->rc == 0 && order->on_device) {
-        compute_on_device(job);
-        return;
-    }
     if (job->rc == 0 && !fo_order_only_moves(order) && order->action != FO_READ_AHEAD)
         compute_here(job);
     store_results(job);
@@ -187,7 +177,7 @@ static int node_of(const fo_job *job)
 /* `may_finish` is false under the scheduler's lock, which the end of a job takes. */
 static void after_loading(fo_job *job, bool may_finish)
 {
-    if (job->order->on_device && !job->staging && job->rc == 0) {
+    if (job->order->on_device && job->rc == 0) {
         compute_on_device(job);
         return;
     }

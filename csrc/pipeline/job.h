@@ -1,6 +1,7 @@
-/* A job takes one chunk of one operation through up to three stages: load the arrays that its
- * processor cannot reach, compute on a worker or on the device, and store them again. With nothing
- * to stage and no worker to share it with, it takes the whole tensor. It knows of no other job. */
+/* A job takes one piece of one operation through up to three stages: load the arrays that its
+ * processor cannot reach, compute on a worker or on the device, and store them again. A worker's
+ * piece is a chunk, and the device's is what its buffer holds. With nothing to stage and no worker
+ * to share it with, a job takes the whole tensor. It knows of no other job. */
 #ifndef FO_PIPELINE_JOB_H
 #define FO_PIPELINE_JOB_H
 
@@ -33,6 +34,7 @@ typedef struct fo_order {
     uint64_t first_chunk;  /* Of a swapped weight, as the commons number them. */
     unsigned kernel;       /* For a gradient or an update. */
     bool on_device;        /* The device runs that kernel, not a worker. */
+    uint64_t stream_count; /* If it is streamed there: the elements of a piece. */
     fo_coef coef;          /* For an update. */
     double *sums;          /* Of squares, for each chunk of the gradient. */
     const fo_fence *fence; /* Before which device memory must not be touched. */
@@ -44,11 +46,12 @@ typedef struct fo_services {
     fo_device *device;
     fo_swap *swap;
     fo_pool *staging;
-    fo_commons *commons; /* NULL unless weights are shared. */
+    size_t stream_nbytes; /* Of each buffer on the device. */
+    fo_commons *commons;  /* NULL unless weights are shared. */
     const fo_kernel *kernels;
     fo_timeline *timeline;
-    _Atomic uint64_t copied_nbytes[2];  /* By fo_direction. */
-    _Atomic uint64_t swapped_nbytes[2]; /* Read, written. */
+    _Atomic uint64_t copied_nbytes[FO_D2D + 1]; /* By direction. */
+    _Atomic uint64_t swapped_nbytes[2];         /* Read, written. */
 } fo_services;
 
 /* One array of a job. `from` and `to` are FO_TIER_NONE where there is nothing to move. */
@@ -57,6 +60,7 @@ typedef struct fo_operand {
     char *buffer;
     size_t nbytes;
     bool staged;
+    bool streamed; /* `buffer` is where it is stored, and both places are its copy on the device. */
     struct fo_job *job;
     fo_span span; /* Of the transfer in flight. */
     union {
@@ -70,12 +74,13 @@ typedef struct fo_job {
     fo_request finished;
     fo_services *services;
     const fo_order *order;
-    size_t chunk;
-    char *staging;   /* If fo_order_needs_staging. */
-    bool read_ahead; /* `staging` already holds what FO_READ_AHEAD loads. */
-    int rc;          /* If negative, the job only reports back. */
+    size_t chunk;            /* The number of its piece. */
+    uint64_t stream_address; /* Of its buffer, if it is streamed. */
+    char *staging;           /* If fo_order_needs_staging. */
+    bool read_ahead;         /* `staging` already holds what FO_READ_AHEAD loads. */
+    int rc;                  /* If negative, the job only reports back. */
 
-    size_t count;
+    size_t start, count;
     fo_operand operands[FO_ARRAY_COUNT];
     fo_loan loan;
     fo_request task;
@@ -94,9 +99,10 @@ size_t fo_order_job_count(const fo_order *order);
 bool fo_order_needs_staging(const fo_order *order);
 bool fo_order_uses_swap(const fo_order *order);
 bool fo_order_only_moves(const fo_order *order);
-/* Set `on_device` where the arrays are there, unless its kernels cannot reach the rest. */
-void fo_order_choose_processor(fo_order *order, const fo_services *services, fo_report *report);
-void fo_job_lay_out(fo_job *job); /* Fills in `count` and `operands`. */
+bool fo_order_stays_on_devices(
+    const fo_order *order); /* It moves from one to another, or itself. */
+void fo_order_choose_processor(fo_order *order, const fo_services *services);
+void fo_job_lay_out(fo_job *job); /* Fills in `start`, `count` and `operands`. */
 void fo_job_start(fo_job *job);
 
 #endif

@@ -1,8 +1,6 @@
 /* Where each array of a job comes from, waits and goes. */
 #include "pipeline/job.h"
 
-#include "base/report.h"
-
 /* Where `array` starts in a staging buffer. Each is aligned for I/O. */
 static size_t staging_offset(fo_dtype dtype, const fo_rule *rule, uint64_t count, size_t array)
 {
@@ -118,8 +116,8 @@ static bool touches(route path, fo_tier tier)
 
 static bool is_staged(const fo_order *order, route path)
 {
-    if (order->on_device)
-        return touches(path, FO_TIER_SWAP);
+    if (order->on_device || fo_order_stays_on_devices(order))
+        return false;
     return (touches(path, FO_TIER_DEVICE) || touches(path, FO_TIER_SWAP)) &&
            !touches(path, FO_TIER_HOST);
 }
@@ -133,13 +131,18 @@ bool fo_order_needs_staging(const fo_order *order)
     return false;
 }
 
-bool fo_order_uses_swap(const fo_order *order)
+static bool uses(const fo_order *order, fo_tier tier)
 {
     routes all = routes_of(order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++)
-        if (touches(all.of[i], FO_TIER_SWAP))
+        if (touches(all.of[i], tier))
             return true;
     return false;
+}
+
+bool fo_order_uses_swap(const fo_order *order)
+{
+    return uses(order, FO_TIER_SWAP);
 }
 
 bool fo_order_only_moves(const fo_order *order)
@@ -147,81 +150,90 @@ bool fo_order_only_moves(const fo_order *order)
     return order->action == FO_FETCH || order->action == FO_PUT_WEIGHT;
 }
 
-/* The one end of `path` that is in `tier`, or either if both are. */
+bool fo_order_stays_on_devices(const fo_order *order)
+{
+    return fo_order_only_moves(order) && order->tensor->places[FO_WEIGHT].tier == FO_TIER_DEVICE;
+}
+
+/* The one end of `path` that is in `tier`, or its start if both are. */
 static char *end_in(route path, fo_tier tier)
 {
     return fo_pointer(path.from.tier == tier ? path.from.address : path.to.address);
 }
 
-/* Whether the arrays that decide it are on the device: the state, or else the gradient. */
-static bool belongs_on_device(const fo_order *order)
+/* Where `array` starts in a buffer on the device, among those of `count` elements from RAM. */
+static size_t stream_offset(const fo_tensor *tensor, uint64_t count, size_t array)
 {
-    const fo_tensor *tensor = order->tensor;
-    if (order->action != FO_UPDATE && order->action != FO_PUT_GRAD &&
-        order->action != FO_MEASURE_GRAD)
-        return false;
-    if (order->action != FO_UPDATE || !fo_tensor_has(tensor, FO_STATE))
-        return tensor->places[FO_GRAD].tier == FO_TIER_DEVICE;
-    for (size_t i = FO_STATE; i < FO_ARRAY_COUNT; i++)
-        if (fo_tensor_has(tensor, i) && tensor->places[i].tier != FO_TIER_DEVICE)
-            return false;
-    return true;
+    size_t offset = 0;
+    for (size_t i = 0; i < array; i++)
+        if (i != FO_CARRY && tensor->places[i].tier == FO_TIER_HOST)
+            offset += fo_round_up(fo_tensor_nbytes(tensor, i, count), FO_IO_ALIGN);
+    return offset;
 }
 
-void fo_order_choose_processor(fo_order *order, const fo_services *services, fo_report *report)
+void fo_order_choose_processor(fo_order *order, const fo_services *services)
 {
-    order->on_device =
-        order->tensor->count && belongs_on_device(order) && fo_device_has_kernels(services->device);
-    if (!order->on_device)
+    const fo_tensor *tensor = order->tensor;
+    if (fo_order_only_moves(order) || !tensor->count || uses(order, FO_TIER_SWAP) ||
+        !fo_device_has_kernels(services->device))
         return;
-    routes all = routes_of(order);
-    for (size_t i = 0; order->on_device && i < FO_ARRAY_COUNT; i++) {
-        if (touches(all.of[i], FO_TIER_HOST))
-            order->on_device = fo_device_reaches(services->device, end_in(all.of[i], FO_TIER_HOST));
-        else if (touches(all.of[i], FO_TIER_SWAP))
-            order->on_device = fo_device_reaches(services->device, fo_pool_base(services->staging));
+    if (!uses(order, FO_TIER_HOST)) {
+        order->on_device = true;
+    } else if (order->action == FO_UPDATE && tensor->streams_update) {
+        size_t chunk = stream_offset(tensor, fo_min(tensor->count, FO_CHUNK_COUNT), FO_ARRAY_COUNT);
+        order->stream_count = services->stream_nbytes / fo_max(chunk, 1) * FO_CHUNK_COUNT;
+        order->on_device = order->stream_count > 0;
     }
-    if (!order->on_device)
-        fo_report_fallback(report, "some state on the GPU is updated by the CPU, which is slower, "
-                                   "because the rest of its tensor is in RAM that is not pinned");
 }
 
 /* Chunks are for fitting a staging buffer, and for sharing arithmetic among the workers. */
-static bool is_one_job(const fo_order *order)
+static uint64_t piece_count(const fo_order *order)
 {
-    return (fo_order_only_moves(order) || order->on_device) && !fo_order_needs_staging(order);
+    if (order->stream_count)
+        return order->stream_count;
+    bool is_whole =
+        order->on_device || (fo_order_only_moves(order) && !fo_order_needs_staging(order));
+    return is_whole ? fo_max(order->tensor->count, 1) : FO_CHUNK_COUNT;
 }
 
 size_t fo_order_job_count(const fo_order *order)
 {
-    return is_one_job(order) ? 1 : fo_tensor_chunk_count(order->tensor);
+    return fo_max(fo_div_up(order->tensor->count, piece_count(order)), 1);
 }
 
 void fo_job_lay_out(fo_job *job)
 {
     const fo_order *order = job->order;
     const fo_tensor *tensor = order->tensor;
-    size_t start = job->chunk * FO_CHUNK_COUNT;
-    job->count = is_one_job(order) ? tensor->count : fo_min(tensor->count - start, FO_CHUNK_COUNT);
+    uint64_t piece = piece_count(order);
+    job->start = job->chunk * piece;
+    job->count = fo_min(tensor->count - job->start, piece);
     routes all = routes_of(order);
     for (size_t i = 0; i < FO_ARRAY_COUNT; i++) {
         route path = all.of[i];
-        path.from.address += fo_tensor_nbytes(tensor, i, start);
-        path.to.address += fo_tensor_nbytes(tensor, i, start);
+        path.from.address += fo_tensor_nbytes(tensor, i, job->start);
+        path.to.address += fo_tensor_nbytes(tensor, i, job->start);
         fo_operand *operand = &job->operands[i];
         *operand = (fo_operand){.from = path.from,
                                 .to = path.to,
                                 .nbytes = fo_tensor_nbytes(tensor, i, job->count),
                                 .staged = is_staged(order, path),
+                                .streamed = order->on_device && touches(path, FO_TIER_HOST),
                                 .job = job};
         if (operand->staged) {
             operand->buffer =
                 job->staging + staging_offset(tensor->dtype, tensor->rule, tensor->count, i);
         } else if (touches(path, FO_TIER_HOST)) {
             operand->buffer = end_in(path, FO_TIER_HOST);
-        } else if (touches(path, FO_TIER_DEVICE)) { /* The kernel works on it where it is. */
+        } else if (touches(path, FO_TIER_DEVICE)) { /* A kernel or a copy reads it where it is. */
             operand->buffer = end_in(path, FO_TIER_DEVICE);
-            operand->from.tier = operand->to.tier = FO_TIER_NONE;
+            operand->from.tier = FO_TIER_NONE;
+            operand->to.tier = order->on_device ? FO_TIER_NONE : path.to.tier;
+        }
+        if (operand->streamed) {
+            uint64_t address = job->stream_address + stream_offset(tensor, job->count, i);
+            operand->from = (fo_place){.tier = FO_TIER_DEVICE, .address = address};
+            operand->to = path.to.tier == FO_TIER_NONE ? path.to : operand->from;
         }
         if (job->read_ahead && is_swapped_state(tensor, i))
             operand->from.tier = FO_TIER_NONE;

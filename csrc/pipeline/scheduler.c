@@ -34,8 +34,8 @@ static size_t lane_of(const fo_order *order)
 {
     if (fo_order_only_moves(order))
         return FO_LANE_FETCH;
-    if (order->on_device && !fo_order_uses_swap(order))
-        return FO_LANE_DEVICE;
+    if (order->on_device)
+        return order->stream_count ? FO_LANE_STREAM : FO_LANE_DEVICE;
     if (order->action == FO_UPDATE || order->action == FO_READ_AHEAD)
         return fo_order_uses_swap(order) ? FO_LANE_DISK_UPDATE : FO_LANE_UPDATE;
     return FO_LANE_GRAD;
@@ -171,6 +171,7 @@ static void start_next(fo_pipeline *pipeline, fo_lane *lane)
                             .services = &pipeline->services,
                             .order = &op->order,
                             .chunk = op->started,
+                            .stream_address = run->job.stream_address,
                             .staging = buffer ? buffer->memory : NULL,
                             .read_ahead = read_ahead,
                             .rc = pipeline->rc},

@@ -55,6 +55,7 @@ enum {
     FO_LANE_DISK_UPDATE,
     FO_LANE_UPDATE,
     FO_LANE_DEVICE,
+    FO_LANE_STREAM, /* It has a run for each buffer on the device. */
     FO_LANE_COUNT
 };
 

@@ -49,7 +49,7 @@ def test_the_first_steps_are_traced_by_block_and_no_bit_changes(device, tmp_path
         *(("forward layers", index) for index in "0123"),
         *(("backward layers", index) for index in "3210"),
     ]
-    for name in set(trace.ACTIVITIES) - {"GPU kernels"}:  # No state lives there.
+    for name in set(trace.ACTIVITIES) - {"GPU kernels", "D2D"}:  # Nothing lives there.
         assert any(label.startswith("layers.2") for label in in_step(name)), name
     said = capsys.readouterr().err
     assert said.count(str(path)) == 1

@@ -1,6 +1,7 @@
 /* The copy streams, on the host back end and on the CUDA back end over a mock driver. */
 #include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "device/device.h"
 #include "support/check.h"
@@ -37,7 +38,7 @@ static void check_round_trip(fo_device *device, char *host, size_t nbytes)
     fo_device_free(device, address);
 }
 
-static void submit(fo_device *device, fo_direction direction, fo_copy *copy, fo_latch *latch)
+static void submit(fo_device *device, unsigned direction, fo_copy *copy, fo_latch *latch)
 {
     copy->request = (fo_request){.done = fo_latch_done, .context = latch};
     fo_device_submit(device, direction, copy);
@@ -283,6 +284,58 @@ static void test_nothing_leaks_whichever_driver_call_fails(void)
     mock_cuda_fail("", 0, CUDA_SUCCESS);
 }
 
+static void test_shared_memory_outlives_its_creator_and_is_copied_on_the_device(void)
+{
+    for (int ordinal = FO_HOST_DEVICE; ordinal <= 0; ordinal++) {
+        fo_device *owner = open_device(ordinal);
+        fo_device *peer = open_device(ordinal);
+        int fd = -1;
+        uint64_t owned = 0;
+        uint64_t seen = 0;
+        CHECK_OK(fo_device_share(owner, &fd, PIECE, NULL));
+        CHECK_OK(fo_device_map(owner, &owned, fd, PIECE, NULL));
+        CHECK_OK(fo_device_map(peer, &seen, fd, PIECE, NULL));
+        close(fd);
+        char given[PIECE];
+        random_bytes(given, PIECE);
+        CHECK_OK(fo_device_copy(owner, FO_H2D, owned, given, PIECE, NULL));
+        fo_device_unmap(owner, owned, PIECE);
+        fo_device_close(owner);
+
+        fo_copy copy = {
+            .address = device_alloc(peer, PIECE), .host = fo_pointer(seen), .nbytes = PIECE};
+        fo_latch latch;
+        fo_latch_init(&latch, 1, NULL);
+        submit(peer, FO_D2D, &copy, &latch);
+        CHECK_OK(fo_latch_wait(&latch));
+        CHECK(memcmp(fo_pointer(copy.address), given, PIECE) == 0);
+        fo_device_free(peer, copy.address);
+        fo_device_unmap(peer, seen, PIECE);
+        close_and_check_leaks(peer);
+    }
+}
+
+static void test_nothing_leaks_whichever_call_for_shared_memory_fails(void)
+{
+    bool fired = true;
+    for (unsigned nth = 1; fired; nth++) {
+        fo_device *device = open_device(0);
+        fo_report report = {0};
+        int fd = -1;
+        uint64_t address = 0;
+        mock_cuda_fail("cuMem", nth, CUDA_ERROR_INVALID_VALUE);
+        if (fo_device_share(device, &fd, PIECE, &report) == 0) {
+            if (fo_device_map(device, &address, fd, PIECE, &report) == 0)
+                fo_device_unmap(device, address, PIECE);
+            close(fd);
+        }
+        fired = mock_cuda_fault_fired();
+        CHECK(fired ? !address && strstr(report.error, "cuMem") : nth > 6 && address);
+        mock_cuda_fail("", 0, CUDA_SUCCESS);
+        close_and_check_leaks(device);
+    }
+}
+
 static void check_conversions(fo_device *device, fo_dtype dtype)
 {
     const size_t count = FO_CHUNK_COUNT + 77;
@@ -340,6 +393,8 @@ int main(void)
     RUN(test_a_missing_driver_entry_point_or_device_is_enodev);
     RUN(test_nothing_leaks_whichever_system_call_fails);
     RUN(test_nothing_leaks_whichever_driver_call_fails);
+    RUN(test_shared_memory_outlives_its_creator_and_is_copied_on_the_device);
+    RUN(test_nothing_leaks_whichever_call_for_shared_memory_fails);
     RUN(test_master_weights_are_converted_in_their_turn_with_kernels_or_without);
     return 0;
 }

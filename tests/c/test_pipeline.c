@@ -60,7 +60,7 @@ static void test_every_combination_of_tiers_gives_the_bits_of_plain_arrays(void)
             tiers[i][array] = "hds"[rest % 3];
     const rig_options setups[] = {{.buffer_count = 1, .backend = FO_IO_AUTO},
                                   {.buffer_count = 40, .backend = FO_IO_THREADS},
-                                  {.buffer_count = 7, .backend = FO_IO_AUTO, .cuda = true}};
+                                  {.buffer_count = 7, .cuda = true, .stream_nbytes = FO_MIB}};
     for (size_t k = 0; k < FO_COUNT_OF(setups); k++) {
         rig_spec specs[COMBINATIONS];
         for (size_t i = 0; i < COMBINATIONS; i++) /* Over the setups, each meets every dtype. */
@@ -89,6 +89,18 @@ static void test_tensors_of_several_chunks_or_none_give_the_bits_of_plain_arrays
     options.buffer_count = 6;
     options.cuda = true;
     train_with_jitter(options, 2, 500);
+}
+
+static void test_a_streamed_update_has_the_same_bits_in_pieces_of_any_size(void)
+{
+    const rig_spec specs[] = {{FO_FP16, 2 * FO_CHUNK_COUNT + 77, "hhhhh"},
+                              {FO_BF16, 3 * FO_CHUNK_COUNT + 1, "dhhdd"},
+                              {FO_FP32, 0, "h-hhh"}};
+    rig_options options = {.specs = specs, .count = FO_COUNT_OF(specs), .cuda = true};
+    for (size_t buffers = 1; buffers < 20; buffers *= 4) {
+        options.stream_nbytes = buffers * fo_staging_nbytes(FO_CHUNK_COUNT);
+        train_with_jitter(options, 1, 100);
+    }
 }
 
 static void test_one_call_takes_the_gradients_of_several_tensors(void)
@@ -294,11 +306,11 @@ static void test_several_threads_may_submit_and_wait_at_once(void)
     rig_destroy(r);
 }
 
-static void test_the_device_works_on_what_lives_there_and_reaches_the_rest_in_place(void)
+static void test_the_device_works_on_what_lives_there_and_only_the_rest_is_streamed(void)
 {
-    const rig_spec specs[] = {{FO_FP16, N, "ddddd"}, {FO_BF16, N, "hdddd"}, {FO_FP32, N, "s-ddd"}};
-    rig *r = rig_create((rig_options){.specs = specs, .count = 3, .cuda = true});
-    long copies = mock_cuda_copy_count();
+    const rig_spec specs[] = {{FO_FP16, N, "ddddd"}, {FO_BF16, N, "hdddd"}, {FO_FP32, N, "d-hhd"}};
+    rig *r = rig_create(
+        (rig_options){.specs = specs, .count = 3, .cuda = true, .stream_nbytes = FO_MIB});
     const uint64_t counts[] = {0, 1, 64, 65};
     for (size_t i = 0; i < FO_COUNT_OF(counts); i++) {
         CHECK_OK(rig_put_grads(r, counts[i]));
@@ -306,9 +318,10 @@ static void test_the_device_works_on_what_lives_there_and_reaches_the_rest_in_pl
         rig_check_sums(r);
     }
     CHECK_OK(rig_update(r, 1));
-    CHECK_TRAFFIC(r, 6 * N, 6 * N, 4 * N, 4 * N);
-    CHECK_EQUAL(mock_cuda_copy_count(), copies);
-    CHECK(!r->report.fallbacks[0]);
+    CHECK_TRAFFIC(r, 10 * N, 10 * N, 0, 0);
+    CHECK_OK(rig_fetch(r));
+    CHECK_TRAFFIC(r, 12 * N, 10 * N, 0, 0);
+    CHECK_EQUAL(fo_pipeline_traffic(r->pipeline).d2d_nbytes, 6 * N);
     rig_check_places(r);
     rig_destroy(r);
 }
@@ -340,13 +353,9 @@ static void test_an_update_on_the_device_waits_for_compute_and_shares_its_launch
 static void test_the_workers_step_in_where_the_kernels_cannot_work(void)
 {
     const rig_spec specs[] = {{FO_FP16, FO_CHUNK_COUNT + 5, "hdddd"}, {FO_FP32, 77, "d-ddd"}};
-    rig *r = rig_create((rig_options){.specs = specs, .count = 2, .cuda = true, .unpinned = true});
-    train(r, 1);
-    CHECK_MENTIONS(r->report.fallbacks, "not pinned");
-    rig_destroy(r);
-
     mock_cuda_fail("cuModuleLoadData", 1, CUDA_ERROR_INVALID_PTX);
-    r = rig_create((rig_options){.specs = specs, .count = 2, .cuda = true});
+    rig *r = rig_create(
+        (rig_options){.specs = specs, .count = 2, .cuda = true, .stream_nbytes = 16 * FO_MIB});
     long launches = mock_cuda_launch_count();
     train(r, 1);
     CHECK_EQUAL(mock_cuda_launch_count(), launches);
@@ -369,6 +378,7 @@ int main(void)
 {
     RUN(test_every_combination_of_tiers_gives_the_bits_of_plain_arrays);
     RUN(test_tensors_of_several_chunks_or_none_give_the_bits_of_plain_arrays);
+    RUN(test_a_streamed_update_has_the_same_bits_in_pieces_of_any_size);
     RUN(test_one_call_takes_the_gradients_of_several_tensors);
     RUN(test_a_long_sum_keeps_its_carry_in_any_tier);
     RUN(test_frozen_tensors_of_any_dtype_are_fetched_from_any_tier);
@@ -379,7 +389,7 @@ int main(void)
     RUN(test_reading_none_ahead_lets_the_update_see_state_that_was_changed);
     RUN(test_read_ahead_between_two_updates_sees_the_first);
     RUN(test_several_threads_may_submit_and_wait_at_once);
-    RUN(test_the_device_works_on_what_lives_there_and_reaches_the_rest_in_place);
+    RUN(test_the_device_works_on_what_lives_there_and_only_the_rest_is_streamed);
     RUN(test_an_update_on_the_device_waits_for_compute_and_shares_its_launches);
     RUN(test_the_workers_step_in_where_the_kernels_cannot_work);
     RUN_ON_EACH_BACKEND(test_a_step_allocates_nothing);

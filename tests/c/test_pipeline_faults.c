@@ -168,7 +168,8 @@ static void test_a_full_queue_says_try_again_and_recovers(void)
     CHECK_EQUAL(rig_update(r, 1), -EAGAIN);
     mock_cuda_resume();
     CHECK_OK(rig_wait(r));
-    CHECK_EQUAL(fo_pipeline_traffic(r->pipeline).h2d_nbytes,
+    CHECK_EQUAL(fo_pipeline_traffic(r->pipeline).h2d_nbytes +
+                    fo_pipeline_traffic(r->pipeline).d2d_nbytes,
                 accepted * (6000 + 200 + 280 + 10 + 16));
     CHECK_OK(submit_step(r));
     CHECK_OK(rig_wait(r));

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastoffload._load import loading, shared_load
-from fastoffload._store import shared_memory
+from fastoffload._store.shared import memory as shared_memory
 from support import CPU, Net, offload
 from support.conditions import NOBODY, drop_privileges, in_child, open_directory
 

@@ -37,7 +37,7 @@ def has_every_habit(device, folder, dtype, placement):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("placement", ["ram", "all-swap"])
+@pytest.mark.parametrize("placement", ["ram", "all-swap", "device"])
 def test_habits_give_ddps_results(placement, dtype, device, tmp_path):
     launch(has_every_habit, 2, device, tmp_path, dtype, placement, device=device)
 

@@ -344,7 +344,7 @@ def reads_swapped_weights(swap_dir):
     with torch.no_grad():
         model(torch.ones(1, 256))
     (engine,) = engines_of(model)
-    fetched, _, read, _ = engine.store.pipeline.traffic()
+    fetched, _, read, *_ = engine.store.pipeline.traffic()
     return fetched, read, engine.store.plan.total_nbytes(Tier.SWAP)
 
 

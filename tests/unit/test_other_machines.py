@@ -16,7 +16,7 @@ import fastoffload
 from fastoffload import _native
 from fastoffload._load.launchers import local_rank_count
 from fastoffload._ranks import network
-from fastoffload._ranks.descriptors import from_first_rank
+from fastoffload._ranks.descriptors import from_local_rank
 from fastoffload._ranks.transport import Transport, _check_cards_differ, connect_gpus, exercise
 from fastoffload._ranks.world import Ranks
 from fastoffload._system import attention, pinning
@@ -259,7 +259,7 @@ def pass_many_files():
         files = [tempfile.TemporaryFile(buffering=0) for _ in range(300)]  # noqa: SIM115
         for number, file in enumerate(files):
             file.write(b"%d %d" % (ranks.rank, number))
-    files = from_first_rank(files, ranks)
+    files = from_local_rank(0, files, ranks)
     assert not any(os.get_inheritable(file.fileno()) for file in files)
     return [os.pread(file.fileno(), 16, 0) for file in files]
 

@@ -71,7 +71,7 @@ class ActivationBudget(PassObserver):
         self._unannounced = verbose and room.is_measured
         self._peaks = PeakHistory(room.total)
         self._sizes = block_sizes(self._store.plan.tensors, Array.WEIGHT)
-        self._stored = self._store.plan.stored_nbytes(Tier.DEVICE)
+        self._stored = self._store.plan.fixed_nbytes
         self.offload = ActivationOffload(
             self._store.allocator, self._store.device, replanner.spare_ram
         )
@@ -279,6 +279,6 @@ class ActivationBudget(PassObserver):
         plan = plan.without(*postponed)
         if plan != self._store.plan:
             self._replanner.apply(plan)
-            self._stored = plan.stored_nbytes(Tier.DEVICE)
+            self._stored = plan.fixed_nbytes
             self._gauge.reset_peak()
         self._asked, self._room, self._postponed = activations, room, postponed

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from fastoffload._budget.activation_budget import ActivationBudget
+from fastoffload._budget.tuning import card_of
 from fastoffload._compute.bundles import find_bundles
 from fastoffload._planning import hardware
 from fastoffload._planning.arrays import Array
@@ -26,13 +25,6 @@ _FLOPS_PER_PARAMETER = 6  # For each token.
 def even_size(count: int, most: int) -> int:
     """The least size that makes no more groups of `count` micro-batches than `most` does."""
     return -(-count // -(-count // most))
-
-
-def _card(device: torch.device) -> hardware.Card:
-    if device.type == "cpu":
-        return hardware.CARDS[hardware.NO_GPU]
-    name = hardware.card_like(torch.cuda.get_device_name(device))
-    return hardware.CARDS[name or hardware.USUAL_CARD]
 
 
 def extra_nbytes(records: Sequence[Record], plan: Plan, size: int, *, on_gpu: bool) -> int:
@@ -82,7 +74,7 @@ def best_size(store: Store, budget: ActivationBudget | None, count: int, tokens:
         return budget.plan_for_group(size, _extra_nbytes(store, size))
 
     free = limits.free_swap_nbytes(store.allocator.swap_dirs)
-    return cheapest_size(store.records, count, tokens, _card(store.device), free, plan_for)
+    return cheapest_size(store.records, count, tokens, card_of(store.device), free, plan_for)
 
 
 def make_room(store: Store, budget: ActivationBudget | None, size: int) -> None:

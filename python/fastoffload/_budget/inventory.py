@@ -12,7 +12,7 @@ from fastoffload._grads.gradients import PLAIN_SUM_LIMITS
 from fastoffload._planning.arrays import holds_state_of
 from fastoffload._planning.layout import TensorSpec, padded_nbytes
 from fastoffload._planning.owners import assign_owners
-from fastoffload._planning.planner import EXCHANGE_BLOCKS, PREFETCH_BLOCKS
+from fastoffload._planning.planner import BUFFER_BLOCKS, EXCHANGE_BLOCKS
 from fastoffload._sizes import GIB
 from fastoffload._store.masters import DTYPE_CODES
 from fastoffload._store.record import Record
@@ -47,7 +47,7 @@ def list_records(
     rank_count: int,
 ) -> list[Record]:
     """In blocks small enough that the buffers for weights and for gradients fit on the device."""
-    shares = PREFETCH_BLOCKS + 1 + EXCHANGE_BLOCKS * (rank_count > 1)
+    shares = BUFFER_BLOCKS - EXCHANGE_BLOCKS * (rank_count == 1)
     rules = training.rules() if training else {}
     if device_nbytes is not None:  # A library's update takes its part, or that of the activations.
         specs = [TensorSpec(p.numel(), 4, 0, rule=rules.get(id(p)), shape=p.shape) for p in dtypes]

@@ -61,7 +61,8 @@ class Block:
 
     def follow_store(self) -> None:
         """After the weights have moved, while it has no buffer."""
-        self.is_resident = all(r.places[Array.WEIGHT].tier is Tier.DEVICE for r in self.records)
+        tiers = {record.places[Array.WEIGHT].tier for record in self.records}
+        self.is_resident = tiers == {Tier.DEVICE} and self._store.ranks.size == 1
         self.weights = {r: r.weight for r in self.records} if self.is_resident else {}
 
     def fetch(self) -> Tensor:

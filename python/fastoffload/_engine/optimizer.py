@@ -290,17 +290,19 @@ class OffloadOptimizer(torch.optim.Optimizer):
     def stats(self) -> dict[str, int]:
         """The bytes that the engine holds in each tier, and those it has moved so far.
 
-        They are this rank's. Weights that a machine's ranks share count on the first of them.
+        They are this rank's. Weights that a machine's ranks share count on the GPU that has them,
+        or else on the first rank.
         """
+        store = self._engine.store
+        plan, transport = store.plan, store.transport
         tiers = {"gpu_bytes": Tier.DEVICE, "host_bytes": Tier.HOST, "swap_bytes": Tier.SWAP}
-        moved = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes")
-        held = {key: self._engine.store.plan.total_nbytes(tier) for key, tier in tiers.items()}
-        sent = {
-            "reduced_bytes": self._engine.store.transport.sent_nbytes
-            if self._engine.store.transport
-            else 0
+        moved = ("h2d_bytes", "d2h_bytes", "swap_read_bytes", "swap_write_bytes", "d2d_bytes")
+        return {
+            **{key: plan.total_nbytes(tier) for key, tier in tiers.items()},
+            "lent_bytes": plan.stored_nbytes(Tier.DEVICE, Array.WEIGHT) if transport else 0,
+            **dict(zip(moved, store.pipeline.traffic(), strict=True)),
+            "reduced_bytes": transport.sent_nbytes if transport else 0,
         }
-        return held | dict(zip(moved, self._engine.store.pipeline.traffic(), strict=True)) | sent
 
     def stalls(self) -> dict[str, float]:
         """The seconds that this rank's training has waited so far, by cause."""

@@ -1,8 +1,11 @@
 """From a model and its optimizer to a running engine: check, plan, allocate, bind."""
 
+from __future__ import annotations
+
 import gc
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast, overload
@@ -14,6 +17,7 @@ from fastoffload import _native
 from fastoffload._budget.activation_budget import first_plan
 from fastoffload._budget.fit import Fitting
 from fastoffload._budget.inventory import Training, describe, list_records, staging_buffer_nbytes
+from fastoffload._budget.tuning import agree, machine_speeds
 from fastoffload._compute import partition
 from fastoffload._engine import checks
 from fastoffload._engine.engine import Engine
@@ -23,14 +27,16 @@ from fastoffload._optim.mixed import MixedOptimizer
 from fastoffload._optim.rules import rules_of
 from fastoffload._params.offloaded_parameter import link_of
 from fastoffload._params.parameters import Parameters
+from fastoffload._planning.arrays import Array
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget
 from fastoffload._ranks.transport import connect_gpus
 from fastoffload._ranks.world import Ranks
-from fastoffload._store.allocate import Allocator
+from fastoffload._store.allocate import Allocator, open_device
 from fastoffload._store.move_in import MoveIn, Remainder
 from fastoffload._store.pipeline import Pipeline
 from fastoffload._store.record import Record
+from fastoffload._store.shared import gpu_memory
 from fastoffload._store.store import Store
 from fastoffload._system import limits, orphans
 from fastoffload._system.attention import keep_attention_fused
@@ -74,6 +80,14 @@ def _held_nbytes(model: nn.Module, tier: Tier) -> int:
     )
 
 
+def _lendable_nbytes(model: nn.Module, room: DeviceBudget) -> int:
+    """The GPU's memory for shared weights is taken at once, beside the weights that it has now."""
+    loose = sum(p.nbytes for p in model.parameters() if not (link_of(p) or p.is_cpu))
+    plans = [engine.store.plan for engine in engines_of(model) if engine]
+    held = sum(plan.stored_nbytes(Tier.DEVICE, Array.WEIGHT, Array.LOW) for plan in plans)
+    return max((room.total or 0) - room.taken - loose - held, 0)
+
+
 def _fit(
     model: nn.Module,
     records: Sequence[Record],
@@ -83,6 +97,7 @@ def _fit(
     workers: int,
     ranks: Ranks,
     micro_batches: int | None,
+    handle: _native.Device,
 ) -> Fitting:
     """The machine's first rank speaks for it, so that all agree on where the weights go."""
     specs = [record.spec for record in records]
@@ -91,10 +106,13 @@ def _fit(
     others = sum(touched[rank] for rank in ranks.neighbours if rank != ranks.rank)
     host = limits.host_budget(config, held, others)
     commons = _native.commons_nbytes(len(specs), ranks.local_size) if ranks.size > 1 else 0
-    can_swap, buffer = bool(_swap_dirs(config)), staging_buffer_nbytes(records)
-    budget = Budget(None, host.nbytes, can_swap, buffer, workers, commons, None, micro_batches)
+    dirs, buffer = _swap_dirs(config), staging_buffer_nbytes(records)
+    budget = Budget(None, host.nbytes, bool(dirs), buffer, workers, commons, None, micro_batches)
+    budget = replace(budget, speeds=machine_speeds(computing, workers, len(dirs), ranks))
     host, budget = ranks.gather((host, budget))[ranks.neighbours[0]]
-    disk_free = limits.free_swap_nbytes(_swap_dirs(config))
+    peers_work = partial(gpu_memory.works, handle, computing, ranks)
+    budget = agree(specs, budget, device, _lendable_nbytes(model, device), ranks, peers_work)
+    disk_free = limits.free_swap_nbytes(dirs)
     limits_of[model] = Limits(host, device, computing, workers, disk_free)
     with ranks.together():
         return Fitting(specs, budget, host, device, ranks)
@@ -136,16 +154,16 @@ def _start(
         if _engines:
             gc.collect()  # An engine is a cycle with its model, and a dropped one may hold it all.
         on_device = limits.device_budget(config, device, _held_nbytes(model, Tier.DEVICE))
-        topology = _native.detect_topology()
+        topology, handle = _native.detect_topology(), open_device(device)
     workers = worker_count(config, topology, ranks.cpu_sharers)
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
     records = list_records(model, dtypes, training, min(rooms, default=None), ranks.size)
     checks.check_alike(ranks.gather([describe(record) for record in records]))
-    fitting = _fit(model, records, config, on_device, device, workers, ranks, micro_batches)
+    fitting = _fit(model, records, config, on_device, device, workers, ranks, micro_batches, handle)
     with ranks.together():
         plan, room = first_plan(fitting)
         allocator = Allocator(
-            config, device, topology, workers, fitting.staging_nbytes, ranks.local_size
+            config, device, handle, topology, workers, fitting.staging_nbytes, ranks.local_size
         )
     moving = MoveIn(records, plan, allocator, ranks)
     totals = filter(None, ranks.gather(on_device.total))
@@ -158,7 +176,9 @@ def _start(
     allocator.pinner.settle()
     with ranks.together():
         span_capacity = SPAN_CAPACITY if config.timeline and training is not None else 0
-        pipeline = Pipeline(records, allocator, isa, ranks, moving.commons, span_capacity)
+        pipeline = Pipeline(
+            records, allocator, isa, ranks, moving.commons, span_capacity, plan.stream_nbytes
+        )
     store = Store(records, plan, allocator, pipeline, ranks)
     engine = Engine(model, store, training, fitting, room, tiling, verbose=config.verbose)
     _engines.add(engine)

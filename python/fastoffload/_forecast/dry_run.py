@@ -12,6 +12,7 @@ from fastoffload._budget.activation_budget import first_plan
 from fastoffload._budget.fit import Fitting
 from fastoffload._budget.group_size import cheapest_size, extra_nbytes
 from fastoffload._budget.inventory import Rules, Training, list_records, staging_buffer_nbytes
+from fastoffload._budget.tuning import tune
 from fastoffload._engine import checks
 from fastoffload._optim.rules import ADAM, LION, MUON, SGD, TRANSFORMERS_ADAFACTOR
 from fastoffload._planning import activation_policy as policy
@@ -201,6 +202,9 @@ def dry_run(
     budget = Budget(None, host.nbytes, bool(scenario.swap_dir), buffer, scenario.threads, commons)
     if scenario.loop == "trainer":  # Only Trainer tells the engine.
         budget = replace(budget, micro_batches=passes)
+    lendable = (device.total or 0) * (scenario.ranks > 1 and scenario.has_peer_access)
+    budget = replace(budget, speeds=scenario.speeds)
+    budget = tune(specs, budget, device, _Absent(0, scenario).seat(), lendable)
     forecast = Forecast(
         scenario=scenario,
         workload=workload,

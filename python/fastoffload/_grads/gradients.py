@@ -16,8 +16,8 @@ from fastoffload._grads import scaled_pass
 from fastoffload._grads.reducer import Reducer
 from fastoffload._planning.arrays import Array
 from fastoffload._store import masters
-from fastoffload._store.publish import EDITING
 from fastoffload._store.record import Record
+from fastoffload._store.shared.publish import EDITING
 from fastoffload._store.store import Store
 from fastoffload._system.autograd import in_backward
 from fastoffload.errors import UnsupportedError

@@ -14,8 +14,8 @@ from torch import Tensor
 from fastoffload._grads.gradients import Gradients
 from fastoffload._planning.arrays import Array
 from fastoffload._store import masters
-from fastoffload._store.publish import EDITING
 from fastoffload._store.record import Record
+from fastoffload._store.shared.publish import EDITING
 from fastoffload._store.store import Store
 from fastoffload.errors import UnsupportedError
 

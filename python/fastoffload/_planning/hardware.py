@@ -25,11 +25,16 @@ GPU_UPDATE_NBYTES = {
 }
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26
+LEAST_CPU_UPDATE_NBYTES = 16  # A smaller format is bound by its arithmetic, and counts as this.
+WORKER_ADAM_RATE = 0.3  # Gparam/s, for each worker of a running job.
+MOST_ADAM_RATE = 5.0  # For all of them.
+DUPLEX_GAIN = 1.6  # What PCIe moves in both directions at once, over what it moves in one.
 
 CPU_ADAM_RATE = 3.0  # Gparam/s: a server with about 80 GB/s of RAM bandwidth.
 DISK_RATE = 2.0  # GB/s, for each swap directory: one NVMe drive, past its write cache.
 NETWORK_RATE = 3.0  # GB/s, for each machine: 25 Gbit Ethernet.
 REDUCTION_SHARE = 0.5  # Of the link's rate, for ranks that have no NVLink.
+PEER_COPY_SHARE = 0.8  # The same for a plain copy between their GPUs.
 NVLINK_RATE = 40.0  # GB/s that a GPU sends: two links of a V100, as a usual pair of them has.
 # GB/s one way over 16 lanes, as copies from pinned memory reach it, by PCIe generation.
 PCIE_RATES = {2: 6.0, 3: 12.0, 4: 24.0, 5: 50.0, 6: 100.0}
@@ -43,6 +48,7 @@ class Card:
     memory_rate: float  # GB/s.
     link_rate: float  # GB/s one way, as copies from pinned memory reach it.
     has_bf16: bool = True
+    has_peer_access: bool = True  # Over PCIe. GeForce cards have it only over NVLink.
 
 
 NO_GPU = "none"
@@ -51,11 +57,11 @@ CARDS = {
     "t4": Card(14900 * MIB, 65, 8.1, 320, 12, has_bf16=False),
     "v100": Card(32500 * MIB, 125, 15.7, 900, 12, has_bf16=False),
     "v100-16gb": Card(16150 * MIB, 125, 15.7, 900, 12, has_bf16=False),
-    "rtx3090": Card(24150 * MIB, 71, 35.6, 936, 24),
-    "rtx4090": Card(24100 * MIB, 165, 82.6, 1008, 24),
-    "rtx4080": Card(15900 * MIB, 97.5, 48.7, 717, 24),
-    "rtx5080": Card(15800 * MIB, 112.6, 56.3, 960, 50),
-    "rtx5090": Card(32000 * MIB, 209.5, 104.8, 1792, 50),
+    "rtx3090": Card(24150 * MIB, 71, 35.6, 936, 24, has_peer_access=False),
+    "rtx4090": Card(24100 * MIB, 165, 82.6, 1008, 24, has_peer_access=False),
+    "rtx4080": Card(15900 * MIB, 97.5, 48.7, 717, 24, has_peer_access=False),
+    "rtx5080": Card(15800 * MIB, 112.6, 56.3, 960, 50, has_peer_access=False),
+    "rtx5090": Card(32000 * MIB, 209.5, 104.8, 1792, 50, has_peer_access=False),
     "rtxa6000": Card(48500 * MIB, 155, 38.7, 768, 24),
     "rtx6000ada": Card(48500 * MIB, 364, 91.1, 960, 24),
     "rtxpro6000": Card(97000 * MIB, 500, 125, 1792, 50),

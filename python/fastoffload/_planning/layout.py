@@ -1,6 +1,7 @@
 """What a parameter needs stored, and a plan for storing it."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -72,10 +73,15 @@ class TensorSpec:
 
     def nbytes(self, array: Array) -> int:
         """With its padding. 0 if the parameter has no such array."""
-        if (spec := self.arrays.get(array)) is None:
-            return 0
+        return self.sizes[array]
+
+    def _nbytes(self, spec: ArraySpec) -> int:
         count = math.prod(spec.shape(self.shape)) if spec.shape else spec.item_count(self.count)
         return padded_nbytes(count, spec.itemsize(self.itemsize))
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(self._nbytes(spec) if spec else 0 for spec in map(self.arrays.get, Array))
 
     @property
     def workspace_nbytes(self) -> int:
@@ -100,11 +106,11 @@ class Seat:
         return self.size > 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """For one rank: the tier of each array that it uses, and the buffers that traffic crosses.
 
-    What a machine's ranks share is counted on the first of them, so their plans add up.
+    What a machine's ranks share is counted on one of them, so their plans add up.
     """
 
     tensors: tuple[TensorSpec, ...]
@@ -116,9 +122,9 @@ class Plan:
     exchange_nbytes: int = 0  # On the device, for gradients on their way between ranks.
     commons_nbytes: int = 0  # In RAM and shared: versions, and a cache of swapped weights.
     kept: frozenset[int] = frozenset()  # Blocks of shared weights that stay on the device.
-    workspace_nbytes: int = (
-        0  # On the device, for a library's update, beside the activations' room.
-    )
+    workspace_nbytes: int = 0  # On the device, for a library's update.
+    stream_nbytes: int = 0  # On the device, for arrays in RAM that it updates.
+    updated_on_gpu: frozenset[int] = frozenset()  # Tensors. The CPU updates the others.
 
     @property
     def uses_swap(self) -> bool:
@@ -128,15 +134,25 @@ class Plan:
         tiers = ({a: tier for a, tier in each.items() if a not in arrays} for each in self.tiers)
         return replace(self, tiers=tuple(tiers))
 
+    @cached_property
+    def _stored(self) -> Counter[tuple[Tier, Array]]:
+        stored: Counter[tuple[Tier, Array]] = Counter()
+        for tensor, tiers in zip(self.tensors, self.tiers, strict=True):
+            for array, tier in tiers.items():
+                if tier is Tier.DEVICE:
+                    stored[tier, array] += tensor.sizes[array] * (tensor.owner == self.seat.rank)
+                elif not (self.seat.local_rank and array in tensor.value_arrays):
+                    stored[tier, array] += tensor.sizes[array]
+        return stored
+
     def stored_nbytes(self, tier: Tier, *arrays: Array) -> int:
         """The bytes of `arrays` (by default all) that live in `tier`."""
-        return sum(
-            tensor.nbytes(array)
-            for tensor, tiers in zip(self.tensors, self.tiers, strict=True)
-            for array in arrays or Array
-            if tiers.get(array) is tier
-            and not (self.seat.local_rank and array in tensor.value_arrays)
-        )
+        return sum(self._stored[tier, array] for array in arrays or Array)
+
+    @property
+    def fixed_nbytes(self) -> int:
+        """What the device holds whether or not a pass runs."""
+        return self.stored_nbytes(Tier.DEVICE) + self.stream_nbytes
 
     def peak_swap_to(self, final: "Plan") -> int:
         """What moves into swap has its space reserved before anything moves out."""
@@ -152,7 +168,7 @@ class Plan:
         nbytes = self.stored_nbytes(tier)
         if tier is Tier.DEVICE:
             nbytes += self.prefetch_nbytes + self.grad_queue_nbytes + self.exchange_nbytes
-            nbytes += self.workspace_nbytes
+            nbytes += self.workspace_nbytes + self.stream_nbytes
         elif tier is Tier.HOST:
             nbytes += self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes)
             nbytes += checksums_nbytes(self.stored_nbytes(Tier.SWAP))

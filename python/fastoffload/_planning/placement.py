@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from fastoffload._planning.arrays import Array
 from fastoffload._planning.layout import TensorSpec, Tier
@@ -9,6 +10,7 @@ from fastoffload._planning.layout import TensorSpec, Tier
 Item = tuple[int, Array]  # A tensor's index, and one of its arrays.
 
 
+@cache
 def spread(index: int) -> str:
     """Sorted by this, any prefix of 0..n is spread evenly over it: the bits, reversed."""
     return f"{index:032b}"[::-1]
@@ -38,7 +40,7 @@ class Placement:
         return [item for item in items if item not in cold], list(cold)
 
     def nbytes(self, items: Iterable[Item]) -> int:
-        return sum(self._sizes[item] for item in items)
+        return sum(map(self._sizes.__getitem__, items))
 
     def unplaced_nbytes(self) -> int:
         return self.nbytes(self.unplaced(*Array))

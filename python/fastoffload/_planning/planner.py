@@ -6,14 +6,20 @@ step. So each tier takes weights, then gradients, then state, and swap gets stat
 one micro-batch a step, a gradient costs the disk no more than state, and is written while the disk
 would idle: then swap gets gradients first.
 
-With several ranks a weight is shared, in RAM or swap. A copy on every device would spare PCIe
-at the price of memory several times over, so it comes after whatever spares the disk.
+What the GPU should hold depends on the machine's speeds, so a few ways to fill it are compared.
+
+With several ranks a weight is shared: on its owner's GPU if the others can copy it from there, and
+else in RAM or swap. A copy on every GPU would spare those transfers at the price of memory several
+times over, so it comes after whatever spares the disk.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from fastoffload._planning import traffic
 from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import (
     ALIGNMENT,
@@ -24,13 +30,21 @@ from fastoffload._planning.layout import (
     checksums_nbytes,
 )
 from fastoffload._planning.placement import Item, Placement, by_tensor, singly, spread
+from fastoffload._planning.processors import share_update
+from fastoffload._planning.traffic import Speeds
 
 PREFETCH_BLOCKS = 3  # One in use and two on their way.
 EXCHANGE_BLOCKS = 3  # One being collected, one going out and one coming in.
+BUFFER_BLOCKS = PREFETCH_BLOCKS + 1 + EXCHANGE_BLOCKS  # With the queue of gradients.
 _SCARCE_PREFETCH_BLOCKS = 2
 _LEAST_STAGING_BUFFERS = 2
 _SMALL_BLOCK_SHARE = 64
 _CACHE_SHARE = 16
+_STREAM_BUFFERS = 16  # Of the size of those for staging.
+_STREAM_SHARE = 16  # Of the GPU: the most for them.
+_USUAL_PASSES = 2  # In a step, where nobody has said.
+_LEAST_GAIN = 0.02  # For a later way to fill the GPU to be preferred.
+_FILLINGS = (), GRADIENT, (*GRADIENT, *STATE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +58,11 @@ class Budget:
     staging_nbytes: int | None = None  # Once it has been allocated.
     micro_batches: int | None = None  # In a step, if that is known.
     earlier: Plan | None = None  # What ranks share stays where that plan has it.
+    speeds: Speeds = Speeds()  # noqa: RUF009  It is a tuple.
+    # `tuned` chooses the rest.
+    filling: tuple[Array, ...] = ()  # What the GPU takes of a layer before it takes more weights.
+    peer_nbytes: int = 0  # The room on each GPU for weights that other ranks copy from there.
+    stream_nbytes: int = 0  # And for arrays in RAM that it updates.
 
 
 class DoesNotFit(Exception):
@@ -113,12 +132,12 @@ class _Planner:
     def shortage(self) -> int:
         return self.placement.unplaced_nbytes() + self.staging - self.host
 
-    def weights_to_ram(self, room: int) -> int:
+    def _weights_by_merit(self) -> list[Item]:
         """A trained weight in swap is written back as well as read, so those come first."""
         tensors = self.placement.tensors
         rank = {block: place for place, block in enumerate(by_merit(self.weights))}
         small = max(self.weights.values()) // _SMALL_BLOCK_SHARE**2
-        items = sorted(
+        return sorted(
             self.placement.unplaced(Array.WEIGHT),
             key=lambda item: (
                 not tensors[item[0]].rule,
@@ -126,28 +145,37 @@ class _Planner:
                 rank[tensors[item[0]].block],
             ),
         )
-        return self.placement.fill(Tier.HOST, singly(items), room)
+
+    def weights_to_ram(self, room: int) -> int:
+        return self.placement.fill(Tier.HOST, singly(self._weights_by_merit()), room)
+
+    def _weights_to_owners(self) -> None:
+        items, tensors = self._weights_by_merit(), self.placement.tensors
+        for rank in range(self.seat.size):
+            owned = (item for item in items if tensors[item[0]].owner == rank)
+            self.placement.fill(Tier.DEVICE, singly(owned), self.budget.peer_nbytes)
 
     def share_values(self) -> None:
-        """From the machine's RAM alone, so that every rank on it decides the same."""
+        """From what a machine's ranks have in common, so that all decide the same."""
         placement, tensors = self.placement, self.placement.tensors
         values = [(i, array) for i, tensor in enumerate(tensors) for array in tensor.value_arrays]
         if earlier := self.budget.earlier:
             self.commons = earlier.commons_nbytes
             for index, array in values:
                 placement.put(earlier.tiers[index][array], [(index, array)])
-        elif self.budget.can_swap:
-            self._values_to_ram([item for item in values if item[1] is Array.LOW])
         else:
-            placement.put(Tier.HOST, values)
-        placement.put(Tier.SWAP, [(i, a) for i, a in values if a not in placement.tiers[i]])
+            self._weights_to_owners()
+            if self.budget.can_swap:
+                self._values_to_ram([item for item in values if item[1] is Array.LOW])
+        rest = [(index, array) for index, array in values if array not in placement.tiers[index]]
+        placement.put(Tier.SWAP if self.budget.can_swap else Tier.HOST, rest)
         in_ram = ((i, array) for i, array in values if placement.tiers[i][array] is Tier.HOST)
         self.shared = self.commons + placement.nbytes(in_ram)
 
     def _values_to_ram(self, lows: Sequence[Item]) -> None:
         budget, placement = self.budget, self.placement
         room = budget.host - self.commons - self.seat.local_size * self.full_staging
-        if sum(self.weights.values()) > room and self.seat.local_size > 1:
+        if placement.nbytes(placement.unplaced(Array.WEIGHT)) > room and self.seat.local_size > 1:
             # As much as a rank fetches ahead, where RAM allows.
             cache = min(self.prefetch, budget.host // _CACHE_SHARE, max(room, 0))
             self.commons += cache // ALIGNMENT * ALIGNMENT
@@ -160,41 +188,59 @@ class _Planner:
         )
         placement.fill(Tier.HOST, singly(cold), room - sum(owned))
 
-    def state_to_device(self, room: int, *, only_shortage: bool) -> int:
-        """Returns the room that is left.
+    def _to_device(self, arrays: Sequence[Array], room: int, enough: int | None = None) -> int:
+        """Returns the room that is left. Weights go a block at a time.
 
-        With its gradient beside it, state is updated where it is. That takes the first layers,
-        which the next forward pass runs while the CPU and the disk still work on the others.
+        Other arrays go from the first layer on, which the next forward pass runs while the CPU and
+        the disk still work on the later ones.
         """
         placement = self.placement
-        groups = by_tensor(placement.by_use(placement.unplaced(*GRADIENT, *STATE))[0])
-        room -= placement.fill(Tier.DEVICE, groups, room, self.shortage if only_shortage else None)
+        items = placement.by_use(placement.unplaced(*arrays))[0]
+        if Array.WEIGHT not in arrays:
+            return room - placement.fill(Tier.DEVICE, by_tensor(items), room, enough)
+        if placement.nbytes(items) <= room + self.prefetch:
+            room, self.prefetch = room + self.prefetch, 0
+        blocks = placement.by_block(items)
+        groups = (blocks[block] for block in by_merit(self.weights) if block in blocks)
+        return room - placement.fill(Tier.DEVICE, groups, room)
+
+    def _state_to_device(self, room: int, enough: int | None = None) -> int:
+        placement = self.placement
+        room = self._to_device((*GRADIENT, *STATE), room, enough)
         # A lone array crosses PCIe to be updated, which beats only the disk.
         lone = placement.unplaced(*GRADIENT) + placement.unplaced(*STATE)
         return room - placement.fill(Tier.DEVICE, singly(lone), room, self.shortage)
 
-    def fill_device(self, budget: int) -> None:
-        room = budget - self.grad_queue - self.exchange
-        if room < max(self.weights.values()):
-            raise DoesNotFit(Tier.DEVICE, budget - room + max(self.weights.values()))
-        self.prefetch = min(self.prefetch, room)
-        if (
-            self.shortage > room
-        ):  # Every byte of a prefetch buffer would be a byte more on the disk.
-            self.prefetch = min(self.prefetch, _SCARCE_PREFETCH_BLOCKS * max(self.weights.values()))
-        room -= self.prefetch
-        if self.seat.shares_weights:
-            room = self.state_to_device(room, only_shortage=True)
+    def _keep_copies(self, room: int) -> int:
         if sum(self.weights.values()) <= room + self.prefetch:
             room, self.prefetch = room + self.prefetch, 0
-        blocks = blocks_that_fit(self.weights, room)
-        nbytes = sum(self.weights[block] for block in blocks)
-        if self.seat.shares_weights:
-            self.kept, self.prefetch = blocks, self.prefetch + nbytes
+        self.kept = blocks_that_fit(self.weights, room)
+        nbytes = sum(self.weights[block] for block in self.kept)
+        self.prefetch += nbytes
+        return room - nbytes
+
+    def fill_device(self, budget: int) -> None:
+        placement, largest = self.placement, max(self.weights.values())
+        lent = sum(
+            tensor.nbytes(Array.WEIGHT)
+            for tensor, tiers in zip(placement.tensors, placement.tiers, strict=True)
+            if tensor.owner == self.seat.rank and tiers.get(Array.WEIGHT) is Tier.DEVICE
+        )
+        room = budget - self.grad_queue - self.exchange - self.budget.stream_nbytes - lent
+        if room < largest:
+            raise DoesNotFit(Tier.DEVICE, budget - room + largest)
+        self.prefetch = min(self.prefetch, room)
+        if self.shortage > room:  # Each byte of a prefetch buffer would be one more on the disk.
+            self.prefetch = min(self.prefetch, _SCARCE_PREFETCH_BLOCKS * largest)
+        room -= self.prefetch
+        filling = self.budget.filling
+        if not self.seat.shares_weights:
+            room = self._to_device([Array.WEIGHT, *filling], room)
+            self._state_to_device(self._to_device([Array.WEIGHT], room))
+        elif filling:
+            self._keep_copies(self._state_to_device(self._to_device(filling, room)))
         else:
-            items = self.placement.by_block(self.placement.unplaced(Array.WEIGHT))
-            self.placement.put(Tier.DEVICE, (item for block in blocks for item in items[block]))
-        self.state_to_device(room - nbytes, only_shortage=False)
+            self._state_to_device(self._keep_copies(self._state_to_device(room, self.shortage)))
 
     def fill_ram(self) -> None:
         placement = self.placement
@@ -226,22 +272,19 @@ _ALONE = Seat()
 def make_plan(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat = _ALONE) -> Plan:
     """Raises DoesNotFit, or returns a plan within `budget`."""
     # As if all were swapped, so that no rank and no later plan sets another amount aside.
-    swappable = sum(t.nbytes(array) for t in tensors for array in Array) if budget.can_swap else 0
+    swappable = sum(t.nbytes(a) for t in tensors for a in t.arrays) if budget.can_swap else 0
     sums = checksums_nbytes(swappable)
+    budget = replace(budget, host=max(budget.host - sums, 0))
+    planner = _Planner(Placement(tensors, seat.rank), budget, seat)
     try:
-        return _place(tensors, replace(budget, host=max(budget.host - sums, 0)), seat)
+        if seat.shares_weights:
+            planner.share_values()
+        if budget.device is not None:
+            planner.fill_device(budget.device)
+        planner.fill_ram()
     except DoesNotFit as short:
         raise DoesNotFit(short.tier, short.needed + sums * (short.tier is Tier.HOST)) from None
-
-
-def _place(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat) -> Plan:
-    planner = _Planner(Placement(tensors, seat.rank), budget, seat)
-    if seat.shares_weights:
-        planner.share_values()
-    if budget.device is not None:
-        planner.fill_device(budget.device)
-    planner.fill_ram()
-    return Plan(
+    plan = Plan(
         tuple(tensors),
         tuple(planner.placement.tiers),
         planner.prefetch,
@@ -251,4 +294,34 @@ def _place(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat) -> Plan:
         planner.exchange,
         planner.commons,
         frozenset(planner.kept),
+        stream_nbytes=budget.stream_nbytes,
     )
+    return plan if budget.device is None else share_update(plan, budget.speeds)
+
+
+def tuned(
+    tensors: Sequence[TensorSpec], budget: Budget, seat: Seat, most_lent: int
+) -> Budget | None:
+    """With the way to fill the GPU that gives the shortest step. It is None if none fits.
+
+    Weights that a GPU lends to other ranks never move. So they and the buffers that any training
+    could need take at most `most_lent` bytes, which is 0 for ranks that have no peer access.
+    """
+    buffers = BUFFER_BLOCKS * max(block_sizes(tensors, Array.WEIGHT).values())
+    buffers += max(tensor.workspace_nbytes for tensor in tensors)
+    unit = budget.staging_buffer_nbytes
+    stream = min((budget.device or 0) // _STREAM_SHARE // unit, _STREAM_BUFFERS) * unit
+    ways = (
+        replace(budget, peer_nbytes=lent, filling=filling, stream_nbytes=streamed)
+        for lent in dict.fromkeys((max(most_lent - buffers - stream, 0), 0))
+        for filling, streamed in dict.fromkeys([((), 0), *((each, stream) for each in _FILLINGS)])
+    )
+    best, least, passes = None, math.inf, budget.micro_batches or _USUAL_PASSES
+    for way in ways:
+        with suppress(DoesNotFit):
+            seconds = traffic.step_seconds(make_plan(tensors, way, seat), budget.speeds, passes)
+            if seconds < least * (1 - _LEAST_GAIN):
+                best, least = way, seconds
+        if not least:
+            break
+    return best

@@ -7,6 +7,7 @@ from typing import Any
 from fastoffload._planning import hardware
 from fastoffload._planning.hardware import CARDS, NO_GPU
 from fastoffload._planning.layout import Plan, Tier
+from fastoffload._planning.traffic import Links, Speeds
 
 USUAL_SEQ_LEN = 1024
 
@@ -122,6 +123,21 @@ class Scenario:
             "gpu_adam_rate": card.memory_rate / per_parameter,
         }
         return Rates(**{**assumed, **self.known_rates})
+
+    @property
+    def has_peer_access(self) -> bool:
+        return self.machines == 1 and (self.nvlink or self.share_gpu or self.card.has_peer_access)
+
+    @property
+    def speeds(self) -> Speeds:
+        rates, devices = self.rates, self.gpus // self.sharers
+        links = Links(devices, self.switch_sharers, self.nvlink)
+        assumed = links.speeds(self.card, rates.link_rate)
+        return assumed._replace(
+            reduction=devices * rates.reduction_rate,
+            disk=rates.disk_rate,
+            cpu=rates.cpu_adam_rate * hardware.CPU_UPDATE_NBYTES,
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import Plan, Tier
+from fastoffload._planning.traffic import is_all_on_gpu
 from fastoffload._sizes import format_size
 
 TYPICAL_ENDURANCE_TB = 1200  # A 2 TB consumer NVMe drive's rating.
@@ -22,6 +23,11 @@ def swap_written_per_step(plan: Plan) -> int:
         and (tensor.rule or array is Array.GRAD)
         and not (plan.seat.local_rank and array in tensor.value_arrays)
     )
+
+
+def _streamed_count(plan: Plan) -> int:
+    chosen = ((plan.tensors[index], plan.tiers[index]) for index in plan.updated_on_gpu)
+    return sum(tensor.count for tensor, tiers in chosen if not is_all_on_gpu(tiers))
 
 
 def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[Tier, str]) -> str:
@@ -47,6 +53,12 @@ def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[
         f"  {label:<{width}}{''.join(f'{cell:>11}' for cell in cells)}  {note}".rstrip()
         for label, *cells, note in rows
     ]
+    if streamed := sum(map(_streamed_count, plans)):
+        lines.append(f"  The GPU updates {streamed / trained:.0%} of the trained ones over PCIe.")
+    if seat.local_size > 1:
+        lent = any(plan.stored_nbytes(Tier.DEVICE, Array.WEIGHT) for plan in plans)
+        source = "each other's GPUs" if lent else "RAM, and none from another GPU"
+        lines.append(f"  The ranks copy weights from {source}.")
     if written := sum(map(swap_written_per_step, plans)):
         steps = TYPICAL_ENDURANCE_TB * 10**12 // written
         lines.append(

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 COMPUTE, WAITS = "compute", "waits"
 # As fo_activity.
-ACTIVITIES = ("H2D", "D2H", "swap read", "swap write", "gradient sums", "Adam", "GPU kernels")
+ACTIVITIES = (
+    "H2D",
+    "D2H",
+    "swap read",
+    "swap write",
+    "gradient sums",
+    "Adam",
+    "GPU kernels",
+    "D2D",
+)
 
 _JOIN_NANOSECONDS = 20_000
 _WARM_UP_STEPS = 2  # They measure activations, and read state that has never been written.
@@ -17,6 +26,7 @@ _RESOURCES = {
     "the workers": ("Adam", "gradient sums"),
     "PCIe": ("H2D", "D2H"),
     "the GPU": ("GPU kernels",),
+    "copies between GPUs": ("D2D",),
 }
 _WAITS_ON_CORE = ("weights", "gradients")
 _ADVICE = {
@@ -24,6 +34,7 @@ _ADVICE = {
     "the workers": "Set moments='8bit', raise gpu_memory, or give the job more CPUs.",
     "PCIe": "Raise gpu_memory or micro_batch_group, unless the copies wait for a busy GPU.",
     "the GPU": "It is busy with the pass or the update, so only a larger batch would help.",
+    "copies between GPUs": "Raise gpu_memory or micro_batch_group, or join the GPUs by NVLink.",
     "reduction": "Raise micro_batch_group, so that the ranks exchange gradients less often.",
     "gpu_update": "Use a larger batch.",
     "sharing": "Even out the ranks' batches, or use fewer machines.",

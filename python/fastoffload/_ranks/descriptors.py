@@ -1,4 +1,4 @@
-"""Handing open files from a machine's first rank to its others, over a Unix socket.
+"""Handing open files from one of a machine's ranks to the others, over a Unix socket.
 
 Opening /proc/PID/fd/N instead needs the right to trace that process, which the kernel denies across
 user namespaces, as between the tasks of `srun apptainer exec`.
@@ -41,18 +41,19 @@ def _receive(channel: socket.socket, count: int) -> list[IO[bytes]]:
     return files
 
 
-def from_first_rank(files: Sequence[IO[bytes]], ranks: Ranks) -> list[IO[bytes]]:
-    """Called by all ranks. Each gets the `files` that the first rank of its machine passed."""
-    first, *others = ranks.neighbours
+def from_local_rank(number: int, files: Sequence[IO[bytes]], ranks: Ranks) -> list[IO[bytes]]:
+    """Called by all ranks. Each gets the `files` that this rank of its machine passed."""
+    others = list(ranks.neighbours)
+    giver = others.pop(number)
     with ExitStack() as stack:
         with _on_all(ranks):
             channel = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
             channel.setblocking(False)  # The meetings order everything, so no call has to wait.
-            if ranks.rank == first:
+            if ranks.rank == giver:
                 channel.bind("")  # The kernel picks a name that is in no file system.
-        source, count = ranks.gather((channel.getsockname(), len(files)))[first]
+        source, count = ranks.gather((channel.getsockname(), len(files)))[giver]
         with _on_all(ranks):
-            if ranks.rank != first:
+            if ranks.rank != giver:
                 channel.connect(source)  # Before it has a name, so that nobody else can write.
                 channel.bind("")
         targets = ranks.gather(channel.getsockname())
@@ -63,4 +64,4 @@ def from_first_rank(files: Sequence[IO[bytes]], ranks: Ranks) -> list[IO[bytes]]
                 for rank in others:
                     channel.sendmsg([b"."], rights, 0, targets[rank])
         with _on_all(ranks):
-            return list(files) if ranks.rank == first else _receive(channel, count)
+            return list(files) if ranks.rank == giver else _receive(channel, count)

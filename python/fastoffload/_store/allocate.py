@@ -51,6 +51,7 @@ class Extent(NamedTuple):
     address: int
     node: int = ANY_NODE
     swap: _native.Swap | None = None
+    pool: _native.Pool | None = None
 
     def cut(self, sizes: Sequence[int]) -> Iterator[Extent]:
         start = 0
@@ -66,10 +67,10 @@ class Extent(NamedTuple):
     def as_place(self, record: Record, array: Array, plan: Plan) -> Place:
         dtype, shape = record.form(plan.tensors[record.index].arrays[array])
         tensor = self.as_tensor(dtype, shape.numel()).view(shape).detach()
-        return Place(tensor, self.tier, self.node, self.address, self.swap)
+        return Place(tensor, self.tier, self.node, self.address, self.swap, self.pool)
 
 
-def _storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorage:
+def storage_at(address: int, nbytes: int, owner: object) -> torch.UntypedStorage:
     buffer = (ctypes.c_char * nbytes).from_address(address)
     buffer.owner = owner  # type: ignore[attr-defined]
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
@@ -96,6 +97,10 @@ def sizes_in(tier: Tier, wanted: Sequence[Wanted], plan: Plan) -> list[int]:
     ]
 
 
+def open_device(device: torch.device) -> _native.Device:
+    return _native.open_device(device.index if device.type == "cuda" else _HOST_DEVICE)
+
+
 class Allocator:
     """The core's resources, and the places made from them. Nothing here changes the model."""
 
@@ -103,6 +108,7 @@ class Allocator:
         self,
         config: Config,
         device: torch.device,
+        handle: _native.Device,
         topology: _native.Topology,
         worker_count: int,
         staging_nbytes: int,
@@ -113,7 +119,7 @@ class Allocator:
         self._config = config
         self.torch_device = device
         self.workers = _native.create_workers(topology, worker_count)
-        self.device = _native.open_device(device.index if device.type == "cuda" else _HOST_DEVICE)
+        self.device = handle
         self._nodes = Nodes(topology, self.workers, local_rank_count)
         self.pinner = Pinner()
         self.staging, _ = self.in_ram(staging_nbytes)
@@ -129,7 +135,7 @@ class Allocator:
         workers = self.workers if populate else None
         pool = _native.create_pool(nbytes, node, workers, self.device, shared_fd)
         base = _native.pool_base(pool)
-        return pool, Extent(_storage_at(base, nbytes, pool), Tier.HOST, base, node)
+        return pool, Extent(storage_at(base, nbytes, pool), Tier.HOST, base, node, pool=pool)
 
     def in_swap(
         self,
@@ -149,7 +155,7 @@ class Allocator:
             checksums,
         )
         self.swap_backend = _native.swap_backend(swap)
-        return Extent(_storage_at(_native.swap_view(swap), nbytes, swap), Tier.SWAP, 0, swap=swap)
+        return Extent(storage_at(_native.swap_view(swap), nbytes, swap), Tier.SWAP, 0, swap=swap)
 
     def scratch(self, count: int, dtype: torch.dtype, purpose: str) -> torch.Tensor:
         """For what user code makes necessary and no plan foresees. It goes to swap if it can."""
@@ -190,13 +196,18 @@ class Allocator:
                 node = self._nodes.for_update(record.index, record.shape.numel())
                 kinds[-1] = kinds[-1]._replace(node=node)
             sizes[kinds[-1]].append(nbytes)
-        # State in RAM never crosses PCIe, and pinning it would only slow the start.
         sources = {k: self._carve(k, sizes[k], pin=k.array not in STATE) for k in sizes}
         for (record, array), kind in zip(wanted, kinds, strict=True):
             extent = (
                 reserved.pop((record, array)) if kind.tier is Tier.SWAP else next(sources[kind])
             )
             yield extent.as_place(record, array, plan)
+
+    def pin_for(self, records: Sequence[Record], plan: Plan) -> None:
+        """The state that the GPU updates. Pinning the rest would only slow the start."""
+        places = (p for i in sorted(plan.updated_on_gpu) for p in records[i].places.values())
+        for pool in dict.fromkeys(place.pool for place in places if place.pool is not None):
+            self.pinner.pin(pool)
 
     def _carve(self, kind: _Kind, sizes: Sequence[int], *, pin: bool) -> Iterator[Extent]:
         tier = kind.tier

@@ -74,11 +74,12 @@ def relocate(
         fresh = list(allocator.supply(new, plan, allocator.reserve_swap(new, plan)))
         with uninterrupted():
             for record, spec in zip(records, plan.tensors, strict=True):
-                record.spec = spec
+                record.spec, record.updates_on_gpu = spec, record.index in plan.updated_on_gpu
                 for array in record.places.keys() & (set(RULE_STATE) - spec.arrays.keys()):
                     del record.places[array]
             for (record, array), place in zip(new, fresh, strict=True):
                 record.places[array] = place
+        allocator.pin_for(records, plan)
     finally:
         del trimmer
         pipeline.relocate(records)

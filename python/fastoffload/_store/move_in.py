@@ -16,8 +16,9 @@ from fastoffload._sizes import MIB
 from fastoffload._store import masters, swap_mapping
 from fastoffload._store.allocate import Allocator, Wanted
 from fastoffload._store.masters import TinyValues
+from fastoffload._store.pipeline import compute_stream
 from fastoffload._store.record import Record
-from fastoffload._store.shared_memory import SharedMemory
+from fastoffload._store.shared.memory import SharedMemory
 from fastoffload._system.pages import MappedFiles, Trimmer, drop_file_pages, return_freed_memory
 
 _WORTH_RETURNING_NBYTES = MIB // 4
@@ -93,6 +94,8 @@ class MoveIn:
             return_freed_memory()
         self._fill_weights(remainders)
         remainders.clear()
+        if stream := compute_stream(self._allocator.torch_device):
+            stream.synchronize()  # Rank 0 may have written on the others' GPUs.
         for swap in {place.swap for record in records for place in record.places.values()}:
             if swap is not None:
                 _native.sync_swap_view(swap)
@@ -107,6 +110,9 @@ class MoveIn:
                 wanted, self._allocator.supply(wanted, plan, self._reserved), strict=True
             ):
                 record.places[array] = place
+            for index in plan.updated_on_gpu:
+                records[index].updates_on_gpu = True
+            self._allocator.pin_for(records, plan)
 
     def _fill_weights(self, remainders: dict[nn.Parameter, Remainder]) -> None:
         plan, order, ranks = self._plan, self._order, self._ranks

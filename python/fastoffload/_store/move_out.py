@@ -24,7 +24,8 @@ def _targets(records: Sequence[Record], store: Store) -> Iterator[Tensor]:
     plan = store.plan
     freed = plan.stored_nbytes(Tier.HOST)
     if plan.seat.shares_weights:
-        values = (r.spec.nbytes(array) for r in records for array in r.spec.value_arrays)
+        shared = ((r, array) for r in records for array in r.spec.value_arrays)
+        values = (r.spec.nbytes(a) for r, a in shared if r.places[a].tier is Tier.HOST)
         freed -= 0 if plan.seat.local_rank else sum(values)
     if sum(sizes) > (room := _native.read_limits()[1] // plan.seat.local_size + freed):
         raise BudgetError(

@@ -45,7 +45,7 @@ def _describe(record: Record) -> tuple[object, ...]:
     places = tuple(place and _where(place) for place in map(record.places.get, Array))
     if record.spec.rule in LIBRARY_RULES:  # The core never touches their state.
         return code, count, None, places[: RULE_STATE[0]]
-    return code, count, record.spec.rule if has_state else None, places
+    return code, count, record.spec.rule if has_state else None, places, record.updates_on_gpu
 
 
 def _uses_swap(records: Sequence[Record]) -> bool:
@@ -76,6 +76,7 @@ class Pipeline:
         ranks: Ranks,
         commons: _native.Pool | None,
         span_capacity: int,
+        stream_nbytes: int,
     ) -> None:
         self.device = allocator.torch_device
         self.stalls = Stalls()
@@ -94,7 +95,10 @@ class Pipeline:
             commons,
             ranks.local_rank,
             ranks.local_size,
+            torch.zeros(stream_nbytes, dtype=torch.uint8, device=self.device),
         )
+        if stream := compute_stream(self.device):
+            stream.synchronize()  # Copies into that memory wait for nothing.
         _native.divide_into_blocks(self.handle, [record.spec.block for record in records])
         if commons is not None:
             weakref.finalize(self, _finish, self.handle, os.getpid())
@@ -178,7 +182,7 @@ class Pipeline:
     def grad_sum_squares(self, records: Sequence[Record]) -> list[float]:
         return _native.grad_sum_squares(self.handle, indices(records))
 
-    def traffic(self) -> tuple[int, int, int, int]:
+    def traffic(self) -> tuple[int, ...]:
         return _native.traffic(self.handle)
 
     def span_source(self) -> Callable[[bool], tuple[bytes, int]]:

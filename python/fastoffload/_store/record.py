@@ -22,6 +22,7 @@ class Place:
     node: int
     address: int
     swap: _native.Swap | None = None  # The one that `address` is an offset in.
+    pool: _native.Pool | None = None  # Of RAM.
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,7 @@ class Record:
     places: dict[Array, Place] = field(default_factory=dict)
     tiny_values: TinyValues | None = None
     is_narrowed: bool = False  # It was loaded in fp32, and is stored for 16 bits.
+    updates_on_gpu: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -26,9 +26,9 @@ from fastoffload._store.allocate import Allocator
 from fastoffload._store.integrity import Integrity
 from fastoffload._store.move import relocate
 from fastoffload._store.pipeline import Pipeline
-from fastoffload._store.publish import Publisher
 from fastoffload._store.record import Record
-from fastoffload._store.remote import Remote
+from fastoffload._store.shared.publish import Publisher
+from fastoffload._store.shared.remote import Remote
 from fastoffload._store.swap_mapping import WHOLE
 from fastoffload._store.undo import Undo
 

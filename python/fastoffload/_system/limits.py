@@ -16,6 +16,8 @@ from fastoffload.config import Config
 
 _LIBRARY_NBYTES = 512 * MIB  # What cuBLAS and cuDNN take on first use, outside torch's allocator.
 
+outside_torch: Counter[torch.device] = Counter()  # Bytes that engines hold, by GPU.
+
 
 @dataclass(frozen=True, slots=True)
 class HostBudget:
@@ -107,20 +109,20 @@ def device_budget(config: Config, device: torch.device, held: int) -> DeviceBudg
         return DeviceBudget(total)
     free, capacity = torch.cuda.mem_get_info(device)
     ceiling = min(
-        free + torch.cuda.memory_reserved(device) - _LIBRARY_NBYTES,
+        free + torch.cuda.memory_reserved(device) + outside_torch[device] - _LIBRARY_NBYTES,
         int(GpuCap.outside_fraction(device) * capacity),
     )
     asked = resolve_size("gpu_memory", config.gpu_memory, capacity)
     total = ceiling if asked is None else min(asked, ceiling)
     activations = resolve_size("activation_memory", config.activation_memory, total)
-    taken = max(torch.cuda.memory_allocated(device) - held, 0)
+    taken = max(Gauge(device).allocated() - held, 0)
     if activations is None:
         return DeviceBudget(total, total // 2, taken, is_measured=True)
     return DeviceBudget(total, activations, taken)
 
 
 class Gauge:
-    """The bytes that torch's allocator has handed out on a GPU."""
+    """The bytes that are in use on a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -128,7 +130,7 @@ class Gauge:
     def _read(self, which: str) -> int:
         # Many times faster than memory_allocated(), which flattens and sorts every statistic.
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return int(stats["allocated_bytes"]["all"][which])
+        return int(stats["allocated_bytes"]["all"][which]) + outside_torch[self._device]
 
     def allocated(self) -> int:
         return self._read("current")
@@ -145,13 +147,13 @@ def gauge_for(device: torch.device) -> Gauge | None:
 
 
 class GpuCap:
-    """Holds torch's allocator to `nbytes` until lifted. The tightest of several applies."""
+    """Holds torch and the engines to `nbytes` until lifted. The tightest of several applies."""
 
     _fractions: dict[torch.device, list[float]] = {}  # noqa: RUF012  The first is the user's own.
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self._device = device
-        self._fraction = nbytes / torch.cuda.mem_get_info(device)[1]
+        self._fraction = max(nbytes - outside_torch[device], 0) / torch.cuda.mem_get_info(device)[1]
         self._fractions.setdefault(device, [self.outside_fraction(device)]).append(self._fraction)
         torch.cuda.set_per_process_memory_fraction(min(self._fractions[device]), device)
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 _ADDRESS = r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
@@ -42,6 +43,7 @@ class Topology:
         return max(Counter(slot.uplink for slot in self.slots).values(), default=1)
 
 
+@cache
 def _ask(*arguments: str) -> str:
     with suppress(OSError, subprocess.SubprocessError):
         command = ["nvidia-smi", *arguments]

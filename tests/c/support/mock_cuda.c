@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include "base/os.h"
 #include "base/util.h"
 #include "check.h"
 #include "kernels/kernels.h"
@@ -211,9 +214,9 @@ CUresult cuCtxPopCurrent(CUcontext *pctx)
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
+CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority)
 {
-    CHECK(Flags == CU_STREAM_NON_BLOCKING);
+    CHECK(flags == CU_STREAM_NON_BLOCKING && priority < 0);
     CUresult result = enter(__func__, true);
     if (result == CUDA_SUCCESS) {
         *phStream = calloc(1, sizeof **phStream);
@@ -302,6 +305,107 @@ CUresult cuMemFree(CUdeviceptr dptr)
     return CUDA_SUCCESS;
 }
 
+/* A handle of shareable memory is a memfd of its own. */
+static CUresult new_handle(CUresult result, CUmemGenericAllocationHandle *handle, int fd)
+{
+    CHECK(fd >= 0);
+    if (result != CUDA_SUCCESS)
+        close(fd);
+    *handle = (CUmemGenericAllocationHandle)fd;
+    live += result == CUDA_SUCCESS;
+    return leave(result);
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+                     const CUmemAllocationProp *prop, unsigned long long flags)
+{
+    CHECK(size % FO_HUGE_PAGE == 0 && !flags && prop->type == CU_MEM_ALLOCATION_TYPE_PINNED);
+    CHECK(prop->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    return new_handle(enter(__func__, true), handle, fo_os_create_memfd("mock", size));
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *osHandle,
+                                        CUmemAllocationHandleType shHandleType)
+{
+    CHECK(shHandleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    return new_handle(enter(__func__, true), handle, dup((int)(uintptr_t)osHandle));
+}
+
+CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType handleType,
+                                      unsigned long long flags)
+{
+    CHECK(handleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS)
+        *(int *)shareableHandle = dup((int)handle);
+    return leave(result);
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
+{
+    pthread_mutex_lock(&lock);
+    CHECK(close((int)handle) == 0);
+    live--;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *ptr, size_t size, size_t alignment, CUdeviceptr addr,
+                             unsigned long long flags)
+{
+    CHECK(size % FO_HUGE_PAGE == 0 && !alignment && !addr && !flags);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        *ptr = (uintptr_t)mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        live++;
+    }
+    return leave(result);
+}
+
+CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size)
+{
+    pthread_mutex_lock(&lock);
+    CHECK(munmap(fo_pointer(ptr), size) == 0);
+    live--;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags)
+{
+    CHECK(!offset && !flags);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS) {
+        void *base = fo_pointer(ptr);
+        CHECK(mmap(base, size, PROT_NONE, MAP_SHARED | MAP_FIXED, (int)handle, 0) == base);
+        add_range(&allocations, ptr, size);
+    }
+    return leave(result);
+}
+
+CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *desc, size_t count)
+{
+    CHECK(count == 1 && desc->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    CUresult result = enter(__func__, true);
+    if (result == CUDA_SUCCESS)
+        CHECK(mprotect(fo_pointer(ptr), size, PROT_READ | PROT_WRITE) == 0);
+    return leave(result);
+}
+
+CUresult cuMemUnmap(CUdeviceptr ptr, size_t size)
+{
+    mock_cuda_disown(fo_pointer(ptr));
+    CHECK(mprotect(fo_pointer(ptr), size, PROT_NONE) == 0);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    pthread_mutex_lock(&lock);
+    run_until(&compute, compute.queued);
+    return leave(CUDA_SUCCESS);
+}
+
 CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags)
 {
     (void)Flags;
@@ -336,17 +440,6 @@ CUresult cuMemFreeHost(void *p)
     cuMemHostUnregister(p);
     free(p);
     return CUDA_SUCCESS;
-}
-
-/* Kernels reach registered memory at another address, as they do on some systems. */
-#define MAPPED_BIT (UINT64_C(1) << 62)
-
-CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned Flags)
-{
-    CHECK(Flags == 0);
-    CUresult result = enter(__func__, true);
-    *pdptr = (uintptr_t)p | MAPPED_BIT;
-    return leave(locate(&pins, (uintptr_t)p, 1) == INSIDE_ONE ? result : CUDA_ERROR_INVALID_VALUE);
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
@@ -391,11 +484,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
         item.kernel++;
     for (size_t i = 0; i < item.launch->task_count; i++) {
         for (size_t k = 0; k < FO_ARRAY_COUNT; k++) {
-            void **array = &item.launch->tasks[i].arrays[k];
-            uint64_t address = (uintptr_t)*array;
-            CHECK(!address || address & MAPPED_BIT || adopts_all ||
-                  locate(&allocations, address, 1) == INSIDE_ONE);
-            *array = fo_pointer(address & ~MAPPED_BIT);
+            uint64_t address = (uintptr_t)item.launch->tasks[i].arrays[k];
+            CHECK(!address || adopts_all || locate(&allocations, address, 1) == INSIDE_ONE);
         }
     }
     hStream = hStream ? hStream : &compute;
@@ -425,6 +515,13 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t By
 {
     return copy(__func__, hStream, dstDevice, srcHost,
                 (work){.dst = fo_pointer(dstDevice), .src = srcHost, .nbytes = ByteCount});
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
+                           CUstream hStream)
+{
+    work item = {.dst = fo_pointer(dstDevice), .src = fo_pointer(srcDevice), .nbytes = ByteCount};
+    return copy(__func__, hStream, srcDevice, item.dst, item);
 }
 
 CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount, CUstream hStream)
@@ -461,7 +558,7 @@ void *mock_cuda_symbol(const char *name)
         EXPORT(cuDevicePrimaryCtxRelease),
         EXPORT(cuCtxPushCurrent),
         EXPORT(cuCtxPopCurrent),
-        EXPORT(cuStreamCreate),
+        EXPORT(cuStreamCreateWithPriority),
         EXPORT(cuStreamDestroy),
         EXPORT(cuStreamWaitEvent),
         EXPORT(cuStreamSynchronize),
@@ -471,12 +568,22 @@ void *mock_cuda_symbol(const char *name)
         EXPORT(cuEventSynchronize),
         EXPORT(cuMemAlloc),
         EXPORT(cuMemFree),
+        EXPORT(cuCtxSynchronize),
+        EXPORT(cuMemCreate),
+        EXPORT(cuMemRelease),
+        EXPORT(cuMemExportToShareableHandle),
+        EXPORT(cuMemImportFromShareableHandle),
+        EXPORT(cuMemAddressReserve),
+        EXPORT(cuMemAddressFree),
+        EXPORT(cuMemMap),
+        EXPORT(cuMemUnmap),
+        EXPORT(cuMemSetAccess),
         EXPORT(cuMemHostRegister),
+        EXPORT(cuMemcpyDtoDAsync),
         EXPORT(cuMemHostUnregister),
         EXPORT(cuDeviceGetAttribute),
         EXPORT(cuMemHostAlloc),
         EXPORT(cuMemFreeHost),
-        EXPORT(cuMemHostGetDevicePointer),
         EXPORT(cuModuleLoadData),
         EXPORT(cuModuleUnload),
         EXPORT(cuModuleGetFunction),
@@ -547,16 +654,6 @@ void mock_cuda_resume(void)
 void mock_cuda_await_stalled_thread(void)
 {
     LOCKED(while (!stalled_threads) pthread_cond_wait(&changed, &lock));
-}
-
-void mock_cuda_pin(void *base, size_t nbytes)
-{
-    LOCKED(add_range(&pins, (uintptr_t)base, nbytes));
-}
-
-void mock_cuda_unpin(void *base)
-{
-    cuMemHostUnregister(base);
 }
 
 void mock_cuda_adopt(void *base, size_t nbytes)

@@ -30,10 +30,6 @@ void mock_cuda_stall(void);
 void mock_cuda_resume(void);
 void mock_cuda_await_stalled_thread(void); /* Until one is waiting for the resumption. */
 
-/* Count the caller's memory as pinned, though it is no pool. */
-void mock_cuda_pin(void *base, size_t nbytes);
-void mock_cuda_unpin(void *base);
-
 /* Count the caller's memory as a device allocation, so that two can be made to touch. */
 void mock_cuda_adopt(void *base, size_t nbytes);
 void mock_cuda_disown(void *base);

@@ -53,8 +53,6 @@ static void house(rig *r, rig_tensor *t, const rig_spec *spec, uint64_t *swap_nb
             *place = (fo_place){.tier = FO_TIER_HOST,
                                 .node = FO_ANY_NODE,
                                 .address = (uintptr_t)allocate_zeros(nbytes)};
-            if (r->pins)
-                mock_cuda_pin(fo_pointer(place->address), nbytes);
         } else if (letter == 'd') {
             *place = (fo_place){.tier = FO_TIER_DEVICE, .address = device_alloc(r, nbytes)};
         } else {
@@ -90,7 +88,6 @@ rig *rig_create(rig_options options)
     rig *r = allocate_zeros(sizeof *r);
     fo_tensor *given = allocate_zeros(options.count * sizeof *given);
     *r = (rig){.cuda = options.cuda,
-               .pins = options.cuda && !options.unpinned,
                .count = options.count,
                .tensors = allocate_zeros(options.count * sizeof(rig_tensor)),
                .all = allocate_zeros(options.count * sizeof(size_t)),
@@ -105,6 +102,7 @@ rig *rig_create(rig_options options)
     size_t largest = 0;
     for (size_t i = 0; i < options.count; i++) {
         house(r, &r->tensors[i], &options.specs[i], &swap_nbytes);
+        r->tensors[i].given.streams_update = options.stream_nbytes > 0;
         given[i] = r->tensors[i].given;
         r->all[i] = i;
         largest = fo_max(largest, options.specs[i].count);
@@ -112,6 +110,8 @@ rig *rig_create(rig_options options)
     r->parts.staging = make_pool(fo_max(options.buffer_count, 1) * fo_staging_nbytes(largest));
     memset(fo_pool_base(r->parts.staging), 0xFF, fo_pool_nbytes(r->parts.staging)); /* NaNs. */
     CHECK(fo_device_pin(r->parts.device, r->parts.staging, NULL));
+    r->parts.stream_nbytes = options.stream_nbytes;
+    r->parts.stream_address = device_alloc(r, options.stream_nbytes);
     open_swap(r, options.backend, swap_nbytes);
     for (size_t i = 0; i < options.count; i++)
         rig_overwrite(r, i, WEIGHT);
@@ -123,8 +123,6 @@ static void release(const rig *r, rig_tensor *t)
 {
     for (int array = 0; array <= CARRY; array++) {
         const fo_place *place = rig_place(t, array);
-        if (place->tier == FO_TIER_HOST && r->pins)
-            mock_cuda_unpin(fo_pointer(place->address));
         if (place->tier == FO_TIER_HOST)
             free(fo_pointer(place->address));
         if (place->tier == FO_TIER_DEVICE)
@@ -145,6 +143,7 @@ void rig_destroy(rig *r)
     mock_cuda_forget_kernels();
     for (size_t i = 0; i < r->count; i++)
         release(r, &r->tensors[i]);
+    fo_device_free(r->parts.device, r->parts.stream_address);
     fo_swap_close(r->parts.swap);
     fo_pool_destroy(r->checksums);
     fo_device_unpin(r->parts.device, r->parts.staging);

@@ -16,8 +16,8 @@ typedef struct rig_spec {
 typedef struct rig_options {
     const rig_spec *specs;
     size_t count;
-    bool cuda;     /* The mock driver, not the host back end. */
-    bool unpinned; /* Its kernels cannot reach the arrays in host memory. */
+    bool cuda;            /* The mock driver, not the host back end. */
+    size_t stream_nbytes; /* With any, every update asks to be streamed. */
     fo_io_backend backend;
     unsigned buffer_count, worker_count; /* Default: 1 and 3. */
     const char *const *names;
@@ -33,7 +33,7 @@ typedef struct rig_tensor {
 } rig_tensor;
 
 typedef struct rig {
-    bool cuda, pins;
+    bool cuda;
     size_t count;
     rig_tensor *tensors;
     size_t *all; /* Every index. */

@@ -88,6 +88,7 @@ class Twins:
                     None if array is None else (tiers[at >= GRAD], -1, array)
                     for at, array in enumerate(arrays)
                 ),
+                side is self.on_device,
             )
             for side, tiers in (
                 (self.in_ram, (HOST, HOST)),
@@ -98,8 +99,9 @@ class Twins:
         self.all = range(len(tensors))
         staging = _native.create_pool(_native.staging_nbytes(CHUNK), -1, self.workers, self.core)
         names = (b"a tensor",) * len(tensors)
+        streamed = torch.empty(2 * _native.staging_nbytes(CHUNK), dtype=torch.uint8, device=device)
         self.pipeline = _native.create_pipeline(
-            tensors, names, self.workers, self.core, staging, 0, 1 << 12, None, 0, 1
+            tensors, names, self.workers, self.core, staging, 0, 1 << 12, None, 0, 1, streamed
         )
 
     def _arrays(self, count, rule):

@@ -1,6 +1,7 @@
 """No argument to the extension, and no use of what has been closed, crashes the interpreter."""
 
 import gc
+import io
 import os
 import random
 import re
@@ -70,12 +71,14 @@ def valid_calls(folder):
         "create_workers": (topology, 1),
         "open_device": (-1,),
         "device_node": (device,),
+        "share_device_memory": (device, 1),
+        "map_device_memory": (device, io.FileIO(_native.share_device_memory(device, 1), "r+"), 1),
         "create_pool": (4096, -1, workers, device, -1),
         "open_swap": opening,
         "adam_update": (ADAM, 1, COUNT, half, low, weight, moment, half.clone(), 0, workers),
         "staging_nbytes": (COUNT,),
         "commons_nbytes": (1, 1),
-        "create_pipeline": (*creation, None, 0, 1),
+        "create_pipeline": (*creation, None, 0, 1, torch.zeros(1 << 16)),
         "measure_grads": (pipeline, [0], None),
         "start_copy": copying,
         "finish_copy": (_native.start_copy(*copying),),
@@ -137,7 +140,7 @@ def _fuzz(folder, seeds):
             arguments = mutated(calls[name], dice, calls) if dice.random() < 0.8 else calls[name]
             try:
                 made = getattr(_native, name)(*arguments)
-                if name == "create_memfd":
+                if name in ("create_memfd", "share_device_memory"):
                     os.close(made)
                 if name == "create_pipeline":  # Whatever it accepted, it must be able to work on.
                     del arguments
@@ -159,7 +162,7 @@ def test_the_fuzzer_starts_from_a_call_that_works_for_every_function(tmp_path):
     assert calls.keys() == {name for name in vars(_native) if name[0] != "_"} - LEFT_OUT
     for name, arguments in calls.items():
         made = getattr(_native, name)(*arguments)
-        if name == "create_memfd":
+        if name in ("create_memfd", "share_device_memory"):
             os.close(made)
 
 

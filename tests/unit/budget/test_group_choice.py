@@ -15,7 +15,7 @@ from fastoffload._budget import group_size as group_choice
 from fastoffload._compute import microbatch_threads
 from fastoffload._engine.engine import Engine
 from fastoffload._frontends.trainer import group_size
-from fastoffload._planning import hardware
+from fastoffload._planning import hardware, planner
 from support import (
     arguments,
     assert_close_weights,
@@ -61,7 +61,8 @@ def maker(device, tmp_path, monkeypatch):
     shape = {"n_layer": 12, "n_embd": 1024} if device.type == "cuda" else {"n_layer": 12}
     total = 12 * sum(param.numel() for param in tiny_gpt2(**shape).parameters())
     gpu = SmallGpu(device, monkeypatch, total)
-    monkeypatch.setattr(group_choice, "_card", lambda _: SLOW_LINK)
+    monkeypatch.setattr(group_choice, "card_of", lambda _: SLOW_LINK)
+    monkeypatch.setattr(planner, "_FILLINGS", [()])  # Or the GPU would keep them all.
 
     def make(cls=fastoffload.Trainer, data=None, group=None, **overrides):
         model = tiny_gpt2(**shape)
@@ -99,7 +100,7 @@ def test_a_checkpoint_without_groups_resumes_without(make, groups, tmp_path):
 
 @on_cpu
 def test_they_stay_off_where_the_link_is_fast(make, groups, monkeypatch):
-    monkeypatch.setattr(group_choice, "_card", lambda _: hardware.Card(0, 1, 1, 1, link_rate=500))
+    monkeypatch.setattr(group_choice, "card_of", lambda _: hardware.Card(0, 1, 1, 1, link_rate=500))
     make().train()
     assert groups == []
 
@@ -239,7 +240,7 @@ def test_an_adapter_that_hooks_each_batch_follows_stock(kind, groups, tmp_path, 
     reference = transformers.Trainer(hooking_adapter(kind), args, train_dataset=data)
     reference.train()
     gpu = SmallGpu(cpu, monkeypatch, 3 * sum(param.numel() for param in model.parameters()))
-    monkeypatch.setattr(group_choice, "_card", lambda _: SLOW_LINK)
+    monkeypatch.setattr(group_choice, "card_of", lambda _: SLOW_LINK)
     trainer = fastoffload.Trainer(model, args, train_dataset=data, offload=gpu.config(model))
     redone = pytest.warns(UserWarning, match="one at a time from here on.*sets a hook")
     with redone if kind == "poly" else nullcontext():

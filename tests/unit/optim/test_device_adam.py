@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import fastoffload
-from support import Net, batches, offload, train
+from fastoffload._planning import planner
+from fastoffload._planning.arrays import Array
+from fastoffload._planning.layout import Tier
+from support import Net, adamw, batches, offload, train
+from support.budgets import _GPU_ACTIVATIONS as GPU_ACTIVATIONS
 
 
 def bits(tensor):
@@ -34,6 +38,23 @@ def test_training_gives_the_same_bits_and_spares_the_link(device, tmp_path, mome
         runs[placement] = log, all_bits(model, optimizer)
         torch.testing.assert_close(runs[placement], runs["ram"], rtol=0, atol=0)
     assert optimizer.stats()["h2d_bytes"] == 0
+
+
+def test_the_device_shares_an_update_whose_state_is_in_ram(device, monkeypatch):
+    def run(**settings):
+        model = Net(depth=64)
+        config = fastoffload.Config(verbose=False, threads=1, activation_memory=room, **settings)
+        model, optimizer = fastoffload.prepare(model, adamw(model), config, device=device)
+        log = train(model, optimizer, batches(3, device))
+        return optimizer._engine.store.plan, (log, all_bits(model, optimizer))
+
+    monkeypatch.setattr(planner, "_STREAM_SHARE", 4)
+    room = GPU_ACTIVATIONS * (device.type == "cuda")
+    nbytes = sum(param.nbytes for param in Net(depth=64).parameters())
+    plan, found = run(gpu_memory=room + 2 * nbytes)
+    in_ram = {i for i, tiers in enumerate(plan.tiers) if tiers[Array.STATE_0] is Tier.HOST}
+    assert 0 < len(in_ram & plan.updated_on_gpu) < len(in_ram)
+    torch.testing.assert_close(found, run(gpu_memory=room + 100 * nbytes)[1], rtol=0, atol=0)
 
 
 def test_bad_betas_are_refused(device, tmp_path):

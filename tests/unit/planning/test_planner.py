@@ -4,11 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastoffload._planning.arrays import STATE, Array
+from fastoffload._planning.arrays import GRADIENT, STATE, Array
+from fastoffload._planning.hardware import CARDS
 from fastoffload._planning.layout import Seat, TensorSpec, Tier
 from fastoffload._planning.owners import assign_owners
-from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
+from fastoffload._planning.planner import Budget, DoesNotFit, make_plan, tuned
 from fastoffload._planning.summary import swap_written_per_step
+from fastoffload._planning.traffic import Links, step_seconds
 from fastoffload._sizes import GIB, KIB, MIB
 
 
@@ -32,6 +34,9 @@ budgets = st.builds(
     can_swap=st.booleans(),
     staging_buffer_nbytes=st.sampled_from([32 * KIB, 256 * KIB]),
     worker_count=st.integers(1, 16),
+    filling=st.sampled_from([(), GRADIENT, (*GRADIENT, *STATE)]),
+    peer_nbytes=st.sampled_from([0, 200 * KIB, 2 * MIB]),
+    stream_nbytes=st.sampled_from([0, 256 * KIB]),
 )
 
 
@@ -136,7 +141,8 @@ def test_ranks_hold_each_array_once_and_stay_within_the_machine(tensors, budget,
     for index, tensor in enumerate(tensors):
         by_rank = [plan.tiers[index] for plan in plans]
         for array in tensor.value_arrays:
-            assert {tiers[array] for tiers in by_rank} in ({Tier.HOST}, {Tier.SWAP})
+            assert len({tiers[array] for tiers in by_rank}) == 1
+        assert by_rank[0][Array.WEIGHT] is not Tier.DEVICE or budget.peer_nbytes
         for rank, tiers in enumerate(by_rank):
             arrays = {array for array in Array if tensor.nbytes(array)}
             assert set(tiers) == (arrays if rank == tensor.owner else set(tensor.value_arrays))
@@ -155,3 +161,27 @@ def test_ranks_own_equal_shares_of_every_layer():
     for block in (10, 20, 42):
         loads = [sum(t.count for t in tensors if t.owner == r and t.block == block) for r in (0, 1)]
         assert abs(loads[0] - loads[1]) < 0.01 * sum(loads)
+
+
+def on_two_v100s(links, host=200 * GIB, **speeds):
+    """The first rank's plan for OPT-13B with 8-bit moments, and the time of its transfers."""
+    tensors = assign_owners([dataclasses.replace(t, rule="adam_8bit") for t in opt_13b()], 2)
+    speeds, seat = links.speeds(CARDS["v100"], 12)._replace(**speeds), Seat(0, 2, 0, 2)
+    budget = Budget(27 * GIB, host, False, 8 * MIB, 7, 8 * KIB, micro_batches=1, speeds=speeds)
+    plan = make_plan(tensors, tuned(tensors, budget, seat, 18 * GIB), seat)
+    return plan, step_seconds(plan, speeds, 1)
+
+
+def test_the_plan_follows_the_links_and_the_cpu():
+    def on_gpu(plan):
+        return sum(plan.tensors[index].count for index in plan.updated_on_gpu)
+
+    joined = Links(2, has_nvlink=True)
+    plan, seconds = on_two_v100s(joined)
+    assert {tiers[Array.WEIGHT] for tiers in plan.tiers} == {Tier.DEVICE}
+    assert on_two_v100s(joined, host=52 * GIB)[1] >= seconds  # More RAM is never slower.
+    behind_a_switch, slower = on_two_v100s(joined._replace(gpus_per_switch=2))
+    assert slower > seconds
+    assert on_gpu(behind_a_switch) < on_gpu(plan) < on_gpu(on_two_v100s(joined, cpu=10)[0])
+    slow_peers, _ = on_two_v100s(Links(2), peers=2)
+    assert {tiers[Array.WEIGHT] for tiers in slow_peers.tiers} == {Tier.HOST}

@@ -15,6 +15,8 @@ from fastoffload._cli.doctor.trials import RESULT, STAGE
 from fastoffload._ranks.transport import connect_gpus
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import MIB
+from fastoffload._store.allocate import open_device
+from fastoffload._store.shared import gpu_memory
 
 _CPU = torch.device("cpu")
 _LAYERS, _COUNT, _STEPS = 16, (1 << 17) + 3, 2  # An odd count, to reach each kernel's tail.
@@ -109,15 +111,13 @@ def try_tiers(devices: Sequence[torch.device], swap_dir: str) -> str:
     return f"{_STEPS} steps on {where} gave the CPU's bits from GPU memory, RAM and swap"
 
 
-def _try_peer_copies(device: torch.device, devices: Sequence[torch.device]) -> bool:
-    """Returns whether all are direct. The others go through RAM."""
+def _try_peer_copies(device: torch.device, devices: Sequence[torch.device]) -> None:
     pattern = torch.arange(4 * MIB, dtype=torch.int32)
     peers = [peer for peer in devices if peer != device]
     for peer in peers:
         _stage(f"copying from {device} to {peer}")
         if not torch.equal(pattern.to(device).to(peer).cpu(), pattern):
             raise ValueError("other values arrived")
-    return all(torch.cuda.can_device_access_peer(device, peer) for peer in peers)
 
 
 def try_ranks(devices: Sequence[torch.device], store: str) -> str:
@@ -126,7 +126,7 @@ def try_ranks(devices: Sequence[torch.device], store: str) -> str:
     expected = _train(_CPU, torch.float16)
     if on_gpu := device.type == "cuda":
         torch.cuda.set_device(device)
-    is_direct = _try_peer_copies(device, devices)
+    _try_peer_copies(device, devices)
     _stage("connecting the ranks")
     backend = "nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
@@ -134,15 +134,16 @@ def try_ranks(devices: Sequence[torch.device], store: str) -> str:
     if on_gpu:
         _stage("an all-reduce, and sending between every two GPUs")
         connect_gpus(ranks, device)
+    _stage("mapping each other's memory")
+    home = "on the GPUs" if gpu_memory.works(open_device(device), device, ranks) else "in RAM"
     done = "a collective and peer copies"
     if size.bit_count() == 1:  # Otherwise an average rounds.
         for tier in ("GPU memory", "RAM"):
             _stage(f"training on {size} ranks, with state in {tier}")
             _try_tier(tier, device, torch.float16, expected)
         done = "a collective, peer copies and training"
-    access = "with" if on_gpu and all(ranks.gather(is_direct)) else "without"
     dist.destroy_process_group()
-    return f"{done} gave the right values on {size} ranks, {access} peer access"
+    return f"{done} gave the right values on {size} ranks, which share weights {home}"
 
 
 def main(check: str, store: str, swap_dir: str, *names: str) -> int:

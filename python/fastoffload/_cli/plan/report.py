@@ -17,7 +17,7 @@ from fastoffload._planning.layout import Tier
 from fastoffload._planning.remedies import Search, tokens_per_second
 from fastoffload._planning.scenario import Forecast, Scenario, total_nbytes
 from fastoffload._planning.step_time import Step, predict_step
-from fastoffload._planning.summary import summarise
+from fastoffload._planning.summary import summarise, swap_written_per_step
 from fastoffload._sizes import format_size
 
 _TIERS = {"gpu": Tier.DEVICE, "ram": Tier.HOST, "swap": Tier.SWAP}
@@ -74,7 +74,7 @@ class Report:
         shared = replace(scenario, gpus_per_switch=2)
         if self._question.sources["gpus_per_switch"] != ASSUMED or shared.switch_sharers == 1:
             return None
-        return predict_step(replace(self.forecast, scenario=shared))
+        return predict_step(self._question.foresee(shared))
 
     def _life(self, step: Step) -> tuple[int, float] | None:
         """In steps and in days, if each swap directory has a drive of its own."""
@@ -185,7 +185,9 @@ class Report:
             labels[Tier.SWAP] = "swap"
         # Its last line, on the SSD's life, knows nothing of accumulation.
         table = summarise(forecast.plans, labels, notes).removeprefix("fastoffload: ")
-        yield from table.splitlines()[: 2 + len(labels)]
+        yield from table.splitlines()[
+            : -1 if any(map(swap_written_per_step, forecast.plans)) else None
+        ]
         each = " on each machine" * (scenario.machines > 1)
         yield (
             f"Peak RAM{each}: {format_size(forecast.peak_ram)}, of which the engine holds "

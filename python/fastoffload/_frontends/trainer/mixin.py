@@ -164,6 +164,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         accelerator._trainer = weakref.ref(self)
         accelerator.offload_dtype = _dtype(args.fp16, args.bf16) or accelerator.offload_dtype
         self._figures = Figures()
+        self._sizes: dict[object, int] = {}
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, "callback_handler"):
@@ -192,6 +193,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if isinstance(self.model_wrapped, DeepSpeedEngine):
             self.model_wrapped, self.deepspeed = self.model, None
         engine = self._deepspeed and self._deepspeed.engine(self.args)
+        self._sizes.clear()
         with explaining_lost_ranks():
             output = super().train(*args, **kwargs)
         if engine:  # For scripts that save through it. In training, they take their plain path.
@@ -238,6 +240,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if (size := self._group_size.begin_step(samples[0])) > 1:
             grouping.GroupedSteps(self, samples[0], size, self._group_size)
         return samples
+
+    def floating_point_ops(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainer walks over the whole model for each micro-batch, though it cannot change size."""
+        model: Any = self.model
+        if (count := getattr(model, "num_parameters", None)) is None:
+            return super().floating_point_ops(*args, **kwargs)
+
+        def counted(*flags: bool, **named: bool) -> int:
+            if (key := (*flags, *named.items())) not in self._sizes:
+                self._sizes[key] = count(*flags, **named)
+            return self._sizes[key]
+
+        try:
+            vars(model)["num_parameters"] = counted
+            return super().floating_point_ops(*args, **kwargs)
+        finally:
+            vars(model).pop("num_parameters", None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)

@@ -44,17 +44,20 @@ class Publisher:
         has_met = False
         try:
             with self._ranks.holding_requests():
+                self._synchronize()  # It may have queued a read of another GPU.
                 self._meet(purpose, weights)
                 has_met = True
                 yield
-                if stream := self._pipeline.submitting():
-                    stream.synchronize()  # Other ranks' requests are served from another stream.
+                self._synchronize()  # Other ranks read through other streams.
         finally:
             if has_met:
                 self._spread(weights)
 
+    def _synchronize(self) -> None:
+        if stream := self._pipeline.submitting():
+            stream.synchronize()
+
     def _meet(self, purpose: str, weights: Sequence[Record]) -> None:
-        self._pipeline.leave_mappings()
         digest = hash(tuple(sorted(indices(weights))))
         try:
             with self._pipeline.stalls.on("sharing"):

@@ -1,7 +1,8 @@
 """The one copy of the weights that a machine's ranks hold between them.
 
 The first rank makes files without names: memfds, since containers give /dev/shm 64 MB, and swap
-files. It passes them to the others, and to nobody else. Nothing outlives the job.
+files. It passes them to the others, and to nobody else. Nothing outlives the job. Weights on a GPU
+are in memory of their owner's.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ from typing import IO
 
 from fastoffload import _native
 from fastoffload._planning.layout import ALIGNMENT, Plan, Tier, checksums_nbytes, round_up
-from fastoffload._ranks.descriptors import from_first_rank
+from fastoffload._ranks.descriptors import from_local_rank
 from fastoffload._ranks.world import Ranks
 from fastoffload._sizes import GIB
 from fastoffload._store.allocate import Allocator, Extent, Wanted, pack, sizes_in
 from fastoffload._store.record import Place
+from fastoffload._store.shared import gpu_memory
 from fastoffload.errors import EngineError
 
 _POOLS_WANTED = 16  # Each takes a descriptor for a while.
@@ -49,6 +51,7 @@ class SharedMemory:
         self._allocator = allocator
         self._plan = plan
         self._wanted = wanted
+        self._ranks = ranks
         self._is_first = ranks.local_rank == 0
         self._pools: list[_native.Pool] = []
         in_ram = sizes_in(Tier.HOST, wanted, plan)
@@ -62,7 +65,7 @@ class SharedMemory:
                 sums = round_up(checksums_nbytes(sum(swapped)), ALIGNMENT)
                 files = _create([plan.commons_nbytes, sums, *map(sum, self._pool_sizes)], dirs)
                 self._map(files, dirs, swapped)
-        files = from_first_rank(files, ranks)
+        files = from_local_rank(0, files, ranks)
         dirs = ranks.gather(dirs)[ranks.neighbours[0]]
         with ranks.together():
             if not self._is_first:
@@ -93,11 +96,23 @@ class SharedMemory:
                 _, extent = self._share(sum(sizes), file)
             yield from extent.cut(sizes)
 
+    def _on_gpus(self) -> list[Iterator[Extent]]:
+        """By owner."""
+        ranks, allocator = self._ranks, self._allocator
+        owned = ([w for w in self._wanted if w[0].spec.owner == rank] for rank in range(ranks.size))
+        sizes = [sizes_in(Tier.DEVICE, wanted, self._plan) for wanted in owned]
+        if not any(sizes):
+            return []
+        totals = list(map(sum, sizes))
+        extents = gpu_memory.share(totals, allocator.device, allocator.torch_device, ranks)
+        return [extent.cut(each) for extent, each in zip(extents, sizes, strict=True)]
+
     def supply(self) -> Iterator[Place]:
-        """Each array's place in turn. Memory is taken only as the first rank asks for it."""
-        sources = {Tier.HOST: self._in_ram(), Tier.SWAP: self._swapped}
+        """On every rank: each array's place in turn. RAM is taken as the first rank asks for it."""
+        sources, on_gpus = {Tier.HOST: self._in_ram(), Tier.SWAP: self._swapped}, self._on_gpus()
         for record, array in self._wanted:
-            extent = next(sources[self._plan.tiers[record.index][array]])
+            tier = self._plan.tiers[record.index][array]
+            extent = next(on_gpus[record.spec.owner] if tier is Tier.DEVICE else sources[tier])
             yield extent.as_place(record, array, self._plan)
 
     def pin(self) -> None:

@@ -1,0 +1,1 @@
+"""What the ranks of a job hold in common, and how they change it together."""
