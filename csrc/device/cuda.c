@@ -263,9 +263,12 @@ static int cuda_map_shared(fo_backend *cuda, uint64_t *out, int fd, size_t nbyte
 {
     CUdeviceptr address = 0;
     int rc = CALL(cuda, report, cuMemAddressReserve, &address, nbytes, 0, 0, 0);
-    if (rc == 0 && (rc = map_at(cuda, address, fd, nbytes, report)) < 0)
+    if (rc < 0)
+        return rc;
+    rc = map_at(cuda, address, fd, nbytes, report);
+    if (rc < 0)
         (void)CALL(cuda, NULL, cuMemAddressFree, address, nbytes);
-    if (rc == 0)
+    else
         *out = address;
     return rc;
 }

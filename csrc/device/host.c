@@ -83,7 +83,9 @@ static int host_map_shared(fo_backend *backend, uint64_t *out, int fd, size_t nb
     (void)backend;
     void *base = NULL;
     int rc = fo_os_reserve(&base, nbytes);
-    if (rc == 0 && (rc = fo_os_map_file(base, nbytes, fd, 0)) < 0)
+    if (rc == 0)
+        rc = fo_os_map_file(base, nbytes, fd, 0);
+    if (rc < 0 && base)
         fo_os_unmap(base, nbytes);
     if (rc < 0)
         return fo_fail(report, rc, "cannot map descriptor %d (%s)", fd, strerror(-rc));
