@@ -47,6 +47,9 @@ _BOTH_MOMENTS = ("fastoffload", "fastoffload:moments=8bit")
 # first steps overshoot at this width, so the rate is low.
 _13B = Job(model="opt-13b", dtype="fp16", ranks=2, batch=1, gpu_cap=30, learning_rate=1.5e-6)
 _13B = replace(_13B, warmup=1, steps=1)
+_LONG = Job(
+    model="llama-3.1-8b", batch=1, gpu_cap=23, ram_cap=110, settings=_8BIT, warmup=1, steps=1
+)
 _EXAMPLE = Job(dtype="fp16", ranks=2, sequence=512, warmup=1, steps=2)
 
 JOBS = {
@@ -70,6 +73,10 @@ JOBS = {
     "llama-8b": Job(
         model="llama-3.1-8b", gpu_cap=23, systems=("compute", "fastoffload"), settings=_8BIT
     ),
+    "llama-128k": replace(_LONG, sequence=131072, warmup=0),
+    "llama-32k": replace(_LONG, sequence=32768, steps=2, systems=("compute", "fastoffload")),
+    "qwen3-32k": replace(_LONG, model="qwen3-30b-a3b", layers=8, sequence=32768),
+    "13b-16k": replace(_13B, batch=8, sequence=2048, ram_cap=110, settings=_8BIT),
     "13b-80gib": replace(
         _13B,
         ram_cap=80,

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import threading
-import warnings
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -95,7 +94,6 @@ def releases_all(swap_dir):
         fastoffload.release(model)
         return weakref.ref(spill), model, optimizer
 
-    warnings.filterwarnings("ignore", "fastoffload. the GPU is short")
     data, patch = batches(1, CPU, shape=(1, 6)), pytest.MonkeyPatch()
     spill_activations(patch)
     used(early=False)

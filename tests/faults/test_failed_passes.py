@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastoffload
-from fastoffload._compute import activations, bundles
+from fastoffload._compute import bundles
 from fastoffload._grads.gradients import Gradients
 from fastoffload._params import parameters
 from fastoffload._ranks import connection
@@ -76,7 +76,6 @@ def test_a_failed_pass_changes_no_later_bit(
     assert fails_then_trains(failure, stride, placement, reentrant, device, tmp_path, first) > 2
 
 
-@pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
 def test_a_pass_that_is_interrupted_as_it_begins_does_not_hide_the_next(tmp_path, monkeypatch):
     spill_activations(monkeypatch)
     data = batches(1, CPU)
@@ -133,7 +132,6 @@ def strides(*quick):
     )
 
 
-@pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
 @pytest.mark.parametrize("reentrant", [None, False, pytest.param(True, marks=pytest.mark.slow)])
 @strides(7, 257)
 def test_a_failed_pass_that_spills_changes_no_later_bit(
@@ -153,7 +151,7 @@ def test_a_failed_pass_that_spills_changes_no_later_bit(
         optimizer.zero_grad()
         assert_same_bits(trained(model, optimizer), expected)
         assert spilling.nbytes == 0, nth
-        assert len(spilling.free_pages) == len(spilling._pools) * activations._POOL_PAGES > 0, nth
+        assert len(spilling.pages.free) == spilling.pages.count > 0, nth
         if chance.left >= 0:
             break
     assert spilling.most_nbytes and nth > 5 * stride

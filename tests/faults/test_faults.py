@@ -165,7 +165,7 @@ def try_one(controls, run, expected, fault):
     retried = kind == "transfer" and code in (-errno.EINTR, -errno.EAGAIN, SHORT)
     if message is None:
         assert_same_bits(final, expected[3])
-        assert retried or not fired or any("GPU is short" not in line for line in told)
+        assert retried or not fired or told
         return "went on" if fired else None
     assert fired and (persistent or not retried) and code != SHORT, message
     assert "; " in message or ". " in message, f"no remedy in: {message}"

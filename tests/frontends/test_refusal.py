@@ -9,9 +9,11 @@ import transformers
 
 import fastoffload
 from fastoffload import _cli as cli
+from fastoffload._forecast import running
 from fastoffload._frontends import refusal
 from support import CPU, Net, adamw, arguments, tiny_gpt2, token_dataset, train
 from support.launch import launch
+from support.mishaps import run_out_of_memory
 from support.small_gpu import LONG, Gpu
 
 KIB = 1024
@@ -55,6 +57,16 @@ def test_trainers_remedies_are_plans_and_each_trains_as_pasted(tmp_path, capsys,
         names = {"TrainingArguments": lambda _, to=options, **job: to.update(job)}
         exec("\n".join(lines), {"fastoffload": fastoffload, **names})
         run_trainer(tmp_path, tiny_gpt2().bfloat16(), **options)
+
+
+def test_a_long_sequence_that_runs_out_of_memory_is_told_what_would_fit(tmp_path, monkeypatch):
+    card, gpus = {"gpu": "t4", "card_nbytes": 2 << 30}, running._gpus
+    monkeypatch.setattr(running, "_gpus", lambda *args: gpus(*args) | card)
+    model = tiny_gpt2(n_layer=1, n_positions=4096)
+    model.transformer.wte.register_forward_hook(run_out_of_memory)
+    args, data = arguments(tmp_path, CPU), token_dataset(2, 4096)
+    with pytest.raises(torch.OutOfMemoryError, match=r"fits has [123],\d{3} tokens.*GPU memory"):
+        fastoffload.Trainer(model, args, train_dataset=data).train()
 
 
 def test_the_remedies_know_the_adapters_and_the_optimizer():

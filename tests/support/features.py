@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastoffload._compute import activations
+from fastoffload._compute import activation_pages, activations
 from fastoffload._system import limits
 from fastoffload._tiles import tiling
 
@@ -20,12 +20,13 @@ def spill_activations(monkeypatch):
 
     def wanting_all(self):
         begin_pass(self)
-        self.wanted = math.inf
+        self.wanted, self.pages.most = math.inf, 1 << 20
 
     monkeypatch.setattr(limits, "gauge_for", lambda _: gauge)
     monkeypatch.setattr(activations.ActivationOffload, "begin_pass", wanting_all)
-    monkeypatch.setattr(activations, "PAGE_NBYTES", 256)
-    monkeypatch.setattr(activations, "_POOL_PAGES", 16)
+    monkeypatch.setattr(activations.ActivationOffload, "allow", lambda *_: None)
+    monkeypatch.setattr(activation_pages, "PAGE_NBYTES", 256)
+    monkeypatch.setattr(activation_pages, "_POOL_PAGES", 16)
 
 
 def small_tiles(monkeypatch, rows=7):

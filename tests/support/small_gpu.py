@@ -10,6 +10,7 @@ import torch
 import fastoffload
 from fastoffload._engine.prepare import engines_of
 from fastoffload._planning.layout import Tier
+from fastoffload._sizes import resolve_size
 from fastoffload._system import limits
 from support import Net, adamw, batches, offload, train, weights_of
 
@@ -24,11 +25,13 @@ class SmallGpu:
         if device.type == "cpu":
             monkeypatch.setattr(limits, "gauge_for", lambda _: self if self._model else None)
             real = limits.device_budget
-            monkeypatch.setattr(limits, "device_budget", lambda *a: self._budget(real(*a)))
+            monkeypatch.setattr(limits, "device_budget", lambda *a: self._budget(real(*a), a[0]))
 
-    def _budget(self, real):
+    def _budget(self, real, config):
         if not self._model:
             return real
+        if given := resolve_size("activation_memory", config.activation_memory, real.total):
+            return dataclasses.replace(real, activations=given)
         return dataclasses.replace(real, activations=real.total // 2, is_measured=True)
 
     def config(self, model, **settings):

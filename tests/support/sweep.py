@@ -92,9 +92,9 @@ def _compare_in_tiles(model, inputs, expected):
         loss, gradients = _backward(model, inputs, "tiled")
     torch.testing.assert_close(loss, expected[0], rtol=1e-5, atol=0)
     assert gradients.keys() == expected[1].keys()
-    largest = max(float(each.abs().max()) for each in expected[1].values())
-    for name, wanted in expected[1].items():
-        noise = 1e-4 * float(wanted.abs().max()) + 1e-6 * largest
+    sizes = {name: float(each.abs().max()) for name, each in expected[1].items() if each.numel()}
+    for name, size in sizes.items():
+        noise, wanted = 1e-4 * size + 1e-6 * max(sizes.values()), expected[1][name]
         torch.testing.assert_close({name: gradients[name]}, {name: wanted}, rtol=0, atol=noise)
     tiled = ["loss"] * (7 in tile_rows and not wholes) + ["modules"] * (5 in tile_rows)
     return " and ".join(tiled) or "whole"

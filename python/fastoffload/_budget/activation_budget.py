@@ -6,6 +6,7 @@ what proved spare. What is still missing is made up by offloading activations. B
 passes, weights that are streamed may stay in the room.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 
@@ -17,17 +18,18 @@ from fastoffload._compute.activations import ActivationOffload
 from fastoffload._compute.block import Block
 from fastoffload._compute.blocks import Inputs, PassObserver
 from fastoffload._planning import activation_policy as policy
+from fastoffload._planning.activation_policy import Need
 from fastoffload._planning.arrays import RULE_STATE, Array
 from fastoffload._planning.layout import Plan, Tier
 from fastoffload._planning.planner import block_sizes
 from fastoffload._planning.scenario import group_surplus
 from fastoffload._system.autograd import in_backward
 from fastoffload._system.limits import DeviceBudget, Gauge
+from fastoffload._tiles.tiling import Tiling
 from fastoffload.errors import BudgetError
 
 _SEARCH_STEPS = 5
 _UNMEASURED_GROWTH = 2  # Generation grows with every token, and is measured again at this.
-_DOUBT_SHARE = 16  # Of a need that is only predicted.
 _WHOLE_LOGITS = 4  # Tensors of their size: they, and what a loss makes of them.
 _LOGIT_NBYTES = 12  # At a loss's peak: the log-probability and two gradients, in fp32.
 
@@ -56,6 +58,7 @@ class ActivationBudget(PassObserver):
         room: DeviceBudget,
         gauge: Gauge,
         widest_output: int,
+        tiling: Tiling,
         verbose: bool,
     ) -> None:
         assert room.total is not None
@@ -64,22 +67,25 @@ class ActivationBudget(PassObserver):
         self._store, self._blocks = replanner.store, replanner.blocks
         self._gauge = gauge
         self._widest_output = widest_output
+        self._tiling = tiling
+        self._verbose = verbose
         self._total = room.total
         self._room = room
-        self._asked = room.activations + room.taken
+        self._asked = Need.of(room.activations + room.taken, 0)
         self._postponed: tuple[Array, ...] = RULE_STATE if room.is_measured else ()
         self._unannounced = verbose and room.is_measured
         self._peaks = PeakHistory(room.total)
         self._sizes = block_sizes(self._store.plan.tensors, Array.WEIGHT)
         self._stored = self._store.plan.fixed_nbytes
-        self.offload = ActivationOffload(
-            self._store.allocator, self._store.device, replanner.spare_ram
-        )
+        self.offload = ActivationOffload(self._store.allocator, self._store.device)
         # The peak beside the arrays and buffers: with what was offloaded, and without.
-        self._highest: int | None = None
+        self._highest: Need | None = None
         self._highest_here = 0
         self._largest: Size | None = None  # The last pass that was watched.
         self._held = 0  # The most that such a pass held between two blocks.
+        self._movable = 0  # The part of that which could be offloaded.
+        self._movable_share = 0.0  # Of the last one's peak.
+        self._head_nbytes = 0  # Expected at the end of the open pass.
         self._measured: tuple[Size, int] | None = None  # The open pass, and what it began with.
         self._visited: set[int] = set()
 
@@ -104,19 +110,24 @@ class ActivationBudget(PassObserver):
         predicted, excess = self._peaks.predict(size), self._peaks.excess(size)
         spare = 0
         if predicted is not None:
-            need = before + predicted
-            if self._is_tight(need):
+            need = Need.of(before + predicted, int(size.training * self._movable_share * predicted))
+            if self._is_tight(need.whole):
                 self._make_room(need)
                 if excess == 1:  # Or each step would take the room back, and ask for it again.
-                    self._highest = max(self._highest or 0, need)
+                    self._highest = need.covering(self._highest)
             if not size.training and excess <= _UNMEASURED_GROWTH:
                 plan = self._store.plan
                 free = self._total - self._stored - plan.prefetch_nbytes
-                spare = max(free - self._with_margin(need), 0)
+                spare = max(free - self._with_margin(need.whole), 0)
         had_extra = self._blocks.keep_extra(spare)
         if spare:
             return  # The peak would tell nothing: the weights fill whatever is free.
-        self.watching = excess > 1
+        self.watching = self.offload.is_counting = excess > 1
+        # Until a pass has shown otherwise, code may want the logits whole.
+        rows = size.tokens
+        if predicted is not None and self._largest:
+            rows = min(rows, self._tiling.most_whole_logits or rows)
+        self._head_nbytes = size.training * rows * self._widest_output * _LOGIT_NBYTES
         if self.watching or had_extra:
             self._gauge.reset_peak()
         self._measured = size, before
@@ -132,9 +143,8 @@ class ActivationBudget(PassObserver):
             return
         done = sum(map(self._sizes.__getitem__, self._visited)) / sum(self._sizes.values())
         self._visited.add(block.index)
-        size, before = self._measured
+        before, head = self._measured[1], self._head_nbytes
         grown = self._in_use() - before
-        head = size.training * size.tokens * self._widest_output * _LOGIT_NBYTES
         if done and self._is_tight(2 * (before + grown) + head):
             need = before + int(grown / done) + head
             if self._is_tight(need):
@@ -142,14 +152,17 @@ class ActivationBudget(PassObserver):
                 need += sum(
                     self._sizes[b] for b in self._visited if self._blocks.all[b].is_resident
                 )
-                self._make_room(need + need // _DOUBT_SHARE + self._store.plan.exchange_nbytes)
+                movable = int(min(self.offload.movable, grown) / done)
+                self._make_room(
+                    Need.of(need + self._store.plan.exchange_nbytes, movable), is_guess=True
+                )
 
     def expect_logits(self, nbytes: int) -> None:
         """Code wants logits whole, which no earlier pass may have had to hold."""
         need = self._in_use() + _WHOLE_LOGITS * nbytes
         self._blocks.keep_extra(0)
         if self._is_tight(need) and not in_backward():
-            self._make_room(need)
+            self._make_room(Need.of(need, self.offload.nbytes))
 
     def end_pass(self) -> None:
         self.offload.finish_leaving()
@@ -160,51 +173,49 @@ class ActivationBudget(PassObserver):
         if self._measured and self._measured[0].training:
             self._held = max(self._held, self._in_use() - self._measured[1])
 
-    def _group_need(self, size: int, extra: int) -> int:
+    def _group_need(self, size: int, extra: int) -> Need:
         self._close_pass()
-        return (self._highest or 0) + group_surplus(size, self._held, extra)
+        one = self._highest or Need(0, 0)
+        whole = one.whole + group_surplus(size, self._held, extra)
+        least = one.least + group_surplus(size, self._held - self._movable, extra)
+        return Need(whole, least, one.movable + (size - 1) * self._movable)
 
     def plan_for_group(self, size: int, extra: int) -> Plan | None:
         """None if `size` passes like the largest so far, and `extra` bytes, would not fit."""
         need = self._group_need(size, extra)
-        if not self._room.is_measured:
-            return self._store.plan if size == 1 or not self._is_tight(need) else None
-        wanted = self._wanted(need)
-        if wanted > self._total * policy.GROUP_SHARE:
-            return None
-        try:
-            return self._replanner.fitting.plan(replace(self._room, activations=wanted, taken=0))
-        except BudgetError:
-            return None
+        if size == 1 and not self._room.is_measured:
+            return self._store.plan
+        with suppress(BudgetError):
+            return self._replanner.fitting.plan_for_group(self._wanted(need))
+        return None
 
     def expect_group(self, size: int, extra: int) -> None:
         """So that the next step makes room once, and not for each micro-batch that joins."""
         self._highest = self._group_need(size, extra)
         if self._largest:
             group = reduce(Size.beside, [self._largest] * size)
-            self._peaks.record(group, max(self._highest - self._in_use(), 0))
+            self._record(group, self._highest.whole - self._in_use(), size * self._movable)
 
     def before_step(self) -> None:
         self._close_pass()
         self.offload.reclaim()
         self._blocks.keep_extra(0)
-        if self._highest is None or not self._room.is_measured:
+        if self._highest is None:
             self.require_state()
             return
         wanted = self._wanted(self._highest)
-        if self._postponed or wanted < self._asked - self._total // policy.SLACK_SHARE:
+        if self._postponed or wanted.whole < self._asked.whole - self._total // policy.SLACK_SHARE:
             self._replan(wanted, least=self.least_nbytes, postponed=())
         if self._unannounced:
             self._unannounced = False
             on_gpu = self._store.device.type == "cuda"
             self._replanner.fitting.announce(
-                self._room, self._store.allocator, on_gpu, measured=True
+                self._room, self._store.allocator, on_gpu, measured=self._room.is_measured
             )
 
     def refit(self, *, passes_change: bool) -> None:
         """After the fitting has gained arrays. A thawed layer also saves more activations."""
-        least = self.least_nbytes if self._room.is_measured else self._room.activations
-        self._replan(self._asked, least, self._postponed)
+        self._replan(self._asked, self.least_nbytes, self._postponed)
         if passes_change:
             self._close_pass()
             self._peaks = PeakHistory(self._total)
@@ -212,14 +223,15 @@ class ActivationBudget(PassObserver):
     def require_state(self) -> None:
         """A resume needs the state before any pass is measured."""
         if self._postponed:
-            guess = self._replanner.fitting.device
-            self._replan(max(self._asked, guess.activations + guess.taken), least=0, postponed=())
+            device = self._replanner.fitting.device
+            guess = Need.of(device.activations + device.taken, 0)
+            self._replan(guess.covering(self._asked), least=0, postponed=())
 
     def swap_to_come(self) -> int:
         """The least that the postponed state will yet take of the disk."""
         if not self._postponed:
             return 0
-        fullest = self._replanner.fitting.plan(replace(self._room, activations=0))
+        fullest = self._replanner.fitting.plan(replace(self._room, activations=0, offloaded=0))
         return max(fullest.total_nbytes(Tier.SWAP) - self._store.plan.total_nbytes(Tier.SWAP), 0)
 
     def remedy(self) -> str:
@@ -228,7 +240,8 @@ class ActivationBudget(PassObserver):
         return self._remedy_on_gpu()
 
     def _remedy_on_gpu(self) -> str:
-        if self._room.is_measured and self._room.activations + self._room.taken >= self._asked:
+        made = policy.room_to_make(self._asked, self._total)
+        if self._room.is_measured and self._room.activations + self._room.taken >= made:
             return "set activation_memory higher than it was measured"
         if self._room.is_measured and self._stored < max(self._sizes.values()):
             return "raise gpu_memory, or turn gradient checkpointing on"  # Nothing is left to move.
@@ -248,8 +261,13 @@ class ActivationBudget(PassObserver):
     def _with_margin(self, need: int) -> int:
         return policy.with_margin(need, self._total, max(self._sizes.values()))
 
-    def _wanted(self, need: int) -> int:
-        return policy.beside_exchange(self._with_margin(need), self._store.plan)
+    def _wanted(self, need: Need) -> Need:
+        return policy.room_for(need, self._total, max(self._sizes.values()), self._store.plan)
+
+    def _record(self, size: Size, nbytes: int, movable: int) -> None:
+        self._peaks.record(size, max(nbytes, 0))
+        if size.training:
+            self._movable_share = min(movable / max(nbytes, 1), 1)
 
     def _close_pass(self) -> None:
         if self._measured:
@@ -257,28 +275,33 @@ class ActivationBudget(PassObserver):
             peak = self._gauge.peak() - self._stored - self._store.plan.prefetch_nbytes
             self._highest_here = max(self._highest_here, peak, before)
             peak += self.offload.most_nbytes
-            self._highest = max(self._highest or 0, peak, before)
             if self.watching:
-                self._largest = size if size.training else self._largest
-                self._peaks.record(size, max(peak - before, 0))
-        self._measured, self.watching = None, False
+                self._record(size, peak - before, self.offload.movable)
+                if size.training:
+                    self._largest = size
+                    self._movable = max(self._movable, min(self.offload.movable, self._held))
+            # torch's peak may be that of an earlier pass, which was of the kind that needs most.
+            movable = self._movable_share * max(peak - before, 0)
+            movable *= size.training or not self.watching
+            self._highest = Need.of(max(peak, before), int(movable)).covering(self._highest)
+        self._measured, self.watching, self.offload.is_counting = None, False, False
 
-    def _make_room(self, need: int) -> None:
-        if self._room.is_measured:
-            wanted = self._wanted(need)
-            if wanted > self._asked:
-                self._replan(wanted, least=0, postponed=self._postponed)
-        # A peak includes the gradient queue. A room that is only tight is not worth the copies.
-        if need + need // _DOUBT_SHARE > self._free() + self._store.plan.grad_queue_nbytes:
-            self.offload.wanted = max(self.offload.wanted, self._with_margin(need) - self._free())
+    def _make_room(self, need: Need, *, is_guess: bool = False) -> None:
+        is_met = self._wanted(need).covering(self._asked) == self._asked
+        need = Need(*(nbytes + is_guess * nbytes // policy.DOUBT_SHARE for nbytes in need))
+        if not is_met:
+            self._replan(self._wanted(need).covering(self._asked), 0, self._postponed)
+        if self._room.offloaded:
+            missing = policy.without_margin(self._with_margin(need.whole) - self._free())
+            self.offload.wanted = max(self.offload.wanted, missing)
 
-    def _replan(self, activations: int, least: int, postponed: tuple[Array, ...]) -> None:
-        # What others hold on the GPU is part of the measured peak from here on.
-        wanted = replace(self._room, activations=activations, taken=0)
-        plan, room = self._replanner.fitting.roomiest(wanted, least)
+    def _replan(self, wanted: Need, least: int, postponed: tuple[Array, ...]) -> None:
+        plan, room = self._replanner.fitting.offloading(wanted, least, self.offload.held_nbytes)
         plan = plan.without(*postponed)
+        self._unannounced |= self._verbose and any(plan.offload) and not self._room.offloaded
+        self.offload.allow(*plan.offload)
         if plan != self._store.plan:
             self._replanner.apply(plan)
             self._stored = plan.fixed_nbytes
             self._gauge.reset_peak()
-        self._asked, self._room, self._postponed = activations, room, postponed
+        self._asked, self._room, self._postponed = wanted, room, postponed

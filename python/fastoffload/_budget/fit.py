@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
+from fastoffload._planning import activation_policy as policy
 from fastoffload._planning.layout import Plan, TensorSpec, Tier
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan
 from fastoffload._planning.summary import summarise
@@ -53,10 +54,9 @@ class Fitting:
         largest = max(spec.workspace_nbytes for spec in self._specs)
         workspace = max(largest - device.activations // 2, 0)
         room = None if device.nbytes is None else max(device.nbytes - workspace, 0)
+        budget = replace(self._budget, offloaded=device.offloaded, offload_held=device.offload_held)
         try:
-            plan = make_plan(
-                self._specs, replace(self._budget, device=room), self._ranks.seat(rank)
-            )
+            plan = make_plan(self._specs, replace(budget, device=room), self._ranks.seat(rank))
         except DoesNotFit as short:
             short.needed += workspace * (short.tier is Tier.DEVICE)
             raise
@@ -90,15 +90,30 @@ class Fitting:
                 too_much = middle.activations
         return plan, fits
 
-    def spare_ram(self) -> int:
-        """This rank's part of what no plan takes of the budget, however much the GPU vacates."""
-        device = DeviceBudget(None) if self.device.is_measured else self.device
-        try:
-            plans = [self._make(device, rank) for rank in self._ranks.neighbours]
-        except DoesNotFit:
-            return 0
-        taken = sum(plan.total_nbytes(Tier.HOST) for plan in plans)
-        return max(self._budget.host - taken, 0) // len(plans)
+    def offloading(
+        self, wanted: policy.Need, least: int = 0, held: int = 0
+    ) -> tuple[Plan, DeviceBudget]:
+        """The GPU makes what room it can, and activations wait elsewhere for the rest. `held` is
+        the RAM that some are in now. What others hold on the GPU is a part of `wanted`."""
+        device, total = self.device, self.device.total or 0
+        nbytes = policy.room_to_make(wanted, total)
+        if not device.is_measured:
+            nbytes = least = device.activations + device.taken
+        room = replace(device, activations=nbytes, taken=0, offload_held=held)
+        plan, room = self.roomiest(room, least)
+        if offloaded := policy.to_offload(wanted, room.activations, total, plan):
+            room = replace(room, offloaded=offloaded)
+            plan = self.plan(room)
+        return plan, room
+
+    def plan_for_group(self, wanted: policy.Need) -> Plan | None:
+        """None unless all of it has a place, with much to spare on the GPU."""
+        total = self.device.total or 0
+        if self.device.is_measured and wanted.least > total * policy.GROUP_SHARE:
+            return None
+        plan, room = self.offloading(wanted)
+        missing = policy.without_margin(wanted.whole - room.activations)
+        return plan if missing <= sum(plan.offload) else None
 
     def remedy(self) -> str:
         """For a GPU that the engine could not vacate."""

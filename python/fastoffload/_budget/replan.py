@@ -18,9 +18,6 @@ class Replanner:
         self.blocks = blocks
         self._gradients = gradients
 
-    def spare_ram(self) -> int:
-        return self.fitting.spare_ram()
-
     def apply(self, plan: Plan) -> None:
         self.blocks.evict_all()
         self._gradients.wait()

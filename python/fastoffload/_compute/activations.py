@@ -1,7 +1,8 @@
-"""Saved activations that wait in pinned RAM while the GPU is short. No bit changes.
+"""Saved activations that wait in pinned RAM, or in swap, while the GPU is short. No bit changes.
 
 The first that a pass saves go, since backward needs them last. Under gradient checkpointing they
-are the inputs of the layers. Each comes back while the one saved after it is in use.
+are the inputs of the layers. Each comes back while the one saved after it is in use. When RAM is
+full, the oldest in it moves on to swap, while the GPU works through the kernels that are queued.
 """
 
 from __future__ import annotations
@@ -9,46 +10,45 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from fastoffload import _native
-from fastoffload._compute import microbatch_threads
-from fastoffload._sizes import MIB
+from fastoffload._compute import activation_pages, microbatch_threads
+from fastoffload._compute.activation_pages import Pages, Slot, page_count
 from fastoffload._store.allocate import Allocator
 from fastoffload._store.pipeline import compute_stream
-from fastoffload.errors import _warn_fallbacks
 
-PAGE_NBYTES = 4 * MIB  # Nothing smaller is offloaded.
-_POOL_PAGES = 64
 _LEAVING_AT_ONCE = 2
 _COPY = "_fastoffload_copy"
 
 
-_Page = tuple["_native.Pool", int]  # With its offset in bytes.
+def movable_nbytes(tensor: Tensor) -> int:
+    """In whole pages. 0 unless its bytes and geometry are all there is to it, one version counter
+    watches them all, and it fills a page.
 
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Its bytes and geometry are all there is to it, and one version counter watches them all.
-
-    The parts from unsafe_chunk() share a storage, and each has a counter of its own.
+    The parts from unsafe_chunk() share a storage, and each has a counter of its own. A weight's
+    storage is a part of its pool, and cannot be resized.
     """
+    storage, page = tensor.untyped_storage(), activation_pages.PAGE_NBYTES
+    if not (tensor.requires_grad and storage.nbytes() >= page and storage.resizable()):
+        return 0
     whole = tensor if tensor._base is None else tensor._base
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return not is_lazy and whole.nbytes == tensor.untyped_storage().nbytes()
+    is_plain = not (tensor.is_conj() or tensor.is_neg()) and whole.nbytes == storage.nbytes()
+    return is_plain * page_count(storage.nbytes()) * page
 
 
 class _Copy:
-    """Of one storage. Its pages can be reclaimed once the graph has let go of it."""
+    """Of one storage. It is in `pages`, in `slots` or back on the device."""
 
     def __init__(
-        self, owner: ActivationOffload, pages: tuple[_Page, ...], data: Tensor, version: int
+        self, owner: ActivationOffload, pages: tuple[Tensor, ...], data: Tensor, version: int
     ) -> None:
         self.version = version
         self.before: Callable[[], _Copy | None] = lambda: None
         self.pages = pages
+        self.slots: tuple[Slot, ...] = ()
         self.transfer = owner.start_copy(data, pages, to_device=False)  # The latest one.
         self._owner, self._nbytes = owner, len(data)
         self._data: Tensor | None = None
@@ -57,20 +57,34 @@ class _Copy:
     def away_nbytes(self) -> int:
         return self._nbytes if self._data is None else 0
 
-    def send_for(self) -> Tensor:
+    def leave_ram(self) -> None:
+        _native.finish_copy(self.transfer)
         if self._data is None:
-            data = torch.empty(self._nbytes, dtype=torch.uint8, device=self._owner.device)
+            self.slots = self._owner.pages.write(self.pages)
+        pages, self.pages = self.pages, ()
+        self._owner.pages.free += pages
+
+    def send_for(self) -> Tensor:
+        owner = self._owner
+        if self._data is None:
+            if not self.pages:
+                pages = owner.take_pages(len(self.slots))
+                owner.pages.read(self.slots, pages)
+                self.pages = pages
+            slots, self.slots = self.slots, ()
+            owner.pages.free_slots += slots
+            data = torch.empty(self._nbytes, dtype=torch.uint8, device=owner.device)
             _native.finish_copy(self.transfer)
-            self.transfer = self._owner.start_copy(data, self.pages, to_device=True)
+            self.transfer = owner.start_copy(data, self.pages, to_device=True)
             self._data = data
-            self._owner.nbytes -= self._nbytes
+            owner.nbytes -= self._nbytes
         return self._data
 
     def restore(self) -> Tensor:
         data = self.send_for()
+        self.leave_ram()
         if before := self.before():
             before.send_for()
-        _native.finish_copy(self.transfer)
         return data
 
 
@@ -92,46 +106,56 @@ class Offloaded:
 
 
 class ActivationOffload:
-    """`spare_ram` says, when it is first needed, how much RAM the budget has left for this."""
-
-    def __init__(
-        self, allocator: Allocator, device: torch.device, spare_ram: Callable[[], int]
-    ) -> None:
+    def __init__(self, allocator: Allocator, device: torch.device) -> None:
         self.device = device
+        self.pages = Pages(allocator)
         self.wanted = 0  # How many bytes should be away from the device.
         self.nbytes = 0  # How many are.
         self.most_nbytes = 0  # Since the pass began.
+        self.movable = 0  # How many of the pass's could be, if it `is_counting`.
+        self.is_counting = False
         self.lacks_ram = False
-        self.free_pages: list[_Page] = []
-        self._allocator = allocator
-        self._pools: list[list[_Page]] = []
+        self._device = allocator.device
+        self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._copies: list[weakref.ref[_Copy]] = []
-        self._spare_ram = cache(spare_ram)
         self._leaving: deque[_native.Copy] = deque()
         self._last: dict[int, Callable[[], _Copy | None]] = {}  # By micro-batch of the group.
+
+    def _live(self) -> list[_Copy]:
+        """The oldest first."""
+        return [copy for ref in self._copies if (copy := ref())]
 
     def reclaim(self) -> None:
         """Counts afresh from the copies that live. A destructor would swallow a Ctrl-C, and lose
         its pages to it."""
-        if not self._pools:
+        if not self.pages.count:
             return
-        copies = [copy for ref in self._copies if (copy := ref())]
-        taken = {page for copy in copies for page in copy.pages}
-        self.free_pages = [page for pool in self._pools for page in pool if page not in taken]
+        copies = self._live()
+        pages = {page for copy in copies for page in copy.pages}
+        self.pages.recount(pages, {slot for copy in copies for slot in copy.slots})
         self.nbytes = sum(copy.away_nbytes for copy in copies)
         self._copies = [weakref.ref(copy) for copy in copies]
 
+    @property
+    def held_nbytes(self) -> int:
+        """The RAM that cannot be given back now."""
+        return self.pages.count * activation_pages.PAGE_NBYTES if self._live() else 0
+
+    def allow(self, ram_nbytes: int, swap_nbytes: int) -> None:
+        self.finish_leaving()
+        self.pages.allow(ram_nbytes, swap_nbytes, is_idle=not self._live())
+
     def begin_pass(self) -> None:
         self.finish_leaving()  # Which gives back what a failed pass had lent.
-        self.wanted, self.most_nbytes = 0, self.nbytes
+        self.wanted, self.most_nbytes, self.movable = 0, self.nbytes, 0
+        self.lacks_ram = False
+        self._counted.clear()
 
     def start_copy(
-        self, data: Tensor, pages: tuple[_Page, ...], *, to_device: bool
+        self, data: Tensor, pages: tuple[Tensor, ...], *, to_device: bool
     ) -> _native.Copy:
-        stream = compute_stream(self.device)
-        return _native.start_copy(
-            self._allocator.device, to_device, data, pages, PAGE_NBYTES, stream
-        )
+        stream, page_nbytes = compute_stream(self.device), activation_pages.PAGE_NBYTES
+        return _native.start_copy(self._device, to_device, data, pages, page_nbytes, stream)
 
     def finish_leaving(self) -> None:
         while self._leaving:
@@ -141,25 +165,42 @@ class ActivationOffload:
         """None if it is to stay."""
         if len(self._leaving) >= _LEAVING_AT_ONCE:
             _native.finish_copy(self._leaving.popleft())
-        if not (tensor.requires_grad and tensor.device == self.device and _is_plain(tensor)):
+        if tensor.device != self.device or not (nbytes := movable_nbytes(tensor)):
             return None
         storage = tensor.untyped_storage()
+        if storage not in self._counted:
+            self._counted.add(storage)
+            self.movable += nbytes
         copy = getattr(storage, _COPY, lambda: None)()
         if copy is None or copy.version != tensor._version:
-            # A weight's storage is a part of its pool, and cannot be resized.
-            worthwhile = storage.nbytes() >= PAGE_NBYTES and storage.resizable()
-            copy = self._send_out(tensor) if worthwhile and self.nbytes < self.wanted else None
+            copy = self._send_out(tensor) if self.nbytes < self.wanted else None
         return Offloaded(tensor, copy) if copy else None
+
+    def take_pages(self, count: int) -> tuple[Tensor, ...]:
+        pages = self.pages
+        while len(pages.free) < count and pages.grow():
+            pass
+        if len(pages.free) < count:
+            self.finish_leaving()
+            self.reclaim()
+            # Those that are back on the device give theirs up for nothing.
+            for copy in sorted(self._live(), key=lambda copy: bool(copy.away_nbytes)):
+                if copy.pages and len(pages.free) < count:
+                    copy.leave_ram()
+        return tuple(pages.free.pop() for _ in range(count))
+
+    def _has_room(self, count: int) -> bool:
+        pages = self.pages
+        taken = sum(len(copy.pages or copy.slots) for copy in self._live() if copy.away_nbytes)
+        return count <= pages.most and taken + count <= pages.most + pages.most_slots
 
     def _send_out(self, tensor: Tensor) -> _Copy | None:
         storage = tensor.untyped_storage()
-        count = -(-storage.nbytes() // PAGE_NBYTES)
-        while len(self.free_pages) < count:
-            if not self._add_pool():
-                return None
-        pages = tuple(self.free_pages.pop() for _ in range(count))
+        if not self._has_room(count := page_count(storage.nbytes())):
+            self.lacks_ram = True
+            return None
         data = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-        copy = _Copy(self, pages, data, tensor._version)
+        copy = _Copy(self, self.take_pages(count), data, tensor._version)
         self._copies.append(weakref.ref(copy))
         self.nbytes += copy.away_nbytes
         self._leaving.append(copy.transfer)
@@ -168,19 +209,3 @@ class ActivationOffload:
         setattr(storage, _COPY, weakref.ref(copy))
         self.most_nbytes = max(self.most_nbytes, self.nbytes)
         return copy
-
-    def _add_pool(self) -> bool:
-        allowed = self._spare_ram() // PAGE_NBYTES
-        count = min(allowed - len(self._pools) * _POOL_PAGES, _POOL_PAGES)
-        if count <= 0:
-            self.lacks_ram = True
-            return False
-        _warn_fallbacks(
-            "the GPU is short of memory, so some saved activations wait in RAM. To avoid the "
-            "copies, raise gpu_memory or activation_memory, or use a smaller batch."
-        )
-        pool, _ = self._allocator.in_ram(count * PAGE_NBYTES)
-        self._allocator.pinner.pin(pool)
-        self._pools.append([(pool, index * PAGE_NBYTES) for index in range(count)])
-        self.free_pages += self._pools[-1]
-        return True

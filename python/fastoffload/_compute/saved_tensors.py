@@ -69,7 +69,8 @@ def pack(tensor: Tensor) -> _SavedWeight | _SavedTensor | Offloaded:
             geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
             return _SavedWeight(source, block, source.generation, tensor.dtype, geometry)
         offload = thread.offload
-        if offload and offload.wanted and (offloaded := offload.take(tensor)):
+        is_on = offload and (offload.wanted or offload.is_counting)
+        if offload and is_on and (offloaded := offload.take(tensor)):
             return offloaded
     # Detached, or an output would keep its own graph alive.
     return _SavedTensor(tensor.detach(), tensor._version)

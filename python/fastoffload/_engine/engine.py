@@ -54,7 +54,9 @@ class Engine:
         if gauge := limits.gauge_for(store.device):
             widths = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
             widest = max(widths, default=0)
-            self.activation_budget = ActivationBudget(replanner, room, gauge, widest, verbose)
+            self.activation_budget = ActivationBudget(
+                replanner, room, gauge, widest, tiling, verbose
+            )
             tiling.before_whole = self.activation_budget.expect_logits
         self.growth = Growth(training, replanner, self.activation_budget)
 

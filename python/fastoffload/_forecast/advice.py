@@ -13,12 +13,13 @@ from fastoffload._sizes import GIB, format_size
 
 SIZES = (
     *("ram", "disk_free", "process_memory", "gpu_capacity"),
-    *("host_memory", "gpu_memory", "activation_memory"),
+    *("host_memory", "gpu_memory", "activation_memory", "tile_above"),
 )
 SETTINGS = (
-    *("host_memory", "gpu_memory", "activation_memory"),
+    *("host_memory", "gpu_memory", "activation_memory", "tile_above"),
     *("moments", "master_weights", "micro_batch_group", "update_in_backward", "threads"),
 )
+SHORT_OF = {"gpu": "GPU memory", "ram": "RAM", "disk": "disk space"}
 ENABLE, CONFIG = "fastoffload.enable", "config = fastoffload.Config"  # What takes the settings.
 _MOST_SHOWN = 4  # Of the remedies that are not exact.
 _TORCH_DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}

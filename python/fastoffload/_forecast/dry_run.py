@@ -27,6 +27,7 @@ from fastoffload._store.record import Record
 from fastoffload._system.limits import DeviceBudget, HostBudget, spared_nbytes
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_STRANDED_SHARE = 8  # Of a room that stays full: the fragments in torch's allocator.
 _OPTIMIZERS = {
     "adamw": ADAM,
     "adafactor": TRANSFORMERS_ADAFACTOR,
@@ -63,7 +64,7 @@ def host_nbytes(scenario: Scenario) -> int:
     return usable if asked is None else min(asked, usable)
 
 
-def _device_budget(scenario: Scenario) -> DeviceBudget:
+def device_budget(scenario: Scenario) -> DeviceBudget:
     if not scenario.on_gpu:
         return DeviceBudget(resolve_size("gpu_memory", scenario.gpu_memory, scenario.ram or 0))
     total = resolve_size("gpu_memory", scenario.gpu_memory, scenario.card_nbytes or 0)
@@ -102,39 +103,68 @@ class _Rank:
 
     def settle(self, group: int) -> tuple[Plan, int]:
         """The plan after the first step, and its room for activations."""
-        if not self._room.is_measured:
-            return self.first, self._room.activations
-        highest = self._highest(group)
-        least = policy.beside_exchange(highest, self.first)
-        plan, room = self._fitting.roomiest(self._wanted(highest), least)
+        need = self._need(group)
+        least = policy.beside_exchange(need.least, self.first)
+        plan, room = self._fitting.offloading(self._wanted(need), least)
         return plan, room.activations
 
-    def _highest(self, group: int) -> int:
-        return self.workload(group).peak_with(
-            self.first.grad_queue_nbytes + self.first.exchange_nbytes
+    def _need(self, group: int) -> policy.Need:
+        workload, in_flight = self.workload(group), _in_flight(self.first)
+        return policy.Need.of(
+            workload.peak_with(in_flight), workload.movable * self._scenario.on_gpu
         )
 
-    def _wanted(self, highest: int) -> DeviceBudget:
+    def _wanted(self, need: policy.Need) -> policy.Need:
         largest_block = max(block_sizes(self.first.tensors, Array.WEIGHT).values())
-        nbytes = policy.with_margin(highest, self._room.total or 0, largest_block)
-        return replace(self._room, activations=policy.beside_exchange(nbytes, self.first))
+        return policy.room_for(need, self._room.total or 0, largest_block, self.first)
 
     def _plan_for_group(self, group: int) -> Plan | None:
-        total, highest = self._room.total or 0, self._highest(group)
-        if not self._room.is_measured:
-            free = total - self.first.total_nbytes(Tier.DEVICE) + self.first.exchange_nbytes
-            return None if group > 1 and policy.is_tight(highest, free) else self.first
-        if (wanted := self._wanted(highest)).activations <= total * policy.GROUP_SHARE:
-            with suppress(DoesNotFit):
-                return self._fitting.plan(wanted)
+        if group == 1 and not self._room.is_measured:
+            return self.first
+        with suppress(DoesNotFit):
+            return self._fitting.plan_for_group(self._wanted(self._need(group)))
         return None
+
+
+def _in_flight(plan: Plan) -> int:
+    """Gradients on the GPU, which both a plan and a peak include."""
+    return plan.grad_queue_nbytes + plan.exchange_nbytes
+
+
+def _held(plan: Plan) -> int:
+    return plan.total_nbytes(Tier.DEVICE) - _in_flight(plan)
+
+
+def _peak_gpu(plan: Plan, workload: Workload, total: int) -> int:
+    """No more is offloaded than leaves the margin."""
+    need = workload.peak_with(_in_flight(plan))
+    kept = max(
+        need - sum(plan.offload),
+        policy.without_margin(total - _held(plan) - plan.grad_queue_nbytes),
+    )
+    return _held(plan) + min(need, kept)
+
+
+def _activation_shortages(forecast: Forecast, total: int) -> Iterator[Shortage]:
+    workload = forecast.workload
+    plan = max(forecast.plans, key=lambda plan: _held(plan) - sum(plan.offload))
+    need, room = workload.peak_with(_in_flight(plan)), total - _held(plan)
+    if need <= room:
+        return
+    room -= room // _STRANDED_SHARE
+    if (least := need - workload.movable) > room:
+        yield Shortage("gpu", least, room, "the activations and the gradients in flight")
+    elif (missing := need - sum(plan.offload) - room) > 0:
+        needed = forecast.host_budget + len(forecast.plans) * missing
+        yield Shortage("ram", needed, forecast.host_budget, "the state and offloaded activations")
 
 
 def _refusal(short: DoesNotFit, forecast: Forecast, device: DeviceBudget) -> Shortage:
     if short.tier is Tier.HOST:
         what = "the engine's buffers" if forecast.scenario.swap_dir else "the engine, without swap"
         return Shortage("ram", short.needed, forecast.host_budget, what)
-    room = forecast.workload.activation_nbytes if device.is_measured else device.activations
+    least = forecast.workload.activation_nbytes - forecast.workload.movable
+    room = least if device.is_measured else device.activations
     # The engine's refusal allows for gradients in flight both in its buffers and in the room.
     needed = max(short.needed + room, (device.total or 0) + 1)
     return Shortage("gpu", needed, device.total or 0, "the activations and the engine's buffers")
@@ -144,12 +174,7 @@ def _shortages(forecast: Forecast) -> Iterator[Shortage]:
     """Those that the engine finds only as it allocates or trains."""
     scenario = forecast.scenario
     if scenario.on_gpu and forecast.gpu_budget is not None:
-        plans = forecast.plans
-        in_flight = plans[0].grad_queue_nbytes + plans[0].exchange_nbytes
-        held = max(plan.total_nbytes(Tier.DEVICE) for plan in plans) - in_flight
-        needed, room = forecast.workload.peak_with(in_flight), forecast.gpu_budget - held
-        if needed > room:
-            yield Shortage("gpu", needed, room, "the activations and the gradients in flight")
+        yield from _activation_shortages(forecast, forecast.gpu_budget)
     free = None if scenario.ram is None else scenario.ram - scenario.ram_in_use
     if free is not None and forecast.peak_ram > free:
         yield Shortage("ram", forecast.peak_ram, free, "the whole job")
@@ -184,7 +209,7 @@ def dry_run(
     rules: Rules | None = None,
 ) -> Forecast:
     """`model` may be on the meta device. By default its parameters have their final dtypes."""
-    device, host = _device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
+    device, host = device_budget(scenario), HostBudget(host_nbytes(scenario), "", False)
     dtypes = dtypes or {param: param.dtype for param in model.parameters()}
     passes = -(-scenario.accumulate // (scenario.asked_group or 1))
     chosen = rules or _usual_rules(model, scenario)
@@ -230,6 +255,7 @@ def dry_run(
         plans=plans,
         activation_room=min(rooms),
         engine_ram=engine_ram,
+        peak_gpu=max(_peak_gpu(plan, forecast.workload, device.total or 0) for plan in plans),
         peak_swap=sum(map(Plan.peak_swap_to, firsts, plans)),
         other_ram=_other_ram(forecast, plans, engine_ram),
     )

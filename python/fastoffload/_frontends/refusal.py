@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import nn
 from fastoffload._compute.partition import choose_dtypes
 from fastoffload._engine.prepare import limits_of
 from fastoffload._forecast import advice
-from fastoffload._forecast.dry_run import DTYPES, dry_run
+from fastoffload._forecast.dry_run import DTYPES, device_budget, dry_run
+from fastoffload._forecast.longest import longest_sequence
 from fastoffload._forecast.running import scenario_of
 from fastoffload._optim.rules import ADAM, rule_of, rules_of
 from fastoffload._planning.remedies import Search
@@ -23,6 +24,7 @@ from fastoffload.config import Config
 from fastoffload.errors import BudgetError
 
 Facts = Callable[[], Mapping[str, Any]]  # The fields of a Scenario that a front end knows.
+_LONG_SEQ_LEN = 4096  # From here on, the length is a likely cause.
 
 
 def _transformer_in(model: nn.Module) -> Any:
@@ -38,7 +40,8 @@ def _without_activations(model: nn.Module, scenario: Scenario) -> Workload:
 
 
 class Refusal:
-    """Adds the remedies to a BudgetError that passes through `explaining`."""
+    """Adds the remedies to a BudgetError that passes through `explaining`, and the longest
+    sequence that fits to any lack of memory in a job with long ones."""
 
     def __init__(
         self,
@@ -59,12 +62,16 @@ class Refusal:
     def explaining(self) -> Iterator[None]:
         try:
             yield
-        except BudgetError as error:
-            if (model := self._model) in limits_of:
+        except (BudgetError, torch.OutOfMemoryError) as error:
+            is_refused = isinstance(error, BudgetError)
+            is_long = False
+            with suppress(Exception):  # The data set's code must hide nothing either.
+                is_long = self._facts().get("seq_len", 0) >= _LONG_SEQ_LEN
+            if (model := self._model) in limits_of and (is_refused or is_long):
                 if self._config.verbose and not Ranks.current().local_rank:
                     print("fastoffload: the job does not fit. Finding remedies...", file=sys.stderr)
                 try:
-                    more = "\n".join(self._lines(model))
+                    more = "\n".join(self._lines(model, is_refused, is_long))
                 except Exception as failure:  # It runs the model's code, and must hide nothing.
                     more = f"The search for other remedies failed: {failure!r}."
                 error.args = (f"{error}\n{more}",)
@@ -89,7 +96,7 @@ class Refusal:
             **self._facts(),
         }
 
-    def _lines(self, model: nn.Module) -> Iterator[str]:
+    def _lines(self, model: nn.Module, is_refused: bool, is_long: bool) -> Iterator[str]:
         skeleton = None
         if (transformer := _transformer_in(model)) is not None:
             from fastoffload._frontends.skeleton import Skeleton
@@ -100,13 +107,18 @@ class Refusal:
 
         def foresee(s: Scenario) -> Forecast:
             dtypes = choose_dtypes(model, self._dtype if s.dtype == now.dtype else DTYPES[s.dtype])
-            workload = skeleton.workload(s) if skeleton else _without_activations(model, s)
+            total = device_budget(s).total
+            workload = skeleton.workload(s, total) if skeleton else _without_activations(model, s)
             return dry_run(model, s, workload, dtypes, rules_of(self._optimizer, s.moments))
 
         forecast = foresee(now)
         tokens = f"micro-batches of {now.batch} x {now.seq_len:,} tokens"
         if forecast.fits:
             yield f"No other remedy is known, since the job was expected to fit with {tokens}."
+            return
+        if is_long and skeleton:
+            yield longest_sequence(forecast, foresee, skeleton.most_tokens).describe()
+        if not is_refused:
             return
         search, given = Search(forecast, foresee), self._given()
         remedies = search.remedies()

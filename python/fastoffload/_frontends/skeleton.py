@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from fastoffload._forecast import config_limits
 from fastoffload._forecast.dry_run import DTYPES
 from fastoffload._forecast.meta_pass import trace
 from fastoffload._planning.scenario import Scenario, Workload, workload_by_formula
+from fastoffload._tiles.tiling import Tiling
 from fastoffload.errors import ConfigError
 
 
@@ -34,6 +35,14 @@ def _autocast_unless_meta(device_type: str, *args: Any, **kwargs: Any) -> Any:
     if device_type == "meta":
         return nullcontext()
     return torch.amp.autocast_mode.autocast(device_type, *args, **kwargs)
+
+
+def _unpacked(is_so: bool) -> AbstractContextManager[object]:
+    """Without values, transformers takes a row for several sequences, and makes a square mask."""
+    name, module = "find_packed_sequence_indices", sys.modules.get("transformers.masking_utils")
+    if is_so and hasattr(module, name):
+        return mock.patch.object(module, name, lambda _: None)
+    return nullcontext()
 
 
 def _read_config(name: str) -> Any:
@@ -153,15 +162,17 @@ class Skeleton:
     def can_checkpoint(self, dtype: str) -> bool:
         return bool(self.model(dtype).supports_gradient_checkpointing)
 
-    def workload(self, scenario: Scenario) -> Workload:
+    def workload(self, scenario: Scenario, gpu_nbytes: int | None = None) -> Workload:
         s = scenario
-        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.loop
+        model = self.model(s.dtype)
+        tiling = Tiling(model, s.tile_above, gpu_nbytes, DTYPES[s.dtype].itemsize)
+        tiled = tuple(what for what, most in tiling.limits().items() if s.batch * s.seq_len > most)
+        key = s.dtype, s.batch, s.seq_len, s.gradient_checkpointing, s.loop, tiled
         if key not in self._workloads:
-            model = self.model(s.dtype)
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # They are about a run that nobody made.
-                    self._workloads[key] = self._trace(model, s)
+                    self._workloads[key] = replace(self._trace(model, s, tiling), tiled=tiled)
             except Exception as error:  # Any model's code, on tensors that it did not expect.
                 self._workloads[key] = self._reckon(model, s, _first_line(error))
         return self._workloads[key]
@@ -183,7 +194,7 @@ class Skeleton:
             main = main.to(model.dtype) if main.is_floating_point() else main
             return {kind: main, "labels": torch.zeros(labels, dtype=torch.long)}
 
-    def _trace(self, model: Any, scenario: Scenario) -> Workload:
+    def _trace(self, model: Any, scenario: Scenario, tiling: Tiling) -> Workload:
         def recompute_under(mode: object) -> None:
             if not model.supports_gradient_checkpointing:
                 return
@@ -199,8 +210,8 @@ class Skeleton:
             else None
         )
         inputs = self._inputs(model, scenario.batch, scenario.seq_len)
-        with mock.patch("torch.autocast", _autocast_unless_meta):
-            return trace(model, inputs, autocast, recompute_under)
+        with mock.patch("torch.autocast", _autocast_unless_meta), _unpacked(scenario.batch == 1):
+            return trace(model, inputs, autocast, tiling, recompute_under)
 
     def _reckon(self, model: Any, scenario: Scenario, why: str) -> Workload:
         width, layers = (getattr(self._text, n, None) for n in ("hidden_size", "num_hidden_layers"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from fastoffload._planning.arrays import COMMON_ARRAYS, Array, ArraySpec, state_arrays
 from fastoffload._planning.library_rules import LIBRARY_RULES, Shape
@@ -106,6 +107,13 @@ class Seat:
         return self.size > 1
 
 
+class Offload(NamedTuple):
+    """One rank's bytes for activations that wait off the GPU."""
+
+    ram: int = 0
+    swap: int = 0
+
+
 @dataclass(frozen=True)
 class Plan:
     """For one rank: the tier of each array that it uses, and the buffers that traffic crosses.
@@ -125,6 +133,7 @@ class Plan:
     workspace_nbytes: int = 0  # On the device, for a library's update.
     stream_nbytes: int = 0  # On the device, for arrays in RAM that it updates.
     updated_on_gpu: frozenset[int] = frozenset()  # Tensors. The CPU updates the others.
+    offload: Offload = Offload()  # noqa: RUF009  It is a tuple.
 
     @property
     def uses_swap(self) -> bool:
@@ -171,5 +180,7 @@ class Plan:
             nbytes += self.workspace_nbytes + self.stream_nbytes
         elif tier is Tier.HOST:
             nbytes += self.staging_nbytes + (0 if self.seat.local_rank else self.commons_nbytes)
-            nbytes += checksums_nbytes(self.stored_nbytes(Tier.SWAP))
+            nbytes += self.offload.ram + checksums_nbytes(self.total_nbytes(Tier.SWAP))
+        else:
+            nbytes += self.offload.swap
         return nbytes

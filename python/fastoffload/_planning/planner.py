@@ -23,6 +23,7 @@ from fastoffload._planning import traffic
 from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import (
     ALIGNMENT,
+    Offload,
     Plan,
     Seat,
     TensorSpec,
@@ -58,6 +59,8 @@ class Budget:
     staging_nbytes: int | None = None  # Once it has been allocated.
     micro_batches: int | None = None  # In a step, if that is known.
     earlier: Plan | None = None  # What ranks share stays where that plan has it.
+    offloaded: int = 0  # Per rank: activations that are to wait off the GPU, as far as they can.
+    offload_held: int = 0  # The RAM that they are in already.
     speeds: Speeds = Speeds()  # noqa: RUF009  It is a tuple.
     # `tuned` chooses the rest.
     filling: tuple[Array, ...] = ()  # What the GPU takes of a layer before it takes more weights.
@@ -115,6 +118,7 @@ class _Planner:
         self.kept: list[int] = []
         self.commons = budget.least_commons_nbytes * seat.shares_weights
         self.shared = 0
+        self.offload = Offload()
 
         # A worker has a chunk loading, one computing and one storing; the rest keep the disk busy.
         buffer = budget.staging_buffer_nbytes
@@ -126,7 +130,7 @@ class _Planner:
     @property
     def host(self) -> int:
         """This rank's part of the RAM that is not shared."""
-        return (self.budget.host - self.shared) // self.seat.local_size
+        return (self.budget.host - self.shared) // self.seat.local_size - self.budget.offload_held
 
     @property
     def shortage(self) -> int:
@@ -242,6 +246,19 @@ class _Planner:
         else:
             self._state_to_device(self._keep_copies(self._state_to_device(room, self.shortage)))
 
+    def activations_to_ram(self, room: int) -> int:
+        """They cross once for each micro-batch, so they come before all but the weights."""
+        budget, placement = self.budget, self.placement
+        missing = max(budget.offloaded - budget.offload_held, 0)
+        free = room - placement.unplaced_nbytes()
+        if budget.can_swap:
+            free = max(room - placement.nbytes(placement.unplaced(Array.WEIGHT)), room // 2)
+        taken = min(missing, max(free, 0))
+        swapped = (missing - taken) * budget.can_swap
+        ram = budget.offload_held + max(taken - checksums_nbytes(swapped), 0)
+        self.offload = Offload(ram, swapped if ram else 0)
+        return taken
+
     def fill_ram(self) -> None:
         placement = self.placement
         needed = self.least_staging + (0 if self.budget.can_swap else placement.unplaced_nbytes())
@@ -252,6 +269,7 @@ class _Planner:
         spare = (self.host - needed) // buffer * buffer
         self.staging = min(self.staging, self.least_staging + spare)
         room = self.host - self.staging
+        room -= self.activations_to_ram(room)
         room -= self.weights_to_ram(room)
         # State fills RAM from the front: the next forward pass can then start while the disk
         # still works on the last blocks. Scales would make many small requests of it.
@@ -295,6 +313,7 @@ def make_plan(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat = _ALONE
         planner.commons,
         frozenset(planner.kept),
         stream_nbytes=budget.stream_nbytes,
+        offload=planner.offload,
     )
     return plan if budget.device is None else share_update(plan, budget.speeds)
 

@@ -178,7 +178,8 @@ class Search:
         """For the job with `base`, which fits: what multiplies its tokens a second."""
         start = self._after(base)
         changes: list[Change] = []
-        if start.peak_swap and not base:  # Remedies have been through the switches already.
+        is_cramped = start.peak_swap or any(plan.offload.ram for plan in start.plans)
+        if is_cramped and not base:  # Remedies have been through the switches already.
             switches = [each for each in _switches(self._now) if "swap_dir" not in each[0]]
             changes += self._by_switches(switches, [])[1:]
         found = _without_idle_flags([self._remedy(change) for change in changes])

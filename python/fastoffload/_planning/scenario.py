@@ -52,6 +52,7 @@ class Scenario:
     host_memory: int | str
     gpu_memory: int | str
     activation_memory: int | str
+    tile_above: int | str
     moments: str
     master_weights: bool
     micro_batch_group: int | str
@@ -164,6 +165,8 @@ class Workload:
     forward: Work
     backward: Work
     untraced: str | None = None  # Why a formula stood in for a trace.
+    movable: int = 0  # Of what it holds at its peak: the part that could be offloaded.
+    tiled: tuple[str, ...] = ()  # What is computed in tiles.
 
     def peak_with(self, in_flight: int) -> int:
         """Beside the weights, if up to `in_flight` bytes of gradients have yet to leave."""
@@ -176,7 +179,8 @@ class Workload:
     def in_group(self, size: int, extra: int) -> "Workload":
         """With the memory of the whole group, and still the work of one micro-batch."""
         more = group_surplus(size, self.waiting, extra)
-        return replace(self, profile=[(made, held + more) for made, held in self.profile])
+        profile = [(made, held + more) for made, held in self.profile]
+        return replace(self, profile=profile, movable=size * self.movable)
 
 
 def workload_by_formula(
@@ -219,6 +223,7 @@ class Forecast:
     engine_ram: int = 0  # At its highest, which may be before the activations are measured.
     other_ram: int = 0
     peak_swap: int = 0
+    peak_gpu: int = 0  # On the fullest one.
 
     @property
     def fits(self) -> bool:

@@ -50,12 +50,13 @@ class Step:
 
 
 def transfer_seconds(plan: Plan, passes: int, card: hardware.Card, compute: float) -> float:
-    """What weights and gradients that move `passes` times add to a step of `compute` seconds, with
-    the update's swapping. Rates are assumed, and the ranks that share the disk are all alike."""
+    """What the transfers of that many `passes` add to a step of `compute` seconds, with the
+    update's swapping. Rates are assumed, and the ranks that share the disk are all alike."""
     ranks = plan.seat.local_size
     speeds, weights = Links(ranks).speeds(card, card.link_rate), traffic.of_weights(plan)
-    backward = total(weights, traffic.of_gradients(plan, adding=passes > 1))
-    moving = passes * ranks * (weights.seconds(speeds) + backward.seconds(speeds))
+    leaving, returning = (traffic.of_activations(plan, in_backward=back) for back in (False, True))
+    backward = total(weights, returning, traffic.of_gradients(plan, adding=passes > 1))
+    moving = passes * ranks * (total(weights, leaving).seconds(speeds) + backward.seconds(speeds))
     swapping = ranks * traffic.of_update(plan).busy(speeds)["disk"]
     return moving - _HIDDEN_SHARE * min(moving, compute) + swapping
 
@@ -94,6 +95,9 @@ def predict_step(forecast: Forecast) -> Step:
     groups = [min(most, count - done) for done in range(0, count, most)]
     weights = total(map(traffic.of_weights, plans))
     fresh = total(traffic.of_weights(plan, after_update=True) for plan in plans)
+    leaving = total(traffic.of_activations(plan, in_backward=False) for plan in plans)
+    returning = total(weights, (traffic.of_activations(plan, in_backward=True) for plan in plans))
+    fresh, weights = total(fresh, leaving.times(not scenario.evaluate)), total(weights, leaving)
     first, size = ("evaluation", 1) if scenario.evaluate else ("forward", groups[0])
     if scenario.update_in_backward:
         phases = [_phase(forecast, first, workload.forward, fresh)]
@@ -102,9 +106,9 @@ def predict_step(forecast: Forecast) -> Step:
     for size, times in Counter(groups[not scenario.evaluate :]).items():
         phases.append(_phase(forecast, "forward", workload.forward * size, weights, times))
     if scenario.update_in_backward:
-        last = _beside_update(forecast, "backward_and_update", workload.backward, weights)
+        last = _beside_update(forecast, "backward_and_update", workload.backward, returning)
         return Step([*phases, last])
     for (size, adding), times in Counter((size, i > 0) for i, size in enumerate(groups)).items():
-        moved = total(weights, (traffic.of_gradients(plan, adding=adding) for plan in plans))
+        moved = total(returning, (traffic.of_gradients(plan, adding=adding) for plan in plans))
         phases.append(_phase(forecast, "backward", workload.backward * size, moved, times))
     return Step(phases)

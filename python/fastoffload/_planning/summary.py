@@ -15,7 +15,7 @@ def swap_written_per_step(plan: Plan) -> int:
 
     A shared weight counts on the machine's first rank, whichever rank writes it.
     """
-    return sum(
+    return plan.offload.swap + sum(
         tensor.nbytes(array)
         for tensor, tiers in zip(plan.tensors, plan.tiers, strict=True)
         for array, tier in tiers.items()
@@ -28,6 +28,12 @@ def swap_written_per_step(plan: Plan) -> int:
 def _streamed_count(plan: Plan) -> int:
     chosen = ((plan.tensors[index], plan.tiers[index]) for index in plan.updated_on_gpu)
     return sum(tensor.count for tensor, tiers in chosen if not is_all_on_gpu(tiers))
+
+
+def _describe_offload(plans: Sequence[Plan]) -> str:
+    sizes = {"RAM": sum(p.offload.ram for p in plans), "swap": sum(p.offload.swap for p in plans)}
+    parts = " and ".join(f"{format_size(size)} in {tier}" for tier, size in sizes.items() if size)
+    return parts and f"Of the buffers, offloaded activations take {parts}."
 
 
 def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[Tier, str]) -> str:
@@ -59,6 +65,8 @@ def summarise(plans: Sequence[Plan], labels: Mapping[Tier, str], notes: Mapping[
         lent = any(plan.stored_nbytes(Tier.DEVICE, Array.WEIGHT) for plan in plans)
         source = "each other's GPUs" if lent else "RAM, and none from another GPU"
         lines.append(f"  The ranks copy weights from {source}.")
+    if offloaded := _describe_offload(plans):
+        lines.append(f"  {offloaded}")
     if written := sum(map(swap_written_per_step, plans)):
         steps = TYPICAL_ENDURANCE_TB * 10**12 // written
         lines.append(

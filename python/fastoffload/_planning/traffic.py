@@ -95,6 +95,14 @@ def of_weights(plan: Plan, *, after_update: bool = False) -> Traffic:
     )
 
 
+def of_activations(plan: Plan, *, in_backward: bool) -> Traffic:
+    """In one pass."""
+    nbytes, swapped = sum(plan.offload), plan.offload.swap
+    if in_backward:
+        return Traffic(to_gpu=nbytes, read=swapped)
+    return Traffic(from_gpu=nbytes, written=swapped)
+
+
 def of_gradients(plan: Plan, *, adding: bool) -> Traffic:
     """In one backward pass."""
     nbytes: dict[Tier | None, int] = dict.fromkeys((*Tier, None), 0)

@@ -73,6 +73,8 @@ class DeviceBudget:
     activations: int = 0
     taken: int = 0  # By tensors that are not this model's parameters.
     is_measured: bool = False  # `activations` is a first guess, to be measured.
+    offloaded: int = 0  # Activations that wait elsewhere.
+    offload_held: int = 0  # The RAM that some are in now.
 
     @property
     def nbytes(self) -> int | None:

@@ -52,7 +52,7 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
-def _tiles(
+def tiles(
     inputs: Mapping[Input, Tensor], tile_rows: int
 ) -> Iterator[tuple[slice, dict[Formula, Tensor]]]:
     by_row = {key: _rows(tensor) for key, tensor in inputs.items() if key.has_rows}
@@ -62,7 +62,7 @@ def _tiles(
 
 
 def fill(result: Tensor, formula: Formula, inputs: Mapping[Input, Tensor], tile_rows: int) -> None:
-    for span, known in _tiles(inputs, tile_rows):
+    for span, known in tiles(inputs, tile_rows):
         _rows(result)[span] = evaluate(formula, known)
         known.clear()
 
@@ -101,6 +101,6 @@ def gradients(
                 sums[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
 
     tracked = inputs if keeps_graph else {key: tensor.detach() for key, tensor in inputs.items()}
-    for tile in _tiles(tracked, tile_rows):
+    for tile in tiles(tracked, tile_rows):
         add(*tile)
     return {key: sums.pop(key).to(inputs[key].dtype) for key in list(sums)}

@@ -92,9 +92,13 @@ class Tiling:
     def most_whole_layers(self) -> int | None:
         return self._most_whole(self._layer_row_nbytes, MODULE_TILE_ROWS)
 
-    def describe(self) -> str:
+    def limits(self) -> dict[str, int]:
+        """What may be tiled, and above how many tokens."""
         limits = {"the loss": self.most_whole_logits, "MLPs and norms": self.most_whole_layers}
-        parts = [f"{what} above {rows:,}" for what, rows in limits.items() if rows]
+        return {what: rows for what, rows in limits.items() if rows}
+
+    def describe(self) -> str:
+        parts = [f"{what} above {rows:,}" for what, rows in self.limits().items()]
         return f"Tiles, by a micro-batch's tokens: {', and '.join(parts)}." if parts else ""
 
     def tiler_for(self, module: nn.Module) -> Tiler | None:

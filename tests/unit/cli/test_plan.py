@@ -260,6 +260,7 @@ def test_the_plan_is_what_the_engine_settles_on_once_it_has_measured(plan, small
     job = SimpleNamespace(
         dtype="fp32", batch=BATCH, seq_len=LENGTH, gradient_checkpointing=False, loop="manual"
     )
+    job.tile_above = "auto"
     workload = skeleton.Skeleton(str(small)).workload(job)
 
     class Gauge:
@@ -322,7 +323,7 @@ def test_the_trace_follows_a_real_pass(small):
         loss.backward()
     kept = sum(saved.values()) - sum(param.nbytes for param in model.parameters())
 
-    job = {"dtype": "fp32", "batch": 32, "seq_len": 64, "loop": "trainer"}
+    job = {"dtype": "fp32", "batch": 32, "seq_len": 64, "loop": "trainer", "tile_above": "auto"}
     plain, recomputed = (
         skeleton.Skeleton(str(small)).workload(SimpleNamespace(**job, gradient_checkpointing=on))
         for on in (False, True)
@@ -374,7 +375,7 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
         ("--ram 12GiB", "ram", {"--swap-dir", "--moments", "--ram"}),
         ("--host-memory 4GiB", "ram", {"--swap-dir", "--host-memory"}),
         ("--ram 8GiB --swap-dir /no/such --disk-free 1GiB", "disk", {"--disk-free", "--ram"}),
-        ("--ram 64GiB --batch 32", "gpu", {"--batch", "--gpu"}),
+        ("--ram 64GiB --batch 48 --gradient-checkpointing", "gpu", {"--batch", "--gpu"}),
         ("--ram 64GiB --gpu-memory 2GiB", "gpu", {"--gpu-memory"}),
         ("--ram 64GiB --activation-memory 1MiB", "gpu", {"--activation-memory"}),
         (
@@ -384,7 +385,7 @@ def test_a_model_that_cannot_be_traced_gets_the_formula_and_says_so(
         ),
         ("--ram 6GiB --dtype fp32 --update-in-backward on", "ram", {"--ram"}),
         ("--ram 64GiB --dtype fp32 --update-in-backward on --batch 32", "gpu", {"--batch"}),
-        ("--host-memory 1GiB --batch 32 --gpu-memory 12GiB", "ram", {"--swap-dir", "--batch"}),
+        ("--host-memory 1GiB --batch 32 --gpu-memory 8GiB", "ram", {"--swap-dir", "--batch"}),
     ],
 )
 def test_every_remedy_fits_and_a_smaller_one_does_not(plan, large, flags, resource, expected):
@@ -634,3 +635,24 @@ def test_counts_that_multiply_are_stopped_while_the_model_is_built(small, monkey
     monkeypatch.setattr(config_limits, "MOST_MODULES", 20)
     assert cli.main(["plan", str(small)]) == 2
     assert "more than 20 modules" in capsys.readouterr().err
+
+
+def test_a_long_pass_is_tiled_and_offloaded(plan, tmp_path):
+    opt(256, 12, 50000).save_pretrained(tmp_path)
+    job = "--gpu t4 --gpu-memory 2GiB --host-memory 4GiB --gradient-checkpointing --seq-len 2048"
+    answer = plan(tmp_path, job, "--batch", 64)
+    activations = answer["activations"]
+    assert answer["fits"] and activations["in_tiles"] == ["the loss", "MLPs and norms"]
+    assert 0 < activations["ram_bytes"] <= answer["tiers"]["ram"]["buffer_bytes"]
+    assert answer["peak_gpu_bytes"] < 2 * GIB
+    assert answer["longest_sequence"] == {"tokens": 2048, "limit": "positions"}
+
+
+def test_a_sequence_that_does_not_fit_is_refused_with_the_longest_that_does(plan, tmp_path):
+    opt(256, 1, 512).save_pretrained(tmp_path)
+    job = "--gpu t4 --gpu-memory 1GiB --ram 8GiB --batch 64 --threads 1 --tile-above never"
+    refused = plan(tmp_path, job, "--seq-len", 2048)
+    longest = refused["longest_sequence"]
+    assert not refused["fits"] and longest["limit"] == "gpu"
+    assert plan(tmp_path, job, "--seq-len", longest["tokens"])["fits"]
+    assert not plan(tmp_path, job, "--seq-len", longest["tokens"] * 9 // 8)["fits"]

@@ -8,12 +8,10 @@ import torch
 from torch import nn
 
 import fastoffload
-from fastoffload._compute import activations
+from fastoffload._compute import activation_pages
 from support import Net, adamw, assert_same_bits, batches, offload, train, weights_of
 from support.features import spill_activations
 from support.small_gpu import SmallGpu
-
-pytestmark = pytest.mark.filterwarnings("ignore:fastoffload. the GPU is short")
 
 
 class Job:
@@ -25,7 +23,7 @@ class Job:
         self.data = batches(2, device, shape=(rows, 255))
         boundary = rows * 255 * self.width * 4
         self.gpu = SmallGpu(device, monkeypatch, int(self.depth * boundary / 1.4))
-        monkeypatch.setattr(activations, "PAGE_NBYTES", boundary * 3 // 10)
+        monkeypatch.setattr(activation_pages, "PAGE_NBYTES", -(-boundary // 4 // 4096) * 4096)
 
     def reference(self, reentrant=False):
         self.source = Net(self.width, self.depth, reentrant=reentrant)
@@ -35,7 +33,7 @@ class Job:
         model = copy.deepcopy(self.source)
         for layer in model.layers:
             layer.register_forward_pre_hook(lambda _, inputs: self.gpu.count(inputs[0]))
-        config = self.gpu.config(model, verbose=False, **settings)
+        config = self.gpu.config(model, **{"verbose": False} | settings)
         return fastoffload.prepare(model, adamw(model), config, device=self.device)
 
 
@@ -60,10 +58,52 @@ def test_a_pass_larger_than_the_gpu_gives_the_same_bits(job, reentrant):
     assert_same_bits(trained(model, optimizer, job.data), expected)
     assert spilling.most_nbytes > 0.4 * job.gpu.total
     assert spilling.nbytes == 0
-    assert len(spilling.free_pages) * activations.PAGE_NBYTES >= spilling.most_nbytes
+    assert len(spilling.pages.free) * activation_pages.PAGE_NBYTES >= spilling.most_nbytes
 
 
-def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
+@pytest.mark.parametrize(
+    ("ram_share", "room"),
+    [
+        (0.2, "given"),
+        (1.7, "measured"),
+        pytest.param(0.2, "measured", marks=pytest.mark.slow),
+        pytest.param(1.7, "given", marks=pytest.mark.slow),
+    ],
+)
+def test_beside_swap_they_have_planned_ram_and_then_swap(job, ram_share, room, capsys):
+    expected = trained(*job.reference(), job.data)
+    limit = int(ram_share * job.gpu.total)
+    given = {"activation_memory": "70%"} if room == "given" else {}
+    model, optimizer = job.prepare(swap_dir=job.tmp_path, host_memory=limit, verbose=True, **given)
+    engine, held = optimizer._engine, []
+    pages = engine.activation_budget.offload.pages
+
+    def note(*_):
+        plan = engine.store.plan
+        assert pages.count * activation_pages.PAGE_NBYTES <= plan.offload.ram
+        held.append(optimizer.stats()["host_bytes"])
+
+    model.head.register_forward_hook(note)
+    log = train(model, optimizer, job.data)
+    assert_same_bits((log, weights_of(model)), expected)
+    assert limit / 2 < max(held) <= limit
+    assert bool(pages.free_slots) == bool(engine.store.plan.offload.swap) == (ram_share < 1)
+    assert "offloaded activations take" in capsys.readouterr().err
+
+
+def test_ram_for_activations_is_given_back_when_they_prove_to_fit(job):
+    job.gpu.total *= 3
+    job.source = Net(job.width, job.depth, job.width * job.depth, reentrant=False)
+    model, optimizer = job.prepare()
+    offload = optimizer._engine.activation_budget.offload
+    model(job.data[0]).backward()  # It allows for logits that the fake gauge never sees.
+    assert offload.pages.count
+    optimizer.step()
+    assert not offload.pages.count or job.device.type == "cuda"
+
+
+@pytest.mark.parametrize("tier", ["ram", pytest.param("swap", marks=pytest.mark.slow)])
+def test_a_group_larger_than_the_gpu_gives_the_same_bits(job, tier):
     def gradients(model, optimizer):
         halves = job.data[0].chunk(2)
         for _ in range(2):
@@ -74,7 +114,17 @@ def test_a_group_larger_than_the_gpu_gives_the_same_bits(job):
         return found
 
     expected = gradients(*job.reference())
-    assert_same_bits(gradients(*job.prepare()), expected)
+    scarce = {"swap_dir": job.tmp_path, "host_memory": job.gpu.total // 5} if tier == "swap" else {}
+    assert_same_bits(gradients(*job.prepare(**scarce)), expected)
+
+
+def test_a_group_may_count_on_offloading(job):
+    fastoffload.release(job.reference()[0])
+    model, optimizer = job.prepare()
+    train(model, optimizer, [job.data[0][: len(job.data[0]) * 3 // 8]])
+    budget = optimizer._engine.activation_budget
+    assert not any(budget.plan_for_group(1, 0).offload)
+    assert budget.plan_for_group(4, 0).offload.ram > job.gpu.total  # They take 2.1 times it.
 
 
 def test_a_first_pass_leaves_room_for_its_logits(job):

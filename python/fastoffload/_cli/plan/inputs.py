@@ -10,7 +10,7 @@ import torch
 from fastoffload import _native
 from fastoffload._cli.plan import rates as _plan_rates
 from fastoffload._forecast.advice import SETTINGS
-from fastoffload._forecast.dry_run import dry_run
+from fastoffload._forecast.dry_run import device_budget, dry_run
 from fastoffload._frontends.skeleton import Lora, Skeleton
 from fastoffload._planning.hardware import CARDS, NO_GPU, USUAL_CARD, card_like
 from fastoffload._planning.scenario import USUAL_SEQ_LEN, Forecast, Scenario
@@ -58,7 +58,8 @@ class Question:
 
     def foresee(self, scenario: Scenario) -> Forecast:
         model = self.skeleton.model(scenario.dtype)
-        return dry_run(model, scenario, self.skeleton.workload(scenario))
+        workload = self.skeleton.workload(scenario, device_budget(scenario).total)
+        return dry_run(model, scenario, workload)
 
     def given_settings(self) -> dict[str, Any]:
         names = (name for name in ("swap_dir", *SETTINGS) if self.sources[name] == GIVEN)

@@ -8,10 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fastoffload._cli.plan.inputs import ASSUMED, CARD_FIGURES, DETECTED, MEASURED, Question
+from fastoffload._cli.plan.inputs import ASSUMED, CARD_FIGURES, DETECTED, GIVEN, MEASURED, Question
 from fastoffload._cli.plan.rates import RATES
 from fastoffload._forecast import advice
 from fastoffload._forecast.advice import SIZES, format_seconds
+from fastoffload._forecast.longest import longest_sequence
 from fastoffload._planning.arrays import GRADIENT, STATE, Array
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.remedies import Search, tokens_per_second
@@ -30,7 +31,6 @@ _RESOURCES = {
     "reduction": "traffic between ranks",
     "cpu_adam": "Adam on the CPU",
 }
-_SHORT_OF = {"gpu": "GPU memory", "ram": "RAM", "disk": "disk space"}
 _DAY_SECONDS = 86400
 
 
@@ -54,6 +54,9 @@ class Report:
                 return question.foresee(scenario)
 
             self.forecast = forecast = foresee(question.scenario)
+            self._longest = None
+            if question.sources["seq_len"] == GIVEN and forecast.scenario.on_gpu:
+                self._longest = longest_sequence(forecast, foresee, question.skeleton.most_tokens)
             search = Search(forecast, foresee)
             self._remedies = [] if forecast.fits else search.remedies()
             bases = [{}] if forecast.fits else [remedy.change for remedy in self._remedies[:1]]
@@ -108,7 +111,16 @@ class Report:
                 "room_bytes": forecast.activation_room if forecast.plans else None,
                 "method": "formula" if forecast.workload.untraced else "trace",
                 "fallback_reason": forecast.workload.untraced,
+                "in_tiles": forecast.workload.tiled,
+                "ram_bytes": sum(plan.offload.ram for plan in forecast.plans),
+                "swap_bytes": sum(plan.offload.swap for plan in forecast.plans),
             },
+            "longest_sequence": self._longest
+            and {
+                "tokens": self._longest.tokens,
+                "limit": self._longest.limit.resource if self._longest.limit else "positions",
+            },
+            "peak_gpu_bytes": forecast.peak_gpu if forecast.plans else None,
             "tiers": {n: self._tier_json(t) for n, t in _TIERS.items()} if forecast.plans else None,
             "peak_ram": peak if forecast.plans else None,
             "peak_swap_bytes": forecast.peak_swap if forecast.plans else None,
@@ -163,6 +175,8 @@ class Report:
         if forecast.plans:
             parts.append(list(self._memory_lines()))
         parts.append(list(self._step_lines(self._step) if self._step else self._remedy_lines()))
+        if self._longest:
+            parts.append([_wrapped(self._longest.describe())])
         if self._speedups:
             parts.append(list(advice.speedup_lines(self._speedups, self._given)))
         parts.append(list(self._source_lines()))
@@ -199,6 +213,10 @@ class Report:
                 "activations are measured."
             )
         yield f"Activations: {format_size(forecast.workload.activation_nbytes)} on each {name}."
+        if any(plan.offload.ram for plan in forecast.plans):
+            yield f"Peak GPU memory: {format_size(forecast.peak_gpu)}, since some are offloaded."
+        if forecast.workload.tiled:
+            yield f"In tiles: {', and '.join(forecast.workload.tiled)}."
 
     def _step_lines(self, step: Step) -> Iterator[str]:
         yield (
@@ -229,7 +247,7 @@ class Report:
     def _remedy_lines(self) -> Iterator[str]:
         for short in self.forecast.shortages:
             yield _wrapped(
-                f"Too little {_SHORT_OF[short.resource]} for {short.what}: "
+                f"Too little {advice.SHORT_OF[short.resource]} for {short.what}: "
                 f"at least {format_size(short.needed, round_up=True)} is needed, and "
                 f"{format_size(short.available)} is available."
             )
@@ -247,6 +265,7 @@ class Report:
             "share_gpu": True,
             "moments": scenario.optimizer not in ("adamw", "muon"),
             "master_weights": scenario.dtype == "fp32",
+            "tile_above": True,
             "pcie": scenario.pcie is None,
             "gpus_per_switch": scenario.gpus == scenario.sharers,
             "nvlink": scenario.gpus == scenario.sharers,

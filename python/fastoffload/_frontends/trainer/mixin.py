@@ -194,8 +194,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.model_wrapped, self.deepspeed = self.model, None
         engine = self._deepspeed and self._deepspeed.engine(self.args)
         self._sizes.clear()
-        with explaining_lost_ranks():
-            output = super().train(*args, **kwargs)
+        try:
+            with explaining_lost_ranks():
+                output = super().train(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            with getattr(self.optimizer, "_explaining", nullcontext)():
+                raise
         if engine:  # For scripts that save through it. In training, they take their plain path.
             engine.module, engine.global_steps = self.model, self.state.global_step
             engine.optimizer, engine.lr_scheduler = self.optimizer, self.lr_scheduler
