@@ -21,8 +21,10 @@ from support import (
     train,
     weights_of,
 )
+from support import ranks as rank_support
 from support.adapters import llama, lora
-from support.features import LargestTensor, small_tiles
+from support.features import LargestTensor, small_tiles, spill_activations
+from support.launch import launch
 from support.trainers import assert_train_alike, both, train_alike
 
 
@@ -126,13 +128,29 @@ def test_logits_that_are_read_after_the_step_are_those_of_the_pass(placement, de
     torch.testing.assert_close(found[1], found[0], check_stride=True)
 
 
+@pytest.mark.usefixtures("tiles")
+def test_hooks_and_inference_mode_see_what_they_do_in_torch(device, tmp_path):
+    (tokens,), found = batches(1, device), []
+    for model, _ in (stock(llama(), device), offload(llama(), device, tmp_path, "ram")):
+        found.append(seen := [])
+        mlp = model.model.layers[1].mlp
+        mlp.up_proj.register_forward_hook(lambda _, __, output, to=seen: to.append(output))
+        for module in (mlp, model.lm_head):
+            module.register_full_backward_hook(lambda _, *grads, to=seen: to.append(grads))
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        with torch.inference_mode():
+            output = model(input_ids=tokens, labels=tokens)
+        seen += [output.loss, output.logits]
+    torch.testing.assert_close(found[1], found[0])
+
+
 def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsys):
     vocabulary, shape = 2000, (24, 257)
     source, data = Net(8, 1, vocabulary), batches(1, CPU, vocabulary, shape)
     reference, its_optimizer = stock(source, CPU)
     config = fastoffload.Config(gpu_memory="32MiB")  # The logits take 47.
     model, optimizer = fastoffload.prepare(source, adamw(source), config, device=CPU)
-    assert "the loss above 1,024" in capsys.readouterr().err
+    assert "the loss above 1,026" in capsys.readouterr().err
     with LargestTensor() as seen:
         losses, _ = train(model, optimizer, data)
     assert 4 * seen.rows[vocabulary] * vocabulary * 4 < 32 << 20  # Four at once, in fp32.
@@ -158,3 +176,20 @@ def test_a_resume_under_another_budget_keeps_the_tiles(tmp_path, monkeypatch):
         assert train(*resumed, data[1:]) == train(*first, data[1:])
     assert seen.rows[101] == 7
     assert_same_bits(weights_of(resumed[0]), weights_of(first[0]))
+
+
+def trains_like_ddp(device, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        small_tiles(patch)
+        spill_activations(patch)
+        source, data = Net(reentrant=False), rank_support.my_batches(2, device)
+        reference = rank_support.ddp(source, device)
+        ours = rank_support.offload(source, device, folder, tile_above=0)
+        torch.testing.assert_close(train(*ours, data), train(*reference, data), rtol=1e-4, atol=0)
+        assert ours[1]._engine.activation_budget.offload.most_nbytes
+        assert_close_weights(ours[0], reference[0].module)
+
+
+@pytest.mark.slow
+def test_two_ranks_that_tile_and_offload_match_ddp(device, tmp_path):
+    launch(trains_like_ddp, 2, device, tmp_path, device=device)

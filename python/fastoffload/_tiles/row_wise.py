@@ -22,6 +22,11 @@ def _over_last_dimension(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool
     return len(args) <= 2 and given.get("dim") == -1 and given.get("keepdim") is True
 
 
+def _has_one_matrix(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """With a vector for a bias, if any."""
+    return [each.ndim for each in (*args[1:], *kwargs.values()) if each is not None] in ([2], [2, 1])
+
+
 _POINTWISE = named(
     "add sub mul div neg pow square sqrt rsqrt exp erf clamp tanh sigmoid relu gelu silu mish "
     "softplus float to type_as __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ "
@@ -31,8 +36,8 @@ _POINTWISE = named(
 _WITH_ONE_OPERAND: dict[Any, tuple[int, _Test]] = {
     **dict.fromkeys(named("mean sum var"), (0, _over_last_dimension)),
     **dict.fromkeys(named("layer_norm rms_norm"), (0, lambda a, _: len(a) > 1 and len(a[1]) == 1)),
-    functional.linear: (0, lambda a, _: len(a) > 1 and a[1].ndim == 2),
-    **dict.fromkeys(named("matmul __matmul__"), (0, lambda a, _: len(a) == 2 and a[1].ndim == 2)),
+    functional.linear: (0, _has_one_matrix),
+    **dict.fromkeys(named("matmul __matmul__"), (0, _has_one_matrix)),
     torch.addmm: (1, lambda a, _: a[0].ndim == 1),
 }
 

@@ -64,6 +64,8 @@ class Tiling:
         embedded = {each.num_embeddings for each in outside if isinstance(each, nn.Embedding)}
         self.vocabulary = max(sizes & embedded or sizes, default=0)
         self._heads = {id(each) for each in wide if each.out_features == self.vocabulary}
+        # The fp32 sum of the head's gradient takes as much as the loss of that many tokens.
+        self._sum_rows = max((m.in_features // 3 for m in wide if id(m) in self._heads), default=0)
         widths = [
             max(param.shape)
             for module in model.modules()
@@ -78,15 +80,15 @@ class Tiling:
         if saved is not None and not self._is_given:
             self.above = saved
 
-    def _most_whole(self, row_nbytes: int, tile_rows: int) -> int | None:
+    def _most_whole(self, row_nbytes: int, least: int) -> int | None:
         if self.above is None or not row_nbytes:
             return None
-        return max(self.above // row_nbytes, tile_rows)
+        return max(self.above // row_nbytes, least)
 
     @property
     def most_whole_logits(self) -> int | None:
         """In tokens of a micro-batch. None: any number."""
-        return self._most_whole(self.vocabulary * _LOGIT_ITEMSIZE, LOSS_TILE_ROWS)
+        return self._most_whole(self.vocabulary * _LOGIT_ITEMSIZE, LOSS_TILE_ROWS + self._sum_rows)
 
     @property
     def most_whole_layers(self) -> int | None:

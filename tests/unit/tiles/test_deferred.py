@@ -113,6 +113,7 @@ WHOLE = {
     "another width": lambda x: x.view(-1, CLASSES // 2).square().mean(-1, keepdim=True).std(),
     "indexed": lambda x: x[LABELS > 4].sum() + x[None, 0, 1, 2].sum() + float(x[:1, :1, :1] > 0),
     "cast of another": lambda x: loss(x + torch.ones(CLASSES, device=x.device).type_as(x)),
+    "a bias for each row": lambda x: functional.linear(x[0], x[1].detach(), x[2, :, :11].detach()).sum(),
     "dropout": lambda x: loss(functional.dropout(x, 0.5)),
     "in place": lambda x: (functional.relu(x, inplace=True), loss(x))[1],
     "edited under a view": edited_under_a_view,
