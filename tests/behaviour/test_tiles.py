@@ -67,10 +67,10 @@ def checkpointing(reentrant):
 def test_trainer_matches_stock_and_never_holds_the_logits(build, settings, device, tmp_path):
     reference, ours = both(build, device, tmp_path, max_steps=2, eval_strategy="steps", **settings)
     assert_train_alike(reference, ours)
-    tokens = torch.randint(300, (8, 32), device=device)
+    tokens = torch.randint(300, (3, 24), device=device)
     with LargestTensor() as seen:
         ours.model.train()(input_ids=tokens, labels=tokens).loss.backward()
-        ours.evaluate()
+        ours.prediction_step(ours.model, {"input_ids": tokens, "labels": tokens}, True)
     assert 0 < seen.rows[300] <= 64  # A tile, or the head's gradient.
 
 

@@ -36,9 +36,10 @@ def run_as_soon_as_ready(node: torch.autograd.graph.Node) -> None:
 
 
 def innermost_hooks() -> object:
-    """The pack hook in force. None if there is none, and before torch 2.8, which cannot tell."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return hooks[0] if top and (hooks := top(True)) else None
+    """The pack hook in force, if any. Before torch 2.8, which cannot tell them apart, True."""
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return (top(True) or [None])[0]
+    return hooks_are_set() or None
 
 
 def hooks_are_set() -> bool:

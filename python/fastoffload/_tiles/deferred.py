@@ -156,6 +156,7 @@ class Deferred(Tensor):
                 return func(*args, **kwargs)
             if func in _OF_ITS_GRADIENT:
                 _check_gradient_comes(args[func is torch.autograd.grad])
+            _check_gradient_comes(kwargs.get("inputs"))  # Of backward().
             args, kwargs = tree_map_only(Deferred, _unless_spent, (args, kwargs))
             if {*types} <= {Deferred, Tensor} and (
                 result := _defer(func, args, kwargs)

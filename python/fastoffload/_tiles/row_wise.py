@@ -24,7 +24,10 @@ def _over_last_dimension(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool
 
 def _has_one_matrix(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """With a vector for a bias, if any."""
-    return [each.ndim for each in (*args[1:], *kwargs.values()) if each is not None] in ([2], [2, 1])
+    return [each.ndim for each in (*args[1:], *kwargs.values()) if each is not None] in (
+        [2],
+        [2, 1],
+    )
 
 
 _POINTWISE = named(

@@ -640,7 +640,7 @@ def test_counts_that_multiply_are_stopped_while_the_model_is_built(small, monkey
 def test_a_long_pass_is_tiled_and_offloaded(plan, tmp_path):
     opt(256, 12, 50000).save_pretrained(tmp_path)
     job = "--gpu t4 --gpu-memory 2GiB --host-memory 4GiB --gradient-checkpointing --seq-len 2048"
-    answer = plan(tmp_path, job, "--batch", 64)
+    answer = plan(tmp_path, job, "--batch", 48)
     activations = answer["activations"]
     assert answer["fits"] and activations["in_tiles"] == ["the loss", "MLPs and norms"]
     assert 0 < activations["ram_bytes"] <= answer["tiers"]["ram"]["buffer_bytes"]

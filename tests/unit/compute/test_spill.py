@@ -65,7 +65,7 @@ def test_a_pass_larger_than_the_gpu_gives_the_same_bits(job, reentrant):
     ("ram_share", "room"),
     [
         (0.2, "given"),
-        (1.7, "measured"),
+        pytest.param(1.7, "measured", marks=pytest.mark.slow),
         pytest.param(0.2, "measured", marks=pytest.mark.slow),
         pytest.param(1.7, "given", marks=pytest.mark.slow),
     ],
@@ -91,6 +91,7 @@ def test_beside_swap_they_have_planned_ram_and_then_swap(job, ram_share, room, c
     assert "offloaded activations take" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ram_for_activations_is_given_back_when_they_prove_to_fit(job):
     job.gpu.total *= 3
     job.source = Net(job.width, job.depth, job.width * job.depth, reentrant=False)

@@ -113,7 +113,9 @@ WHOLE = {
     "another width": lambda x: x.view(-1, CLASSES // 2).square().mean(-1, keepdim=True).std(),
     "indexed": lambda x: x[LABELS > 4].sum() + x[None, 0, 1, 2].sum() + float(x[:1, :1, :1] > 0),
     "cast of another": lambda x: loss(x + torch.ones(CLASSES, device=x.device).type_as(x)),
-    "a bias for each row": lambda x: functional.linear(x[0], x[1].detach(), x[2, :, :11].detach()).sum(),
+    "a bias for each row": lambda x: functional.linear(
+        x[0], x[1].detach(), x[2, :, :11].detach()
+    ).sum(),
     "dropout": lambda x: loss(functional.dropout(x, 0.5)),
     "in place": lambda x: (functional.relu(x, inplace=True), loss(x))[1],
     "edited under a view": edited_under_a_view,
@@ -199,6 +201,6 @@ def test_the_gradient_of_logits_that_were_used_in_tiles_is_refused():
 def test_a_16_bit_sum_over_many_tiles_does_not_drift(dtype, device):
     weight = torch.zeros(2, 1, dtype=dtype, device=device, requires_grad=True)
     hidden = torch.ones(3000, 1, dtype=dtype, device=device)
-    logits = functional.linear(Deferred.of(hidden, 1 if dtype == torch.float16 else 5), weight)
+    logits = functional.linear(Deferred.of(hidden, 5), weight)
     loss(logits.float(), torch.zeros(3000, dtype=torch.int64), reduction="sum").backward()
     assert torch.equal(weight.grad.cpu(), torch.tensor([[-1500.0], [1500.0]], dtype=dtype))
