@@ -144,6 +144,15 @@ def test_hooks_and_inference_mode_see_what_they_do_in_torch(device, tmp_path):
     torch.testing.assert_close(found[1], found[0])
 
 
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_stays_whole(tmp_path):
+    source = torch.nn.ModuleList([torch.nn.LayerNorm(8), torch.nn.Linear(8, 32)])
+    rows = torch.nested.nested_tensor([torch.randn(9, 8), torch.randn(20, 8)])
+    model, _ = offload(source, CPU, tmp_path, "ram")
+    assert_same_bits(*(each[0](rows).unbind() for each in (model, source)))
+
+
 def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsys):
     vocabulary, shape = 2000, (24, 257)
     source, data = Net(8, 1, vocabulary), batches(1, CPU, vocabulary, shape)

@@ -117,10 +117,9 @@ class Tiling:
                 if hidden.is_pending():  # It is a part of a module that is in tiles.
                     return call(hidden)
                 hidden = hidden.whole()
-            is_small = not 2 <= hidden.ndim <= 3 or hidden.shape[:-1].numel() <= MODULE_TILE_ROWS
-            if is_small or hidden.shape[-1] not in widths:
-                return call(hidden)
-            if not _exceeds(hidden, self.most_whole_layers):
+            has_rows = not hidden.is_nested and 2 <= hidden.ndim <= 3 and hidden.shape[-1] in widths
+            is_large = has_rows and hidden.shape[:-1].numel() > MODULE_TILE_ROWS  # Most are not.
+            if not (is_large and _exceeds(hidden, self.most_whole_layers)):
                 return call(hidden)
             return made_whole(call(Deferred.of(hidden, MODULE_TILE_ROWS)))
 
