@@ -40,6 +40,7 @@ class Job:
 
 
 _8BIT = {"moments": "8bit"}
+_SMALLEST = {"moments": "4bit", "master_weights": "false"}
 _BOTH_MOMENTS = ("fastoffload", "fastoffload:moments=8bit")
 
 # A cap of 2 GiB less than a card leaves room for the CUDA context and NCCL's buffers. The first
@@ -90,6 +91,28 @@ JOBS = {
     ),
     "13b-16gib": replace(
         _13B, ram_cap=16, settings=_8BIT | {"host_memory": "11.5GiB"}, needs_swap=True
+    ),
+    "13b-28gib": replace(
+        _13B, ram_cap=28, load=True, save=True, settings=_SMALLEST | {"host_memory": "23.5GiB"}
+    ),
+    "30b-116gib": replace(
+        _13B, model="opt-30b", ram_cap=116, settings=_SMALLEST | {"host_memory": "111.5GiB"}
+    ),
+    "llama-8b-29gib": Job(
+        model="llama-3.1-8b",
+        gpu_cap=23,
+        ram_cap=29,
+        systems=("compute", "fastoffload"),
+        settings=_SMALLEST | {"host_memory": "27GiB"},
+    ),
+    "qwen3-30b": Job(
+        model="qwen3-30b-a3b",
+        batch=16,
+        gpu_cap=78,
+        ram_cap=116,
+        warmup=1,
+        steps=2,
+        settings=_SMALLEST | {"host_memory": "114GiB"},
     ),
     "whisper": replace(
         _EXAMPLE,
