@@ -1,5 +1,6 @@
 """Weights that live on their owner's GPU, from where the other ranks copy them."""
 
+import copy
 import gc
 import os
 import signal
@@ -9,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 import fastoffload
-from fastoffload import _native
+from fastoffload import _native, errors
 from fastoffload._planning.arrays import Array
 from fastoffload._planning.layout import Tier
+from fastoffload._store.shared import gpu_memory
 from fastoffload._system import limits
 from support import Net, assert_same_bits, train, weights_of
 from support.launch import Job, launch, sessions, until
@@ -32,6 +34,9 @@ def stores_each_weight_once(device, swap_dir):
     assert_same_bits(found, expected)
     nbytes, lent = sum(2 * p.numel() for p in model.parameters()), limits.outside_torch[device]
     assert optimizer.stats()["d2d_bytes"] >= 2 * nbytes
+    copies = [*copy.deepcopy(model).parameters(), model.embed.weight.detach().clone()]
+    assert {each.device.type for each in (*copies, model.embed.weight)} == {"cpu"}
+    assert_same_bits(torch.tensor(model.embed.weight.detach().numpy()), expected[1]["embed.weight"])
     planned = sum(record.spec.nbytes(Array.WEIGHT) for record in optimizer._engine.store.records)
     fastoffload.release(model)
     gc.collect()
@@ -53,13 +58,19 @@ def falls_back(device, swap_dir):
     real = _native.map_device_memory
 
     def refused(*_):
-        raise fastoffload.EngineError("cuMemSetAccess failed")
+        raise RuntimeError("cuMemSetAccess failed")
 
     def elsewhere(handle, _, nbytes):
         with os.fdopen(_native.share_device_memory(handle, nbytes), "rb") as other:
             return real(handle, other, nbytes)
 
-    for fault, cause in ((refused, "cuMemSetAccess failed"), (elsewhere, "gave wrong values")):
+    def only_small(handle, file, nbytes):
+        return real(handle, file, nbytes) if nbytes < 100_000 else refused()
+
+    gpu_memory._PATTERN_COUNT = 1024
+    faults = {refused: "cuMemSetAccess", elsewhere: "gave wrong values", only_small: "cuMemSet"}
+    for fault, cause in faults.items():
+        errors._reported.clear()
         _native.map_device_memory = fault if dist.get_rank() else real
         with pytest.warns(fastoffload.FallbackWarning, match=f"weights stay in RAM.*{cause}"):
             *_, tiers, found = trained(device, swap_dir, "device-state")

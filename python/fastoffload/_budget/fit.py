@@ -119,6 +119,8 @@ class Fitting:
         """For a GPU that the engine could not vacate."""
         if not self.device.is_measured:
             return "raise activation_memory"
+        if self._budget.peer_nbytes:
+            return "set activation_memory, since weights that the GPUs share cannot move out"
         return "raise gpu_memory" if self._budget.can_swap else "raise host_memory or set swap_dir"
 
     def announce(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from fastoffload._planning import hardware
-from fastoffload._planning.layout import Seat, TensorSpec
+from fastoffload._planning.layout import TensorSpec
 from fastoffload._planning.planner import Budget, tuned
 from fastoffload._planning.traffic import Links, Speeds
 from fastoffload._ranks.world import Ranks
@@ -40,7 +40,7 @@ def machine_speeds(device: torch.device, workers: int, disks: int, ranks: Ranks)
 
 
 def tune(
-    specs: Sequence[TensorSpec], budget: Budget, device: DeviceBudget, seat: Seat, lendable: int
+    specs: Sequence[TensorSpec], budget: Budget, device: DeviceBudget, ranks: Ranks, lendable: int
 ) -> Budget:
     """`lendable` is the GPU memory that could hold weights for other ranks to copy."""
     if device.total is None:
@@ -50,8 +50,12 @@ def tune(
         usual = device.total // _USUAL_ACTIVATION_SHARE
         rooms = [replace(device, activations=nbytes) for nbytes in (usual, 0)]
         most = int(device.total * _MOST_FIXED_SHARE) - device.taken
+    seats = [ranks.seat(rank) for rank in ranks.neighbours]
+    workspace = max(spec.workspace_nbytes for spec in specs)
+    most = min(most - workspace, lendable)
     for room in rooms:
-        if best := tuned(specs, replace(budget, device=room.nbytes), seat, min(most, lendable)):
+        limited = replace(budget, device=max((room.nbytes or 0) - workspace, 0))
+        if best := tuned(specs, limited, seats, most):
             return best
     return budget
 
@@ -62,15 +66,15 @@ def agree(
     device: DeviceBudget,
     lendable: int,
     ranks: Ranks,
-    peers_work: Callable[[], bool],
+    peers_work: Callable[[int], bool],
 ) -> Budget:
     """On every rank: one choice for each machine, by the rank that has least."""
     devices, lendables = zip(*ranks.gather((device, lendable)), strict=True)
     least, first = min(devices, key=lambda each: each.nbytes or 0), ranks.neighbours[0]
 
     def chosen(nbytes: int) -> Budget:
-        own = budget if ranks.local_rank else tune(specs, budget, least, ranks.seat(), nbytes)
+        own = budget if ranks.local_rank else tune(specs, budget, least, ranks, nbytes)
         return ranks.gather(own)[first]
 
     best = chosen(min(lendables) if ranks.size == ranks.local_size > 1 else 0)
-    return chosen(0) if best.peer_nbytes and not peers_work() else best
+    return chosen(0) if best.peer_nbytes and not peers_work(best.peer_nbytes) else best

@@ -27,7 +27,6 @@ from fastoffload._optim.mixed import MixedOptimizer
 from fastoffload._optim.rules import rules_of
 from fastoffload._params.offloaded_parameter import link_of
 from fastoffload._params.parameters import Parameters
-from fastoffload._planning.arrays import Array
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.planner import Budget
 from fastoffload._ranks.transport import connect_gpus
@@ -81,11 +80,8 @@ def _held_nbytes(model: nn.Module, tier: Tier) -> int:
 
 
 def _lendable_nbytes(model: nn.Module, room: DeviceBudget) -> int:
-    """The GPU's memory for shared weights is taken at once, beside the weights that it has now."""
-    loose = sum(p.nbytes for p in model.parameters() if not (link_of(p) or p.is_cpu))
-    plans = [engine.store.plan for engine in engines_of(model) if engine]
-    held = sum(plan.stored_nbytes(Tier.DEVICE, Array.WEIGHT, Array.LOW) for plan in plans)
-    return max((room.total or 0) - room.taken - loose - held, 0)
+    """Memory for shared weights is taken before the model gives up any of its own."""
+    return max((room.total or 0) - room.taken - _held_nbytes(model, Tier.DEVICE), 0)
 
 
 def _fit(

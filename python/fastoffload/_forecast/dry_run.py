@@ -229,7 +229,7 @@ def dry_run(
         budget = replace(budget, micro_batches=passes)
     lendable = (device.total or 0) * (scenario.ranks > 1 and scenario.has_peer_access)
     budget = replace(budget, speeds=scenario.speeds)
-    budget = tune(specs, budget, device, _Absent(0, scenario).seat(), lendable)
+    budget = tune(specs, budget, device, _Absent(0, scenario), lendable)
     forecast = Forecast(
         scenario=scenario,
         workload=workload,

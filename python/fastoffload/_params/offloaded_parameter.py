@@ -40,6 +40,7 @@ _METADATA = frozenset(
     """.split()  # noqa: SIM905
 )
 _PLACE = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
+_IN_RAM = torch.empty(0, device="cpu")  # As `Store.shown_device` has it.
 _PRECISION = frozenset(("dtype", "itemsize", "element_size", "nbytes"))
 _RESHAPING = frozenset(
     ("set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "squeeze_", "unsqueeze_")
@@ -148,9 +149,12 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         is_computing = scope.computing()
-        if name in _METADATA or name in (_PRECISION if is_computing else _PLACE):
+        if name in _METADATA or (is_computing and name in _PRECISION):
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if name in _PLACE and not is_computing:
+            owner, record = _link(args[0])
+            return func(record.weight if owner.store.ranks.size == 1 else _IN_RAM)
         if name in _PRECISION:
             record = _link(args[0]).record
             return func(torch.empty(record.shape, dtype=record.user_dtype, device="meta"))

@@ -85,8 +85,12 @@ class WeightSource(Source):
         self._check_use = check_use
 
     @property
+    def device(self) -> torch.device:
+        return self.store.shown_device(self.record)
+
+    @property
     def is_stored_as_shown(self) -> bool:
-        return self.dtype == self.record.dtype
+        return self.dtype == self.record.dtype and self.device == self.record.weight.device
 
     def edit_dtype(self, *, is_assignment: bool) -> torch.dtype:
         has_master = Array.LOW in self.record.spec.arrays
@@ -124,7 +128,7 @@ class GradientSource(Source):
     @property
     def device(self) -> torch.device:
         """Its parameter's, as torch has it."""
-        return self.record.weight.device
+        return self.store.shown_device(self.record)
 
     @property
     def is_stored_as_shown(self) -> bool:

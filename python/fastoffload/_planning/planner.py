@@ -319,27 +319,30 @@ def make_plan(tensors: Sequence[TensorSpec], budget: Budget, seat: Seat = _ALONE
 
 
 def tuned(
-    tensors: Sequence[TensorSpec], budget: Budget, seat: Seat, most_lent: int
+    tensors: Sequence[TensorSpec], budget: Budget, seats: Sequence[Seat], most_lent: int
 ) -> Budget | None:
-    """With the way to fill the GPU that gives the shortest step. It is None if none fits.
+    """With the way to fill the GPU that gives the shortest step. None if none fits all `seats`.
 
     Weights that a GPU lends to other ranks never move. So they and the buffers that any training
     could need take at most `most_lent` bytes, which is 0 for ranks that have no peer access.
     """
     buffers = BUFFER_BLOCKS * max(block_sizes(tensors, Array.WEIGHT).values())
-    buffers += max(tensor.workspace_nbytes for tensor in tensors)
     unit = budget.staging_buffer_nbytes
     stream = min((budget.device or 0) // _STREAM_SHARE // unit, _STREAM_BUFFERS) * unit
+    owned = (sum(t.nbytes(Array.WEIGHT) for t in tensors if t.owner == s.rank) for s in seats)
+    most = max(min(most_lent - buffers - stream, max(owned)), 0)
     ways = (
         replace(budget, peer_nbytes=lent, filling=filling, stream_nbytes=streamed)
-        for lent in dict.fromkeys((max(most_lent - buffers - stream, 0), 0))
+        for lent in dict.fromkeys((most, 0))
         for filling, streamed in dict.fromkeys([((), 0), *((each, stream) for each in _FILLINGS)])
     )
     best, least, passes = None, math.inf, budget.micro_batches or _USUAL_PASSES
     for way in ways:
         with suppress(DoesNotFit):
-            seconds = traffic.step_seconds(make_plan(tensors, way, seat), budget.speeds, passes)
+            seconds = traffic.step_seconds(make_plan(tensors, way, seats[0]), budget.speeds, passes)
             if seconds < least * (1 - _LEAST_GAIN):
+                for seat in seats[1:]:
+                    make_plan(tensors, way, seat)
                 best, least = way, seconds
         if not least:
             break

@@ -1,6 +1,8 @@
 """Moving arrays to where a later plan has them."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
@@ -8,7 +10,7 @@ from torch._C import DisableTorchFunctionSubclass
 from fastoffload._planning.arrays import GRADIENT, RULE_STATE, Array
 from fastoffload._planning.layout import Plan, Tier
 from fastoffload._store import masters
-from fastoffload._store.allocate import Allocator, Wanted, sizes_in
+from fastoffload._store.allocate import Allocator, Wanted
 from fastoffload._store.pipeline import Pipeline
 from fastoffload._store.record import Place, Record
 from fastoffload._system.pages import Trimmer, punch_hole
@@ -30,13 +32,26 @@ def _switch(
         punch_hole(old.tensor)
 
 
-def _in_order(moves: Sequence[Wanted], plan: Plan) -> list[list[Wanted]]:
-    """Each tier is left before it is filled, so that none goes over its budget on the way."""
-    into = {t: [(e, a) for e, a in moves if plan.tiers[e.index][a] is t] for t in Tier}
-    leaving = sum(e.places[a].tensor.nbytes for e, a in moves if e.places[a].tier is Tier.DEVICE)
-    if sum(sizes_in(Tier.DEVICE, moves, plan)) > leaving:
-        return [into[Tier.SWAP], into[Tier.DEVICE], into[Tier.HOST]]
-    return [into[Tier.SWAP], into[Tier.HOST], into[Tier.DEVICE]]
+def _in_order(moves: Sequence[Wanted], plan: Plan) -> Iterator[Wanted]:
+    """Arrays enter the GPU as others leave it, so that no tier goes over its budget on the way."""
+
+    def gain(move: Wanted) -> int:
+        record, array = move
+        tiers = record.places[array].tier, plan.tiers[record.index][array]
+        return record.spec.nbytes(array) * ((tiers[1] is Tier.DEVICE) - (tiers[0] is Tier.DEVICE))
+
+    into = {t: deque((r, a) for r, a in moves if plan.tiers[r.index][a] is t) for t in Tier}
+    entering, room = into[Tier.DEVICE], max(sum(map(gain, moves)), 0)
+    room -= sum(map(gain, into[Tier.SWAP]))
+    yield from into[Tier.SWAP]
+    for leaving in filter(gain, into[Tier.HOST]):
+        while entering and gain(entering[0]) <= room:
+            room -= gain(entering[0])
+            yield entering.popleft()
+        room -= gain(leaving)
+        yield leaving
+    yield from entering
+    yield from filterfalse(gain, into[Tier.HOST])
 
 
 def relocate(
@@ -57,19 +72,18 @@ def relocate(
     new = [each for each in planned if each not in kept]
     moves = [(r, a) for r, a in planned if (r, a) in kept]
     moves = [(r, a) for r, a in moves if r.places[a].tier is not plan.tiers[r.index][a]]
+    moves = list(_in_order(moves, plan))
     pipeline.leave_mappings()
     reserved = allocator.reserve_swap(moves, plan)
     trimmer = Trimmer(allocator.swap_dirs) if allocator.swap_dirs else None
     try:
-        for wanted in _in_order(moves, plan):
-            for (record, array), place in zip(
-                wanted, allocator.supply(wanted, plan, reserved), strict=True
-            ):
-                matters = array not in GRADIENT or has_gradient(record)
-                if matters:
-                    for old, moved in masters.pieces(pipeline.claim(record, array), place.tensor):
-                        moved.copy_(old)
-                _switch(record, array, place, pipeline, is_filled=matters)
+        places = allocator.supply(moves, plan, reserved)
+        for (record, array), place in zip(moves, places, strict=True):
+            matters = array not in GRADIENT or has_gradient(record)
+            if matters:
+                for old, moved in masters.pieces(pipeline.claim(record, array), place.tensor):
+                    moved.copy_(old)
+            _switch(record, array, place, pipeline, is_filled=matters)
         # All or none, since a tensor cannot have half of its state.
         fresh = list(allocator.supply(new, plan, allocator.reserve_swap(new, plan)))
         with uninterrupted():

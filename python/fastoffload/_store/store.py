@@ -78,6 +78,10 @@ class Store:
     def owns(self, record: Record) -> bool:
         return record.spec.owner == self.ranks.rank
 
+    def shown_device(self, record: Record) -> torch.device:
+        """Outside a pass. Copies of weights that several GPUs share would not fit on one."""
+        return record.weight.device if self.ranks.size == 1 else torch.device("cpu")
+
     def forward_order(self) -> list[Record]:
         turn = {block: position for position, block in enumerate(self.first_uses)}
         keys = [(turn.get(record.spec.block, len(turn)), record.index) for record in self.records]

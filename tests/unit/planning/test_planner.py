@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from fastoffload._planning.planner import Budget, DoesNotFit, make_plan, tuned
 from fastoffload._planning.summary import swap_written_per_step
 from fastoffload._planning.traffic import Links, step_seconds
 from fastoffload._sizes import GIB, KIB, MIB
+from fastoffload._store.move import _in_order
 
 
 @st.composite
@@ -168,7 +170,7 @@ def on_two_v100s(links, host=200 * GIB, **speeds):
     tensors = assign_owners([dataclasses.replace(t, rule="adam_8bit") for t in opt_13b()], 2)
     speeds, seat = links.speeds(CARDS["v100"], 12)._replace(**speeds), Seat(0, 2, 0, 2)
     budget = Budget(27 * GIB, host, False, 8 * MIB, 7, 8 * KIB, micro_batches=1, speeds=speeds)
-    plan = make_plan(tensors, tuned(tensors, budget, seat, 18 * GIB), seat)
+    plan = make_plan(tensors, tuned(tensors, budget, [seat, Seat(1, 2, 1, 2)], 18 * GIB), seat)
     return plan, step_seconds(plan, speeds, 1)
 
 
@@ -185,3 +187,24 @@ def test_the_plan_follows_the_links_and_the_cpu():
     assert on_gpu(behind_a_switch) < on_gpu(plan) < on_gpu(on_two_v100s(joined, cpu=10)[0])
     slow_peers, _ = on_two_v100s(Links(2), peers=2)
     assert {tiers[Array.WEIGHT] for tiers in slow_peers.tiers} == {Tier.HOST}
+
+
+def test_no_tier_overflows_while_arrays_move_both_ways():
+    tensors, budget = opt_13b(), Budget(20 * GIB, 200 * GIB, False, 8 * MIB, 15)
+    before = make_plan(tensors, budget)
+    after = make_plan(tensors, dataclasses.replace(budget, filling=(*GRADIENT, *STATE)))
+    records = [
+        SimpleNamespace(
+            index=index, spec=spec, places={a: SimpleNamespace(tier=t) for a, t in tiers.items()}
+        )
+        for index, (spec, tiers) in enumerate(zip(tensors, before.tiers, strict=True))
+    ]
+    moves = [
+        (r, a) for r in records for a, t in after.tiers[r.index].items() if r.places[a].tier != t
+    ]
+    order, held = list(_in_order(moves, after)), {tier: before.stored_nbytes(tier) for tier in Tier}
+    assert sorted(order, key=moves.index) == moves
+    for record, array in order:
+        held[target := after.tiers[record.index][array]] += record.spec.nbytes(array)
+        assert held[target] < max(p.stored_nbytes(target) for p in (before, after)) + GIB
+        held[record.places[array].tier] -= record.spec.nbytes(array)

@@ -20,7 +20,7 @@ from fastoffload._ranks.descriptors import from_local_rank
 from fastoffload._ranks.world import Ranks
 from fastoffload._store.allocate import Extent, storage_at
 from fastoffload._system import limits
-from fastoffload.errors import BudgetError, EngineError, _warn_fallbacks
+from fastoffload.errors import EngineError, _warn_fallbacks
 
 _PATTERN_COUNT = 1 << 16
 
@@ -58,11 +58,13 @@ def share(
     return extents
 
 
-def _exchange_patterns(handle: _native.Device, device: torch.device, ranks: Ranks) -> None:
+def _exchange_patterns(
+    nbytes: int, handle: _native.Device, device: torch.device, ranks: Ranks
+) -> None:
     """Each rank writes a row on every GPU, and reads all of them."""
     rows = torch.arange(ranks.size * _PATTERN_COUNT, dtype=torch.int32, device="cpu")
     rows = rows.view(ranks.size, -1)
-    extents = share([rows.nbytes] * ranks.size, handle, device, ranks)
+    extents = share([max(rows.nbytes, nbytes)] * ranks.size, handle, device, ranks)
     seen = [extent.as_tensor(rows.dtype, rows.numel()).view(rows.shape) for extent in extents]
     with ranks.together():
         for gpu, tensor in enumerate(seen):
@@ -71,15 +73,16 @@ def _exchange_patterns(handle: _native.Device, device: torch.device, ranks: Rank
             torch.cuda.synchronize(device)
     with ranks.together():
         for gpu, tensor in enumerate(seen):
-            if not torch.equal(tensor.clone().cpu(), rows + gpu):
+            by_copy, by_kernel = tensor.clone().cpu() - gpu, (tensor - gpu).cpu()
+            if not (torch.equal(by_copy, rows) and torch.equal(by_kernel, rows)):
                 raise EngineError(f"a copy from the GPU of rank {gpu} gave wrong values")
 
 
-def works(handle: _native.Device, device: torch.device, ranks: Ranks) -> bool:
+def works(handle: _native.Device, device: torch.device, ranks: Ranks, nbytes: int = 0) -> bool:
     """On every rank. An IOMMU can spoil copies between cards that claim to have peer access."""
     try:
-        _exchange_patterns(handle, device, ranks)
-    except (EngineError, BudgetError) as error:
+        _exchange_patterns(nbytes, handle, device, ranks)
+    except RuntimeError as error:
         _warn_fallbacks(
             "the weights stay in RAM, which is slower, because the GPUs cannot read each other's "
             f"memory ({error})"

@@ -42,6 +42,19 @@ def _create(sizes: Sequence[int], dirs: Sequence[Path]) -> list[IO[bytes]]:
         ) from error
 
 
+def _on_gpus(
+    allocator: Allocator, plan: Plan, wanted: Sequence[Wanted], ranks: Ranks
+) -> list[Iterator[Extent]]:
+    """By owner."""
+    owned = ([each for each in wanted if each[0].spec.owner == rank] for rank in range(ranks.size))
+    sizes = [sizes_in(Tier.DEVICE, each, plan) for each in owned]
+    if not any(sizes):
+        return []
+    totals = list(map(sum, sizes))
+    extents = gpu_memory.share(totals, allocator.device, allocator.torch_device, ranks)
+    return [extent.cut(each) for extent, each in zip(extents, sizes, strict=True)]
+
+
 class SharedMemory:
     """Made by all ranks together, each with the same arrays `wanted`, in one order."""
 
@@ -51,7 +64,7 @@ class SharedMemory:
         self._allocator = allocator
         self._plan = plan
         self._wanted = wanted
-        self._ranks = ranks
+        self._on_gpus = _on_gpus(allocator, plan, wanted, ranks)
         self._is_first = ranks.local_rank == 0
         self._pools: list[_native.Pool] = []
         in_ram = sizes_in(Tier.HOST, wanted, plan)
@@ -96,24 +109,13 @@ class SharedMemory:
                 _, extent = self._share(sum(sizes), file)
             yield from extent.cut(sizes)
 
-    def _on_gpus(self) -> list[Iterator[Extent]]:
-        """By owner."""
-        ranks, allocator = self._ranks, self._allocator
-        owned = ([w for w in self._wanted if w[0].spec.owner == rank] for rank in range(ranks.size))
-        sizes = [sizes_in(Tier.DEVICE, wanted, self._plan) for wanted in owned]
-        if not any(sizes):
-            return []
-        totals = list(map(sum, sizes))
-        extents = gpu_memory.share(totals, allocator.device, allocator.torch_device, ranks)
-        return [extent.cut(each) for extent, each in zip(extents, sizes, strict=True)]
-
     def supply(self) -> Iterator[Place]:
-        """On every rank: each array's place in turn. RAM is taken as the first rank asks for it."""
-        sources, on_gpus = {Tier.HOST: self._in_ram(), Tier.SWAP: self._swapped}, self._on_gpus()
+        """Each array's place in turn. RAM is taken as the first rank asks for it."""
+        sources = {Tier.HOST: self._in_ram(), Tier.SWAP: self._swapped}
         for record, array in self._wanted:
             tier = self._plan.tiers[record.index][array]
-            extent = next(on_gpus[record.spec.owner] if tier is Tier.DEVICE else sources[tier])
-            yield extent.as_place(record, array, self._plan)
+            source = self._on_gpus[record.spec.owner] if tier is Tier.DEVICE else sources[tier]
+            yield next(source).as_place(record, array, self._plan)
 
     def pin(self) -> None:
         """Once the first rank has filled them: pinning would fault in what it has not."""

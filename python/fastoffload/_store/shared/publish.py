@@ -47,8 +47,10 @@ class Publisher:
                 self._synchronize()  # It may have queued a read of another GPU.
                 self._meet(purpose, weights)
                 has_met = True
-                yield
-                self._synchronize()  # Other ranks read through other streams.
+                try:
+                    yield
+                finally:
+                    self._synchronize()  # Other ranks read through other streams.
         finally:
             if has_met:
                 self._spread(weights)
