@@ -25,14 +25,11 @@ class Placement:
             for index, tensor in enumerate(tensors)
             for array in (tensor.arrays if tensor.owner == rank else tensor.value_arrays)
         }
+        self._unplaced = dict(self._sizes)
 
     def unplaced(self, *arrays: Array) -> list[Item]:
         """In forward order."""
-        return [
-            (index, array)
-            for index, array in self._sizes
-            if array in arrays and array not in self.tiers[index]
-        ]
+        return [item for item in self._unplaced if item[1] in arrays]
 
     def by_use(self, items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
         """Those that every step touches, and the cold ones."""
@@ -43,11 +40,12 @@ class Placement:
         return sum(map(self._sizes.__getitem__, items))
 
     def unplaced_nbytes(self) -> int:
-        return self.nbytes(self.unplaced(*Array))
+        return sum(self._unplaced.values())
 
     def put(self, tier: Tier, items: Iterable[Item]) -> None:
         for index, array in items:
             self.tiers[index][array] = tier
+            self._unplaced.pop((index, array), None)
 
     def fill(
         self, tier: Tier, groups: Iterable[Sequence[Item]], room: int, enough: int | None = None
