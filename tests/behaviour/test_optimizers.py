@@ -20,11 +20,25 @@ from transformers.optimization import Adafactor as T5Adafactor
 from transformers.optimization import AdafactorSchedule
 
 import fastoffload
+from fastoffload._engine.prepare import engines_of
+from fastoffload._optim import library
 from fastoffload._optim.rules import rule_of
 from fastoffload._planning.layout import TensorSpec
-from support import CPU, Net, assert_same_bits, batches, budget, stock, tiny_gpt2, train, weights_of
+from support import (
+    CPU,
+    Net,
+    assert_same_bits,
+    batches,
+    budget,
+    small_gpu,
+    stock,
+    tiny_gpt2,
+    train,
+    weights_of,
+)
 from support.launch import launch
 from support.ranks import my_batches, shared_budget
+from support.small_gpu import SHORT, Gpu
 from support.trainers import arguments, both, token_dataset, train_alike
 
 
@@ -314,6 +328,22 @@ def test_the_plan_counts_what_the_librarys_step_holds(kind, shape):
         optimizer.step()
     counted = spec_of(optimizer, optimizer.param_groups[0], master).workspace_nbytes
     assert 0.5 * counted < seen.peak <= counted
+
+
+def test_the_updates_memory_is_not_taken_for_that_of_activations(device, monkeypatch):
+    gpu, step = Gpu(device, monkeypatch), library._run
+
+    def large_step(*args):
+        gpu.count(torch.empty(gpu.total // 3, dtype=torch.uint8, device=device))
+        step(*args)
+
+    monkeypatch.setattr(small_gpu, "adamw", ALL["adafactor"])
+    monkeypatch.setattr(library, "rehearse", lambda *_: None)
+    monkeypatch.setattr(library, "_run", large_step)
+    pair = gpu.prepare(verbose=False)
+    (engine,) = engines_of(pair[0])
+    train(*pair, gpu.data(SHORT, SHORT))
+    assert 0 < engine.activation_budget.least_nbytes < gpu.total // 5
 
 
 def test_a_budget_without_room_for_the_update_is_refused_at_the_start(tmp_path):

@@ -19,6 +19,7 @@ from fastoffload._planning.arrays import state_arrays
 from fastoffload._store import masters
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
+from fastoffload._system import limits
 from fastoffload.errors import ConfigError
 
 
@@ -53,9 +54,17 @@ def rehearse(optimizer: Optimizer, group: Mapping[str, Any], dimensions: int) ->
         ) from None
 
 
-def update(store: Store, gradients: Gradients, record: Record, step: LibraryStep) -> None:
-    """On the owner, while the store is `changing`."""
+def update(store: Store, gradients: Gradients, steps: Mapping[Record, LibraryStep]) -> None:
+    """On their owner, while the store is `changing`."""
+    gauge = limits.gauge_for(store.device) if steps else None
+    peak = gauge.peak() if gauge else 0
+    for record, step in steps.items():
+        _update(store, gradients, record, step)
+    if gauge and gauge.peak() > peak:
+        gauge.reset_peak()  # Or the next pass would take it for that of its activations.
 
+
+def _update(store: Store, gradients: Gradients, record: Record, step: LibraryStep) -> None:
     def gather(read: Callable[[slice], Tensor], shape: torch.Size) -> Tensor:
         whole = torch.empty(shape, dtype=torch.float32, device=store.device)
         for span in masters.spans(whole.numel()):

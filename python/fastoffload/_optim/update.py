@@ -85,8 +85,7 @@ class Update:
             with store.changing("taking a step", [*order, *done]), indivisible():
                 begun.enter_context(indivisible())
                 # These go first, since touching swap waits for all that the core is doing.
-                for record in filter(whole.__contains__, mine):
-                    library.update(store, self._gradients, record, whole[record])
+                library.update(store, self._gradients, {r: whole[r] for r in mine if r in whole})
                 fused = [record for record in mine if record in steps]
                 store.pipeline.update(fused, [steps[record] for record in fused])
             if counters:

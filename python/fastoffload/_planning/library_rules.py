@@ -10,6 +10,13 @@ class LibraryRule(NamedTuple):
     # The fp32 arrays, by their keys in the library's state, and each one's shape from the weight's.
     state: Mapping[str, Callable[[Shape], Shape]]
     temporary_nbytes: int  # For each element: the most that the library's step allocates at once.
+    flops: Callable[[Shape], int] = lambda _: 0  # Of its products of matrices, which are in bf16.
+
+
+def _newton_schulz_flops(shape: Shape) -> int:
+    """For torch's five iterations, each of three products."""
+    short, long = sorted(shape)
+    return 5 * 2 * short * short * (2 * long + short)
 
 
 _VECTOR = {"RMS": lambda _: (), "exp_avg_sq": tuple}
@@ -24,7 +31,7 @@ _FACTORS = {
 }
 
 LIBRARY_RULES = {
-    "muon": LibraryRule({"momentum_buffer": tuple}, 14),
+    "muon": LibraryRule({"momentum_buffer": tuple}, 14, _newton_schulz_flops),
     "adafactor_torch": LibraryRule({"variance": tuple}, 12),
     "adafactor_torch_factored": LibraryRule(_FACTORS, 8),
     "adafactor_transformers": LibraryRule(_VECTOR, 8),

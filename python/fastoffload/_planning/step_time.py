@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fastoffload._planning import hardware, traffic
 from fastoffload._planning.layout import Plan
+from fastoffload._planning.library_rules import LIBRARY_RULES
 from fastoffload._planning.scenario import Forecast, Scenario, Work
 from fastoffload._planning.traffic import Links, Traffic, total
 
@@ -89,6 +90,22 @@ def _beside_update(forecast: Forecast, name: str, work: Work, fetching: Traffic)
     return Phase(name, 1, busy, moved)
 
 
+def _library_update(forecast: Forecast) -> Phase | None:
+    """Nothing overlaps in it, and arrays cross PCIe as fp32, which is up to twice their size."""
+    scenario, plans = forecast.scenario, forecast.plans
+    owned = (t for plan in plans for t in plan.tensors if t.owner == plan.seat.rank)
+    flops = [LIBRARY_RULES[t.rule].flops(t.shape) for t in owned if t.rule in LIBRARY_RULES]
+    if not flops:
+        return None
+    moved = total(map(traffic.of_update, plans))
+    busy, card = moved.busy(scenario.speeds), scenario.card
+    rate = (card.tflops if card.has_bf16 else card.fp32_tflops) * hardware.SUSTAINED_SHARE * 1e12
+    busy["compute"] = sum(flops) * scenario.sharers / scenario.gpus / rate
+    busy["link"] = 2 * (moved.to_gpu + moved.from_gpu) / (scenario.speeds.link * _GIGA)
+    busy[max(busy, key=busy.__getitem__)] = sum(busy.values())
+    return Phase("update", 1, busy, moved)
+
+
 def predict_step(forecast: Forecast) -> Step:
     scenario, plans, workload = forecast.scenario, forecast.plans, forecast.workload
     count, most = scenario.accumulate, forecast.group
@@ -101,6 +118,8 @@ def predict_step(forecast: Forecast) -> Step:
     first, size = ("evaluation", 1) if scenario.evaluate else ("forward", groups[0])
     if scenario.update_in_backward:
         phases = [_phase(forecast, first, workload.forward, fresh)]
+    elif update := _library_update(forecast):
+        phases = [update, _phase(forecast, first, workload.forward * size, fresh)]
     else:
         phases = [_beside_update(forecast, f"update_and_{first}", workload.forward * size, fresh)]
     for size, times in Counter(groups[not scenario.evaluate :]).items():

@@ -433,6 +433,19 @@ def test_a_slow_enough_resource_sets_the_step(plan, large, flag, bottleneck):
     assert slower["seconds"] == pytest.approx(2 * slow["seconds"], rel=0.01)
 
 
+@needs_muon
+def test_muons_update_takes_the_time_of_the_products_that_torch_makes(plan, small):
+    model = transformers.OPTForCausalLM(transformers.AutoConfig.from_pretrained(small))
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    with FlopCounterMode(display=False) as counter:
+        muon_and_adamw(model)[0].step()
+    flags = "--gpu a100 --ram 64GiB --optimizer muon --gpu-peak-tflops 0.002"
+    update = plan(small, flags)["step"]["phases"][0]
+    assert (update["name"], update["bottleneck"]) == ("update", "compute")
+    assert update["seconds"] == pytest.approx(counter.get_total_flops() / 1e9, rel=0.01)
+
+
 def test_the_disks_time_and_life_follow_from_its_bytes(plan, large):
     flags = "--gpu t4 --host-memory 4GiB --swap-dir /no/such --disk-rate 0.01 --ssd-endurance 600"
     step = plan(large, flags)["step"]
