@@ -45,8 +45,8 @@ def tune(
     """`lendable` is the GPU memory that could hold weights for other ranks to copy."""
     if device.total is None:
         return budget
-    needed = sum(sum(spec.sizes) for spec in specs) * seat.local_size // seat.size
-    if not budget.can_swap and needed > budget.host + seat.local_size * device.total:
+    needed = sum(sum(spec.sizes) for spec in specs) * ranks.local_size // ranks.size
+    if not budget.can_swap and needed > budget.host + ranks.local_size * device.total:
         return budget  # No way fits, and a search for remedies asks this of many.
     rooms, most = [device], device.nbytes or 0
     if device.is_measured:
