@@ -157,6 +157,26 @@ def test_a_failed_pass_that_spills_changes_no_later_bit(
     assert spilling.most_nbytes and nth > 5 * stride
 
 
+@pytest.mark.slow
+def test_a_failed_pass_with_activations_in_swap_changes_no_later_bit(tmp_path, monkeypatch):
+    net, data = Net(width=32, depth=4, reentrant=False), batches(2, CPU, shape=(2, 17))
+    pair = offload(net, CPU, tmp_path, "part-swap")
+    expected = train(*pair, data[1:]), whole_state(*pair)
+    spill_activations(monkeypatch, page_nbytes=4096, ram_pages=4)
+    for nth in itertools.count(0, 23):
+        model, optimizer = offload(net, CPU, tmp_path, "part-swap")
+        chance = InterruptAt(nth)
+        with suppress(KeyboardInterrupt), chance:
+            model(data[0]).backward()
+        optimizer.zero_grad()
+        actual = train(model, optimizer, data[1:]), whole_state(model, optimizer)
+        assert_same_bits(actual, expected)
+        pages = optimizer._engine.activation_budget.offload.pages
+        assert len(pages.free) == 4 and len(pages.free_slots) == len(pages._slots) > 0, nth
+        if chance.left >= 0:
+            break
+
+
 @pytest.mark.parametrize("placement", ["part-swap", "device-state"])
 @strides(7, 211)
 def test_a_failed_pass_that_updates_leaves_a_whole_step_or_refuses(

@@ -13,19 +13,20 @@ from fastoffload._system import limits
 from fastoffload._tiles import tiling
 
 
-def spill_activations(monkeypatch):
+def spill_activations(monkeypatch, page_nbytes=256, ram_pages=None):
     """Models that are prepared from here on spill all that they may, into several pools."""
     gauge = SimpleNamespace(allocated=lambda: 0, peak=lambda: 0, reset_peak=lambda: None)
     begin_pass = activations.ActivationOffload.begin_pass
 
     def wanting_all(self):
         begin_pass(self)
-        self.wanted, self.pages.most = math.inf, 1 << 20
+        self.wanted, self.pages.most = math.inf, ram_pages or 1 << 20
+        self.pages.most_slots = 64 if ram_pages else 0
 
     monkeypatch.setattr(limits, "gauge_for", lambda _: gauge)
     monkeypatch.setattr(activations.ActivationOffload, "begin_pass", wanting_all)
     monkeypatch.setattr(activations.ActivationOffload, "allow", lambda *_: None)
-    monkeypatch.setattr(activation_pages, "PAGE_NBYTES", 256)
+    monkeypatch.setattr(activation_pages, "PAGE_NBYTES", page_nbytes)
     monkeypatch.setattr(activation_pages, "_POOL_PAGES", 16)
 
 
