@@ -53,7 +53,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
 
     def __init__(self, original: torch.optim.Optimizer, engine: Engine, config: Config) -> None:
         super().__init__(original.param_groups, original.defaults)
-        self.param_groups = original.param_groups
+        self.param_groups = self._shared_groups = original.param_groups
         self.step_was_skipped = False
         self._original = original
         self._maybe_released = engine
@@ -150,6 +150,11 @@ class OffloadOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         engine = self._engine
+        if self._original.param_groups is not self._shared_groups:  # A load replaces them.
+            raise UnsupportedError(
+                "A state dict was loaded into the optimizer that was handed to fastoffload, where "
+                "it would be lost. Load it into the one that prepare() returned."
+            )
         if isinstance(self._original, MixedOptimizer):
             self._original.check_groups()
         engine.gradients.settle()

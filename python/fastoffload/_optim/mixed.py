@@ -12,6 +12,12 @@ from fastoffload.errors import ConfigError
 MEMBER = "optimizer"  # A group's key for the position of the optimizer that steps it.
 
 
+def check_disjoint(optimizers: Iterable[Optimizer]) -> None:
+    params = [{p for group in each.param_groups for p in group["params"]} for each in optimizers]
+    if sum(map(len, params)) != len(set().union(*params)):
+        raise ConfigError("A parameter is in two optimizers. Give each parameter to one.")
+
+
 class MixedOptimizer(Optimizer):
     """Has the parameter groups of all `optimizers`, such as Muon for matrices and AdamW for others.
 
@@ -25,10 +31,10 @@ class MixedOptimizer(Optimizer):
         kinds = [type(each) for each in self.optimizers]
         if not kinds or any(not issubclass(k, Optimizer) or k is MixedOptimizer for k in kinds):
             names = [kind.__name__ for kind in kinds]
-            raise ConfigError(f"{names} cannot be mixed. Give a list of torch optimizers.")
-        params = [p for each in self.optimizers for g in each.param_groups for p in g["params"]]
-        if len(params) != len(set(params)):
-            raise ConfigError("A parameter is in two optimizers. Give each parameter to one.")
+            raise ConfigError(
+                f"{names} cannot be mixed. Give torch optimizers, none of which is mixed already."
+            )
+        check_disjoint(self.optimizers)
         super().__init__([{}], {"lr": self.optimizers[0].defaults.get("lr")})
         for position, member in enumerate(self.optimizers):
             for group in member.param_groups:
@@ -56,10 +62,16 @@ class MixedOptimizer(Optimizer):
         return self.optimizers[position]
 
     def check_groups(self) -> None:
-        if sum(len(member.param_groups) for member in self.optimizers) != len(self.param_groups):
+        groups = {id(group) for member in self.optimizers for group in member.param_groups}
+        if len(groups) != len(self.param_groups):
             raise ConfigError(
                 "A parameter group was added to one of several mixed optimizers. Add it to the "
                 f"mixed one, with that optimizer's position under the key {MEMBER!r}."
+            )
+        if groups != set(map(id, self.param_groups)):  # A load replaces them.
+            raise ConfigError(
+                "A state dict was loaded into one of several mixed optimizers, where it would be "
+                "lost. Load it before mixing them, or save and load through the mixed one."
             )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

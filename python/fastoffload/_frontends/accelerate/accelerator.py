@@ -22,7 +22,7 @@ from fastoffload._frontends.optimizers import offload, parameters_of
 from fastoffload._frontends.refusal import Facts
 from fastoffload._frontends.saving import load_checkpoint, save_checkpoint
 from fastoffload._optim.loss_scale import Hysteresis
-from fastoffload._optim.mixed import members_of
+from fastoffload._optim.mixed import check_disjoint, members_of
 from fastoffload._ranks.world import Ranks
 from fastoffload.config import Config, _from_keywords
 from fastoffload.errors import ConfigError, UnsupportedError
@@ -93,6 +93,7 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """The plan needs a model and its optimizers together, so the optimizers go first."""
         models = [arg for arg in args if isinstance(arg, nn.Module)]
+        check_disjoint({arg for arg in args if isinstance(arg, torch.optim.Optimizer)})
         args = tuple(
             self._take(arg, models) if isinstance(arg, torch.optim.Optimizer) else arg
             for arg in args
@@ -145,7 +146,8 @@ class OffloadAccelerator(Accelerator):  # type: ignore[misc]
                 "An optimizer cannot join one that has state on the engine, or that came from "
                 "fastoffload.prepare(). Pass them all to one call of prepare()."
             )
-        return members_of(whole._original)[getattr(optimizer, "position", 0)]
+        original = whole._original
+        return original if optimizer is whole else members_of(original)[optimizer.position]
 
     def _wholes(self) -> set[Any]:
         return {_whole(getattr(each, "optimizer", each)) for each in self._optimizers}
