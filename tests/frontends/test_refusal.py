@@ -14,7 +14,7 @@ from fastoffload._frontends import refusal
 from support import CPU, Net, adamw, arguments, tiny_gpt2, token_dataset, train
 from support.launch import launch
 from support.mishaps import run_out_of_memory
-from support.small_gpu import LONG, Gpu
+from support.small_gpu import Gpu
 
 KIB = 1024
 
@@ -92,8 +92,8 @@ def test_any_module_gets_remedies_and_is_told_what_they_leave_out():
 
 def test_a_refusal_at_the_first_step_is_explained_too(device, monkeypatch):
     gpu = Gpu(device, monkeypatch)
-    pair = gpu.prepare(host_memory=gpu.state // 3)
-    text = refusal_of(train, *pair, gpu.data(LONG))
+    pair = gpu.prepare(host_memory=gpu.state // 8)
+    text = refusal_of(train, *pair, gpu.data((4, 36)))  # The pass itself has room to spare.
     assert "of the GPU for activations" in text
     assert "micro-batches of 1 x 1,024 tokens" in text
 
