@@ -184,7 +184,8 @@ def test_the_examples_of_frameworks_reach_the_engine(localise, tiny):
 
 def test_no_page_has_an_example_that_is_not_run():
     with_python = {page.stem for page in PAGES if blocks(page, "python")}
-    assert with_python == {"README", "getting-started", "usage", "checkpoints", "frameworks"}
+    run = {"README", "getting-started", "usage", "optimizers", "checkpoints", "frameworks"}
+    assert with_python == run
 
 
 def each_command():
