@@ -16,7 +16,7 @@
  * and keeping several in flight hides the time the thread takes to wake. */
 #define BATCH_NBYTES (8 * FO_MIB)
 #define BATCHES_IN_FLIGHT 4
-/* A batch of kernel calls is one launch, of about a large layer's elements. */
+/* A batch of kernel calls has about a large layer's elements. */
 #define LAUNCH_COUNT ((uint64_t)1 << 26)
 
 typedef struct batch {
@@ -123,23 +123,27 @@ static void issue_copies(channel *self, batch *group)
     issue_run(self, &run);
 }
 
-static void issue_launch(channel *self, batch *group, void *stream)
+/* Small tensors keep fp32 moments, so kernels alternate within a layer. With a batch for each, this
+ * thread would wait for the GPU every few tensors, which takes long if other processes share it. */
+static void issue_launches(channel *self, batch *group, void *stream)
 {
     const fo_device *device = self->device;
-    const fo_kernel_call *first = as_call(self->next);
-    const fo_kernel_call *call = first;
-    fo_launch launch = {0};
+    const fo_kernel_call *call = as_call(self->next);
     uint64_t count = 0;
-    do {
-        fo_launch_add(&launch, call->kernel, &call->task, call->sums);
-        count += call->task.count;
-        call = as_call(advance(self, group));
-    } while (call && launch.task_count < FO_LAUNCH_TASKS && count < LAUNCH_COUNT &&
-             call->kernel == first->kernel && !is_new(self, call->fence));
-    fo_jitter();
-    if (self->rc == 0)
-        self->rc =
-            device->ops->launch(device->backend, first->kernel, &launch, stream, &self->failure);
+    for (bool has_more = true; has_more;) {
+        const unsigned kernel = call->kernel;
+        fo_launch launch = {0};
+        do {
+            fo_launch_add(&launch, kernel, &call->task, call->sums);
+            count += call->task.count;
+            call = as_call(advance(self, group));
+            has_more = call && count < LAUNCH_COUNT && !is_new(self, call->fence);
+        } while (has_more && launch.task_count < FO_LAUNCH_TASKS && call->kernel == kernel);
+        fo_jitter();
+        if (self->rc == 0)
+            self->rc =
+                device->ops->launch(device->backend, kernel, &launch, stream, &self->failure);
+    }
 }
 
 /* pre: peek() has found work. A batch has one fence, at its start, so that no completion is held
@@ -158,7 +162,7 @@ static void issue_batch(channel *self)
         self->passed = fence->serial;
     }
     if (runs_kernels)
-        issue_launch(self, group, stream);
+        issue_launches(self, group, stream);
     else
         issue_copies(self, group);
     /* Recorded after a failure too: the copies before it still own their buffers. */
