@@ -21,7 +21,7 @@ OPERATION_SECONDS = 25e-6  # For Python to launch one of torch's operations.
 GPU_UPDATE_NBYTES = {
     "fp32": {"fp16": 31, "bf16": 31, "fp32": 33},
     "8bit": {"fp16": 19, "bf16": 19, "fp32": 19},
-    "4bit": {"fp16": 21, "bf16": 21, "fp32": 21},
+    "4bit": {"fp16": 19, "bf16": 19, "fp32": 19},  # As fast as 8 bits, on an H200.
 }
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26
