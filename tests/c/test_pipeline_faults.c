@@ -23,6 +23,7 @@ static rig *mixed_rig(bool cuda, fo_io_backend backend)
     return rig_create((rig_options){.specs = mixed,
                                     .count = FO_COUNT_OF(mixed),
                                     .cuda = cuda,
+                                    .stream_nbytes = cuda * FO_MIB,
                                     .backend = backend,
                                     .buffer_count = 2});
 }

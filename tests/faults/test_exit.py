@@ -98,8 +98,8 @@ def releases_all(swap_dir):
     spill_activations(patch)
     used(early=False)
     before, kept = resources(), [used(early) for early in (False, True)]
-    # A model's weights keep their device, with the threads of its three streams.
-    expected = before[0], before[1] + 3 * len(kept), before[2]
+    # A model's weights keep their device, with the threads of its four streams.
+    expected = before[0], before[1] + 4 * len(kept), before[2]
     until(lambda: resources() == expected, f"{expected} descriptors, threads and mappings", 10)
     assert [spill() for spill, *_ in kept] == [None, None]
     kept.clear()

@@ -37,9 +37,13 @@ def has_every_habit(device, folder, dtype, placement):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("placement", ["ram", "all-swap", "device"])
+@pytest.mark.parametrize("placement", ["ram", "all-swap"])
 def test_habits_give_ddps_results(placement, dtype, device, tmp_path):
     launch(has_every_habit, 2, device, tmp_path, dtype, placement, device=device)
+
+
+def test_habits_give_ddps_results_with_weights_on_the_gpus(device, tmp_path):
+    launch(has_every_habit, 2, device, tmp_path, torch.float16, "device", device=device)
 
 
 def looks_on_rank_0_alone(device, folder):

@@ -65,7 +65,7 @@ def test_state_is_spread_over_two_sockets_and_the_rest_stays_by_the_gpu(monkeypa
     monkeypatch.setattr(_native, "device_node", lambda _: 0)
     monkeypatch.setattr(_native, "create_pool", create_pool)
     model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(8)))
-    config = fastoffload.Config(verbose=False, threads=2, gpu_memory="8MiB")
+    config = fastoffload.Config(verbose=False, threads=2, gpu_memory="4MiB")
     fastoffload.prepare(model, torch.optim.AdamW(model.parameters()), config, device="cpu")
     assert placed[1] == 4 * 2 * MIB  # Both moments of half of the tensors.
     assert placed[0] > placed[1]
@@ -93,6 +93,7 @@ def wsl(monkeypatch):
     monkeypatch.setattr(_native, "pin_pool", pin_pool)
     monkeypatch.setattr(_native, "unpin_pool", driver.pinned.pop)
     monkeypatch.setattr(pinning.Pinner, "any_refused", False)
+    monkeypatch.setattr("fastoffload.errors._reported", set())
     return driver
 
 

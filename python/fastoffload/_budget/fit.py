@@ -52,7 +52,8 @@ class Fitting:
     def _make(self, device: DeviceBudget, rank: int | None = None) -> Plan:
         # At the step, a script may still hold some of the activations, such as the logits.
         largest = max(spec.workspace_nbytes for spec in self._specs)
-        workspace = max(largest - device.activations // 2, 0)
+        own = max(device.activations + device.taken - self.device.taken, 0)  # Not another model's.
+        workspace = max(largest - own // 2, 0)
         room = None if device.nbytes is None else max(device.nbytes - workspace, 0)
         budget = replace(self._budget, offloaded=device.offloaded, offload_held=device.offload_held)
         try:

@@ -68,7 +68,7 @@ class Refusal:
             with suppress(Exception):  # The data set's code must hide nothing either.
                 is_long = self._facts().get("seq_len", 0) >= _LONG_SEQ_LEN
             if (model := self._model) in limits_of and (is_refused or is_long):
-                if self._config.verbose and not Ranks.current().local_rank:
+                if self._config.verbose and sys.stderr.isatty() and not Ranks.current().local_rank:
                     print("fastoffload: the job does not fit. Finding remedies...", file=sys.stderr)
                 try:
                     more = "\n".join(self._lines(model, is_refused, is_long))

@@ -190,9 +190,10 @@ class Allocator:
             nbytes = plan.tensors[record.index].nbytes(array)
             enough = next((fill for below, fill in _SIZE_CLASSES.items() if nbytes < below), 0)
             kinds.append(_Kind(plan.tiers[record.index][array], array, enough))
+            is_for_cpu = record.index not in plan.updated_on_gpu
             if array is Array.WEIGHT:  # These move a block at a time, and not in order.
                 kinds[-1] = kinds[-1]._replace(pool_nbytes=GIB, block=record.spec.block)
-            elif array in STATE and kinds[-1].tier is Tier.HOST:
+            elif array in STATE and kinds[-1].tier is Tier.HOST and is_for_cpu:
                 node = self._nodes.for_update(record.index, record.shape.numel())
                 kinds[-1] = kinds[-1]._replace(node=node)
             sizes[kinds[-1]].append(nbytes)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastoffload._cli.demo import corpus
 from fastoffload.config import Config, _add_flags, _from_flags
-from fastoffload.errors import ConfigError, UnsupportedError
+from fastoffload.errors import BudgetError, ConfigError, UnsupportedError
 
 SUMMARY = "fine-tune a small pretrained model through RAM and swap"
 
@@ -38,7 +38,10 @@ def main(argv: Sequence[str]) -> int:
             f"the demo needs {error.name}, which is not installed. "
             "Run `pip install torch transformers accelerate`."
         ) from None
-    finetune.run(args, text, settings)
+    try:
+        finetune.run(args, text, settings)
+    except BudgetError as error:  # The lines after the first are code for a script.
+        raise BudgetError(str(error).splitlines()[0]) from None
     return 0
 
 
