@@ -1,5 +1,5 @@
-"""What 8-bit moments do to the loss: ``python -m bench.moments --help``.
+"""What the smaller state formats do to the loss: ``python -m bench.moments --help``.
 
-Runs come in pairs with the same weights, batches and dropout, so the moments are the only
+Each run has a twin with fp32 state and the same weights and batches, so the format is the only
 difference.
 """

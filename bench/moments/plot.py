@@ -1,4 +1,4 @@
-"""One picture: for each file, the held-out curves above and the gaps between them below."""
+"""One picture: for each file and rate, the held-out curves above and their gaps below."""
 
 import argparse
 from typing import Any
@@ -7,38 +7,35 @@ from matplotlib import pyplot  # type: ignore[import-not-found,unused-ignore]
 
 from . import curves
 
-_EXACT, _SMALL, _STEPS = "#1f77b4", "#d95f02", "#bbbbbb"
-_TOLERANCE_PERCENT = 0.5
+_DASHES = {"fp32": ":", "fp16": "--", "bf16": "-"}
 
 
-def run(args: argparse.Namespace) -> None:
+def main(args: argparse.Namespace) -> None:
     pyplot.switch_backend("agg")
     pyplot.rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
-    count = len(args.files)
+    columns: dict[str, list[tuple[curves.Curve, curves.Curve]]] = {}
+    for title, found in map(curves.read, args.files):
+        for pair in curves.pairs(found):
+            columns.setdefault(f"{title}, rate {pair[0].rate:g}", []).append(pair)
+    count = len(columns)
     figure, axes = pyplot.subplots(
-        2, count, figsize=(4.5 * count, 5), sharex="col", squeeze=False, layout="constrained"
+        2, count, figsize=(3.6 * count, 6), sharex="col", squeeze=False, layout="constrained"
     )
-    for path, losses, gaps in zip(args.files, *axes, strict=True):
-        title, found = curves.read(path)
-        pairs = curves.pairs(found)
+    lines: dict[str, Any] = {}
+    for (title, pairs), losses, gaps in zip(columns.items(), *axes, strict=True):
         for exact, small in pairs:
-            _draw(exact, small, losses, gaps)
-        seeds = f", {len(pairs)} seeds" if len(pairs) > 1 else ""
-        losses.set(title=title + seeds, ylabel="Held-out loss")
-        gaps.set(xlabel="Step", ylabel="8-bit loss above fp32, %")
-        for sign in (1, -1):
-            gaps.axhline(sign * _TOLERANCE_PERCENT, color="black", linewidth=0.5, linestyle=":")
-        for each in (losses, gaps):
-            handles, labels = each.get_legend_handles_labels()
-            each.legend(handles[:2], labels[:2], frameon=False)
-    figure.savefig(args.output, dpi=100)
+            for curve in (exact, small):
+                label = f"{curve.format} in {curve.dtype}"
+                (lines[label],) = _draw(losses, curve, curve.held_out)
+            excess = zip(exact.held_out, small.held_out, strict=True)
+            _draw(gaps, small, [100 * (b - a) / exact.fall for a, b in excess])
+        losses.set(title=title, ylabel="Held-out loss")
+        gaps.set(xlabel="Step", ylabel="Above fp32 state, % of its fall")
+        gaps.axhline(0, color="black", linewidth=0.5)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(args.output, dpi=90)
 
 
-def _draw(exact: curves.Curve, small: curves.Curve, losses: Any, gaps: Any) -> None:
-    losses.plot(exact.held_out_steps, exact.held_out, color=_EXACT, label="fp32 moments")
-    losses.plot(small.held_out_steps, small.held_out, "--", color=_SMALL, label="8-bit moments")
-    train = [100 * gap for gap in curves.gaps(exact.train, small.train)]
-    held_out = [100 * gap for gap in curves.gaps(exact.held_out, small.held_out)]
-    steps = range(1, len(train) + 1)
-    gaps.plot(steps, train, color=_STEPS, linewidth=0.5, zorder=1, label="Each step's batch")
-    gaps.plot(exact.held_out_steps[: len(held_out)], held_out, color=_SMALL, label="Held out")
+def _draw(axes: Any, curve: curves.Curve, values: list[float]) -> Any:
+    colour = f"C{list(curves.FORMATS).index(curve.format)}"
+    return axes.plot(curve.held_out_steps, values, _DASHES[curve.dtype], color=colour, linewidth=1)

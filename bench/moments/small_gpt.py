@@ -7,15 +7,27 @@ from torch.nn import functional
 HEAD_WIDTH = 64
 
 
+class _Linear(nn.Linear):
+    """Most CPUs multiply 16-bit matrices ten times more slowly than they do fp32 ones."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.is_cpu:
+            return functional.linear(x.float(), self.weight.float()).to(x.dtype)
+        return super().forward(x)
+
+
 class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+        self.qkv = _Linear(width, 3 * width)
+        self.out = _Linear(width, width)
         self.feed_norm = nn.LayerNorm(width, bias=False)
-        self.up = nn.Linear(width, 4 * width, bias=False)
-        self.down = nn.Linear(4 * width, width, bias=False)
+        self.up = _Linear(width, 4 * width)
+        self.down = _Linear(4 * width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
@@ -35,7 +47,7 @@ class SmallGPT(nn.Module):
         self.positions = nn.Embedding(positions, width)
         self.blocks = nn.Sequential(*(_Block(width) for _ in range(layers)))
         self.norm = nn.LayerNorm(width, bias=False)
-        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head = _Linear(width, vocabulary)
         for parameter in self.parameters():
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)

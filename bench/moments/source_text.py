@@ -5,6 +5,7 @@ import random
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import ByteLevelBPETokenizer
@@ -16,13 +17,17 @@ _HELD_OUT_TOKENS_PER_FILE = 1024
 _FILES_AT_ONCE = 128
 
 
+def new_tokenizer(vocabulary: int) -> ByteLevelBPETokenizer:
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(_sample(_texts()), vocabulary, show_progress=False)
+    return tokenizer
+
+
 def sequences(
-    train_count: int, held_out_count: int, length: int, vocabulary: int
+    train_count: int, held_out_count: int, length: int, tokenizer: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """No sequence to train on overlaps another, and the held-out ones come from other files."""
     texts = _texts()
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(_sample(_texts()), vocabulary, show_progress=False)
 
     def take(count: int, most_per_file: int | None) -> torch.Tensor:
         tokens: list[int] = []
