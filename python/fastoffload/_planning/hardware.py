@@ -28,7 +28,7 @@ CPU_UPDATE_NBYTES = 26
 LEAST_CPU_UPDATE_NBYTES = 16  # A smaller format is bound by its arithmetic, and counts as this.
 WORKER_ADAM_RATE = 0.3  # Gparam/s, for each worker of a running job.
 MOST_ADAM_RATE = 5.0  # For all of them.
-DUPLEX_GAIN = 1.6  # What PCIe moves in both directions at once, over what it moves in one.
+DUPLEX_GAIN = 1.5  # What PCIe moves in both directions at once, over what it moves in one.
 
 CPU_ADAM_RATE = 3.0  # Gparam/s: a server with about 80 GB/s of RAM bandwidth.
 DISK_RATE = 2.0  # GB/s, for each swap directory: one NVMe drive, past its write cache.
