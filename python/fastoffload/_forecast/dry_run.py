@@ -106,6 +106,10 @@ class _Rank:
         need = self._need(group)
         least = policy.beside_exchange(need.least, self.first)
         plan, room = self._fitting.offloading(self._wanted(need), least)
+        if room.offloaded:  # The engine adds all that it offloaded to the peak that it measures.
+            more = self._workload.recounted
+            need = policy.Need(need.whole + more, need.least, need.movable + more)
+            plan, room = self._fitting.offloading(self._wanted(need), least)
         return plan, room.activations
 
     def _need(self, group: int) -> policy.Need:
@@ -136,13 +140,11 @@ def _held(plan: Plan) -> int:
 
 
 def _peak_gpu(plan: Plan, workload: Workload, total: int) -> int:
-    """No more is offloaded than leaves the margin."""
+    """No more is offloaded than leaves the margin, by the peak that the engine measures."""
     need = workload.peak_with(_in_flight(plan))
-    kept = max(
-        need - sum(plan.offload),
-        policy.without_margin(total - _held(plan) - plan.grad_queue_nbytes),
-    )
-    return _held(plan) + min(need, kept)
+    fitting = policy.without_margin(total - _held(plan) - plan.grad_queue_nbytes)
+    away = min(need + workload.recounted - fitting, sum(plan.offload), workload.movable)
+    return _held(plan) + need - max(away, 0)
 
 
 def _activation_shortages(forecast: Forecast, total: int) -> Iterator[Shortage]:

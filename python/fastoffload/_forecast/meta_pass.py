@@ -6,6 +6,7 @@ other kernels than the meta device does, and so keep other tensors, the GPU's ar
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -40,6 +41,8 @@ class _Meter(TorchDispatchMode):
         self.flops = self.operations = self.nbytes = self.waiting = 0
         self.profile = [(0, 0)]
         self.movable: list[int] = []
+        self.least = 0  # The peak without any of those.
+        self._away = 0
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._known = weakref.WeakSet(param.untyped_storage() for param in model.parameters())
 
@@ -63,6 +66,8 @@ class _Meter(TorchDispatchMode):
             if storage not in self._saved and not isinstance(tensor._base, nn.Parameter):
                 self._saved.add(storage)
                 self.movable.append(nbytes)
+                self._note_away(nbytes)
+                weakref.finalize(storage, self._note_away, -nbytes)
         return tensor if isinstance(tensor, Deferred) else tensor.detach()
 
     def first_tiles(self, inputs: Mapping[Input, Tensor], tile_rows: int) -> Iterator[Any]:
@@ -73,6 +78,9 @@ class _Meter(TorchDispatchMode):
         more = max(rows / (2 * tile_rows) - 1, 0)
         self.flops += int((self.flops - flops) * more)
         self.operations += int((self.operations - operations) * more)
+
+    def _note_away(self, nbytes: int) -> None:
+        self._away += nbytes
 
     def _free(self, nbytes: int) -> None:
         self.nbytes -= nbytes
@@ -95,6 +103,7 @@ class _Meter(TorchDispatchMode):
                 nbytes = round_up(storage.nbytes(), BUFFER_ALIGNMENT)
                 weakref.finalize(storage, self._free, nbytes)
                 self.nbytes += nbytes
+        self.least = max(self.least, self.nbytes - self._away)
         made, held = self.profile[-1]
         self.profile[-1] = made, max(held, self.nbytes)
         return result
@@ -185,5 +194,7 @@ def trace(
         for module in tilers:
             module._compiled_call_impl = None
     # The first has been saved before the need is known, and two are back at any time.
-    movable = sum(sorted(meter.movable)[:-_KEPT_ON_GPU])
-    return Workload(meter.profile, meter.waiting, forward, meter.take_work(), movable=movable)
+    least = meter.least + sum(sorted(meter.movable)[-_KEPT_ON_GPU:])
+    workload = Workload(meter.profile, meter.waiting, forward, meter.take_work())
+    movable = max(workload.activation_nbytes - least, 0)
+    return replace(workload, movable=movable, recounted=max(sum(meter.movable[1:]) - movable, 0))

@@ -166,6 +166,7 @@ class Workload:
     backward: Work
     untraced: str | None = None  # Why a formula stood in for a trace.
     movable: int = 0  # Of what it holds at its peak: the part that could be offloaded.
+    recounted: int = 0  # The rest of what it offloads, which is back or gone by then.
     tiled: tuple[str, ...] = ()  # What is computed in tiles.
 
     def peak_with(self, in_flight: int) -> int:
