@@ -5,6 +5,7 @@ other use gets the whole tensor. So nothing here depends on the model or on what
 at worst no memory is saved.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch._compile import _disable_dynamo
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -62,13 +65,16 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, recipe: _Recipe, form: tuple[Any, ...], *tensors: Tensor) -> Tensor:
         ctx.formula, ctx.keys, ctx.rows = recipe.formula, list(recipe.operands), recipe.tile_rows
         ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
         shape, strides, dtype = form
         return Tensor._make_wrapper_subclass(
             Deferred, shape, strides, dtype=dtype, device=tensors[0].device
         )
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         inputs = dict(zip(ctx.keys, ctx.saved_tensors, strict=True))
         wanted = [key for key, needs in zip(inputs, ctx.needs_input_grad[2:], strict=True) if needs]
         found = gradients(ctx.formula, inputs, wanted, grad, ctx.rows)
@@ -85,6 +91,27 @@ class _Attach(torch.autograd.Function):
         return grad, None
 
 
+class _Follow(torch.autograd.Function):
+    """Gives a deferred tensor the history of its whole, with any edits and hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, deferred: Tensor, whole: Tensor) -> Tensor:
+        ctx.mark_dirty(deferred)
+        ctx.set_materialize_grads(False)
+        ctx.missed_an_edit = False
+        return deferred
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
+        if grad is not None and ctx.missed_an_edit:
+            raise UnsupportedError(
+                f"A tensor of shape {list(grad.shape)} from tiles was edited in place through a "
+                "view, and given to a custom autograd Function, whose gradient would miss the "
+                "edit. Give that Function `tensor.clone()`, or set tile_above='never'."
+            )
+        return None, grad
+
+
 class Deferred(Tensor):
     """It has a node in autograd of its own, so a custom Function may take it as it is."""
 
@@ -94,7 +121,9 @@ class Deferred(Tensor):
     _alias: Callable[[], Tensor] | None  # If it is a view: what makes that of the whole.
     _parent: "Deferred | None"
     _whole: Tensor
-    _whole_version: int
+    _family: "list[weakref.ref[Deferred]]"  # It, and all that are views of the same values.
+    _node: object  # Its grad_fn, unless a custom Function has returned it since.
+    _followed: object  # The grad_fn of the whole that this node leads to.
     _formula: Formula
 
     @staticmethod
@@ -116,8 +145,11 @@ class Deferred(Tensor):
         """Whether a call may be added to its formula. A checkpoint that was given it would
         recompute with the whole tensor, and so must begin with that too."""
         recipe, parent = self._recipe, self._parent
+        with DisableTorchFunctionSubclass():
+            has_own_node = self.grad_fn is self._node
         return (
             recipe is not None
+            and has_own_node
             and self._mode == _mode()
             and innermost_hooks() in (None, self._hooks)
             and all(_version(each.tensor) == each.version for each in recipe.operands.values())
@@ -126,14 +158,28 @@ class Deferred(Tensor):
 
     def whole(self) -> Tensor:
         """The ordinary tensor that it stands for from here on."""
-        with DisableTorchFunctionSubclass(), self._as_when_made():
+        with DisableTorchFunctionSubclass():
             if (recipe := self._recipe) is not None:
-                self._whole = self._alias() if self._alias else self._attach(self._compute(recipe))
-            elif _version(self) != self._whole_version:  # A custom Function has edited it.
-                self._whole = self._attach(self._whole)
-            self._recipe = self._alias = self._parent = None
-            self._whole_version = _version(self)
+                with self._as_when_made():
+                    alias = self._alias
+                    self._whole = alias() if alias else self._attach(self._compute(recipe))
+                self._recipe = self._alias = self._parent = None
+            if self.grad_fn is not self._node:
+                with torch.inference_mode(False), torch.enable_grad():
+                    self._whole = self._attach(self._whole)
+                self._node, self._followed = self.grad_fn, None
+            elif not torch.is_grad_enabled() and self._followed not in (None, self._whole.grad_fn):
+                vars(self._node)["missed_an_edit"] = True  # The reader may be a custom Function.
         return self._whole
+
+    def _follow(self) -> None:
+        """A custom Function takes its node without asking, so that must be up to date."""
+        whole = self.whole()
+        with DisableTorchFunctionSubclass():
+            if whole.grad_fn not in (None, self._followed) and not self.is_inference():
+                with _unsafe_preserve_version_counter(self):
+                    _Follow.apply(self, whole)  # type: ignore[no-untyped-call]
+                self._node, self._followed = self.grad_fn, whole.grad_fn
 
     def _compute(self, recipe: _Recipe) -> Tensor:
         if recipe.before_whole:
@@ -147,13 +193,16 @@ class Deferred(Tensor):
         return _Attach.apply(self, (values,))  # type: ignore[no-untyped-call,no-any-return]
 
     @classmethod
+    @_disable_dynamo  # A compiled loss calls it as it is.
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         with DisableTorchFunctionSubclass():
-            if func in _METADATA:
+            if func in _METADATA:  # That of a whole may have been changed in place.
+                args = [e.whole() if _is_deferred(e) and not e._recipe else e for e in args]
                 return func(*args, **kwargs)
+            given = list(filter(_is_deferred, tree_leaves((args, kwargs))))
             if func in _OF_ITS_GRADIENT:
                 _check_gradient_comes(args[func is torch.autograd.grad])
             _check_gradient_comes(kwargs.get("inputs"))  # Of backward().
@@ -163,9 +212,15 @@ class Deferred(Tensor):
             ) is not None:
                 return result
         args, kwargs = made_whole((args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if torch.is_grad_enabled():
+            for relative in (ref() for each in given for ref in each._family):
+                if relative is not None:
+                    relative._follow()
+        return result
 
     @classmethod
+    @_disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -203,6 +258,8 @@ def _make(
     made: Deferred = _Defer.apply(recipe, (shape, strides, dtype), *tensors)  # type: ignore[no-untyped-call]
     made._recipe, made._formula = recipe, recipe.formula
     made._mode, made._hooks, made._alias, made._parent = _mode(), innermost_hooks(), None, None
+    with DisableTorchFunctionSubclass():
+        made._family, made._node, made._followed = [weakref.ref(made)], made.grad_fn, None
     return made
 
 
@@ -309,6 +366,8 @@ def _rearrange(
     made = _make(recipe, after.shape, after.stride(), after.dtype)
     if after._is_view():
         made._parent, made._alias = parent, lambda: change(parent.whole())
+        parent._family += made._family
+        made._family = parent._family
     return made
 
 

@@ -83,6 +83,23 @@ def hooked(logits):
     return loss(logits)
 
 
+def edited_then_given_to_a_function(logits):
+    view = logits.view(-1, CLASSES)
+    logits[:, 1:].mul_(2)
+    logits.div_(3)
+    return loss(Square.apply(logits)) + checkpoint(loss, view, use_reentrant=True)
+
+
+def hooked_then_given_to_a_function(logits):
+    logits.register_hook(lambda grad: grad.flip(0))
+    return loss(Square.apply(logits))
+
+
+def transposed_in_place(logits):
+    logits.transpose_(0, 1)
+    return logits.reshape(logits.shape[0], -1)[0].sum()
+
+
 def gated(logits):
     gate, up = logits.chunk(2, dim=-1)
     return loss(functional.silu(gate) * up, LABELS.clamp(max=3))
@@ -125,6 +142,9 @@ WHOLE = {
     "function": lambda x: loss(Square.apply(x)),
     "function that returns it": returned_by_a_function_then_used,
     "function that edits it": lambda x: loss(Doubled.apply(x)),
+    "function after an edit": edited_then_given_to_a_function,
+    "function after a hook": hooked_then_given_to_a_function,
+    "transposed in place": transposed_in_place,
     "checkpoint": lambda x: checkpoint(loss, x, use_reentrant=False) + x.max(),
     "reentrant checkpoint": lambda x: checkpoint(loss, x, use_reentrant=True),
 }
@@ -170,6 +190,30 @@ def test_logits_keep_their_values_when_their_inputs_change(read):
         head.weight.zero_()
         hidden.zero_()
     torch.testing.assert_close(read(logits.float()), expected)
+
+
+@pytest.mark.parametrize("use", [lambda x: x, lambda x: x[:, 1:], lambda x: (x.div_(3), x)[1]])
+def test_logits_from_a_reentrant_checkpoint_have_their_gradient(use):
+    found = []
+    for tiled in (lambda x: x, lambda x: Deferred.of(x, TILE)):
+        head, hidden, *_ = logits_pair()
+        logits = checkpoint(lambda f, g, x: use(f(g(x))), head, tiled, hidden, use_reentrant=True)
+        (logits.square().mean() + hidden.mean()).backward()
+        found.append((hidden.grad, head.weight.grad))
+    torch.testing.assert_close(*found)
+
+
+def test_a_function_that_would_miss_an_edit_is_refused():
+    *_, logits = logits_pair()
+    logits[..., 3].mul_(2)
+    with pytest.raises(UnsupportedError, match="edited in place through a view"):
+        loss(Square.apply(logits)).backward()
+
+
+def test_a_compiled_loss_matches_torch():
+    _, hidden, *both = logits_pair()
+    losses = loss(both[0]), torch.compile(loss, backend="eager")(both[1])
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, hidden)) for each in losses))
 
 
 def test_a_gradient_of_a_gradient_matches_torch():
