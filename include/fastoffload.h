@@ -330,10 +330,10 @@ typedef struct fo_place {
  * needs a rule, and is given whole or not at all. */
 typedef struct fo_tensor {
     fo_dtype dtype;
+    bool streams_update; /* The device updates it, though some of its arrays are in RAM. */
     uint64_t count;
     const fo_rule *rule; /* NULL if it is frozen. */
     fo_place places[FO_ARRAY_COUNT];
-    bool streams_update; /* The device updates it, though some of its arrays are in RAM. */
 } fo_tensor;
 
 /* Work is cut into chunks of this many elements. The device's kernels do the arithmetic whose
