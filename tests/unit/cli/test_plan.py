@@ -234,7 +234,8 @@ def test_the_chosen_group_is_nearly_the_fastest_where_a_larger_one_would_swap(pl
     model = ROOT / "docs/models/opt-13b.json"
     flags = "--gpu v100 --gpus 2 --ram 64GiB --threads 7 --swap-dir /no/such --moments 8bit"
     flags += " --gradient-checkpointing --accumulate 16 --micro-batch-group"
-    chosen, *others = (plan(model, flags, size)["step"] for size in ("auto", 1, 2, 8))
+    sizes = "auto", "1", "2", "8 --activation-memory 20GiB"  # Shared weights would take that room.
+    chosen, *others = (plan(model, f"{flags} {size}")["step"] for size in sizes)
     assert 1 < chosen["micro_batch_group"] < 8
     assert chosen["seconds"] < 1.05 * min(step["seconds"] for step in others)
     assert chosen["swap_write_bytes"] < others[-1]["swap_write_bytes"] / 2
