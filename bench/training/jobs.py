@@ -25,6 +25,7 @@ class Job:
     evaluate: Annotated[bool, "evaluate one batch after every step"] = False
     load: Annotated[bool, "write the weights to TMPDIR first, for from_pretrained"] = False
     save: Annotated[bool, "end with save_model, into TMPDIR"] = False
+    volta: Annotated[bool, "report the card as sm_70, with no flash or cuDNN attention"] = False
     gpu_cap: Annotated[float, "GiB of GPU memory for each rank of fastoffload, or 0 for all"] = 0
     ram_cap: Annotated[float, "GiB of RAM at which a system is ended, or 0 for all"] = 0
     timeout: Annotated[float, "seconds after which a rank prints its stacks and exits"] = 600
@@ -76,6 +77,7 @@ JOBS = {
     ),
     "llama-128k": replace(_LONG, sequence=131072, warmup=0),
     "llama-32k": replace(_LONG, sequence=32768, steps=2, systems=("compute", "fastoffload")),
+    "llama-8k-volta": replace(_LONG, dtype="fp16", sequence=8192, gpu_cap=30, volta=True),
     "qwen3-32k": replace(_LONG, model="qwen3-30b-a3b", layers=8, sequence=32768),
     "13b-16k": replace(_13B, batch=8, sequence=2048, ram_cap=110, settings=_8BIT),
     "13b-80gib": replace(

@@ -38,6 +38,8 @@ def _join_group(ranks: int, store: Path, gpu_backend: str) -> None:
 def _share_the_card() -> None:
     # NCCL refuses two ranks on one card unless it takes them for different machines.
     os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_IB_DISABLE="1")
+    # The ranks' kernels take turns on the card, and each turn moves one buffer.
+    os.environ.update(NCCL_BUFFSIZE=str(16 << 20), NCCL_SOCKET_NTHREADS="2")
     barrier = dist.barrier
 
     def on_this_card(*args: Any, **kwargs: Any) -> Any:
@@ -48,6 +50,12 @@ def _share_the_card() -> None:
     dist.barrier = on_this_card
 
 
+def _pose_as_volta() -> None:
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    vars(torch.cuda)["get_device_capability"] = lambda device=None: (7, 0)
+
+
 def _run(label: str, job: Job, path: Path) -> None:
     system, clock = label.partition(":")[0], StepClock(job, label, path)
     libraries = ["torch", "transformers", *["deepspeed"] * (system in DEEPSPEED)]
@@ -56,6 +64,8 @@ def _run(label: str, job: Job, path: Path) -> None:
         torch.cuda.set_device(DEVICE)
         card = torch.cuda.get_device_properties(DEVICE)
         clock.record.gpus, clock.record.gpu_nbytes = [card.name] * GPUS, card.total_memory
+    if job.volta:
+        _pose_as_volta()
     if job.ranks > 1 or system in ONE_RANK_ONLY:
         backend = "cpu:gloo,cuda:nccl" if system == "fsdp2" else "nccl"
         _join_group(job.ranks, path.with_name("store"), backend)

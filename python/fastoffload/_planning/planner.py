@@ -14,6 +14,7 @@ times over, so it comes after whatever spares the disk.
 """
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -192,21 +193,37 @@ class _Planner:
         )
         placement.fill(Tier.HOST, singly(cold), room - sum(owned))
 
-    def _to_device(self, arrays: Sequence[Array], room: int, enough: int | None = None) -> int:
-        """Returns the room that is left. Weights go a block at a time.
+    def _blocks_to_keep(self, costs: Mapping[int, int], room: int) -> tuple[list[int], int]:
+        """Those that stay on the device at these `costs`, and the room that is left.
 
-        Other arrays go from the first layer on, which the next forward pass runs while the CPU and
-        the disk still work on the later ones.
+        Prefetch buffers are as large as the largest block that passes through them. So a block
+        that is larger than the usual one, as an embedding may be, frees more than it takes.
         """
+        sizes = self.weights
+        usual = statistics.median_high(sizes[block] for block in costs) if costs else 0
+        room += self.prefetch
+        for largest in (0, usual, max(sizes.values())):
+            first = [block for block in costs if sizes[block] > largest]
+            prefetch = min(self.prefetch, PREFETCH_BLOCKS * largest)
+            if (left := room - prefetch - sum(map(costs.__getitem__, first))) >= 0:
+                break
+        self.prefetch = prefetch
+        rest = blocks_that_fit({b: costs[b] for b in costs if sizes[b] <= largest}, left)
+        return first + rest, left - sum(map(costs.__getitem__, rest))
+
+    def _blocks_to_device(self, arrays: Sequence[Array], room: int) -> int:
+        """Their weights with these `arrays`. Returns the room that is left."""
         placement = self.placement
-        items = placement.by_use(placement.unplaced(*arrays))[0]
-        if Array.WEIGHT not in arrays:
-            return room - placement.fill(Tier.DEVICE, by_tensor(items), room, enough)
-        if placement.nbytes(items) <= room + self.prefetch:
-            room, self.prefetch = room + self.prefetch, 0
-        blocks = placement.by_block(items)
-        groups = (blocks[block] for block in by_merit(self.weights) if block in blocks)
-        return room - placement.fill(Tier.DEVICE, groups, room)
+        blocks = placement.by_block(placement.by_use(placement.unplaced(Array.WEIGHT, *arrays))[0])
+        kept, room = self._blocks_to_keep({b: placement.nbytes(blocks[b]) for b in blocks}, room)
+        placement.put(Tier.DEVICE, (item for block in kept for item in blocks[block]))
+        return room
+
+    def _to_device(self, arrays: Sequence[Array], room: int, enough: int | None = None) -> int:
+        """From the first layer on, which the next forward pass runs while the CPU and the disk
+        still work on the later ones. Returns the room that is left."""
+        items = self.placement.by_use(self.placement.unplaced(*arrays))[0]
+        return room - self.placement.fill(Tier.DEVICE, by_tensor(items), room, enough)
 
     def _state_to_device(self, room: int, enough: int | None = None) -> int:
         placement = self.placement
@@ -216,12 +233,9 @@ class _Planner:
         return room - placement.fill(Tier.DEVICE, singly(lone), room, self.shortage)
 
     def _keep_copies(self, room: int) -> int:
-        if sum(self.weights.values()) <= room + self.prefetch:
-            room, self.prefetch = room + self.prefetch, 0
-        self.kept = blocks_that_fit(self.weights, room)
-        nbytes = sum(self.weights[block] for block in self.kept)
-        self.prefetch += nbytes
-        return room - nbytes
+        self.kept, room = self._blocks_to_keep(self.weights, room)
+        self.prefetch += sum(self.weights[block] for block in self.kept)
+        return room
 
     def fill_device(self, budget: int) -> None:
         placement, largest = self.placement, max(self.weights.values())
@@ -239,8 +253,8 @@ class _Planner:
         room -= self.prefetch
         filling = self.budget.filling
         if not self.seat.shares_weights:
-            room = self._to_device([Array.WEIGHT, *filling], room)
-            self._state_to_device(self._to_device([Array.WEIGHT], room))
+            room = self._blocks_to_device(filling, room)
+            self._state_to_device(self._blocks_to_device((), room))
         elif filling:
             self._keep_copies(self._state_to_device(self._to_device(filling, room)))
         else:
