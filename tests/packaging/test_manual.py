@@ -126,7 +126,7 @@ def test_the_readmes_example_trains_and_nothing_in_it_is_deprecated(localise, ti
 
 
 def test_the_examples_of_the_api_train(localise, tiny):
-    enabling, *trainings = blocks(ROOT / "docs/usage.md", "python")
+    enabling, *trainings = blocks(ROOT / "docs/usage.md", "python")[:3]
     exec(localise(enabling), {})
     fastoffload.disable()
     for example in trainings:
@@ -136,7 +136,7 @@ def test_the_examples_of_the_api_train(localise, tiny):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_the_examples_of_mixed_optimizers_train(localise, tiny):
-    preparing, training = blocks(ROOT / "docs/optimizers.md", "python")
+    preparing, training = blocks(ROOT / "docs/usage.md", "python")[3:]
     exec(preparing, names := as_assumed(tiny))
     exec(f"{training}trainer.train()", names)
     assert_trained_on_the_engine(names["model"], tiny)
@@ -184,7 +184,7 @@ def test_the_examples_of_frameworks_reach_the_engine(localise, tiny):
 
 def test_no_page_has_an_example_that_is_not_run():
     with_python = {page.stem for page in PAGES if blocks(page, "python")}
-    run = {"README", "getting-started", "usage", "optimizers", "checkpoints", "frameworks"}
+    run = {"README", "getting-started", "usage", "checkpoints", "frameworks"}
     assert with_python == run
 
 

@@ -71,7 +71,7 @@ class _Name(ModuleType):
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(
             f"{self.__name__} is a part of DeepSpeed that fastoffload does not provide. Remove "
-            "that use. docs/deepspeed.md lists what there is."
+            "that use. docs/frameworks.md lists what there is."
         )
 
     __mro_entries__ = __getitem__ = __iter__ = __call__
