@@ -225,7 +225,7 @@ def test_a_quantised_or_dispatched_model_is_refused_from_model_init_too(attribut
 def test_several_visible_gpus_get_the_command_that_uses_them(tmp_path):
     args = arguments(tmp_path, CPU)
     args._n_gpu = 3
-    with pytest.warns(fastoffload.FallbackWarning, match="torchrun --nproc-per-node 3"):
+    with pytest.warns(fastoffload.FallbackWarning, match="1/3 of stock.* --nproc-per-node 3"):
         trainer = fastoffload.Trainer(tiny_gpt2(), args, train_dataset=token_dataset())
     trainer.train()
     assert trainer.model_wrapped is trainer.model

@@ -252,12 +252,13 @@ def test_a_page_shows_what_plan_prints(name, capsys, monkeypatch):
 def projections():
     """Each row of the README's table, as the flags of `plan` and the last two cells."""
     cards = {"T4": "t4", "RTX 4090": "rtx4090", "V100": "v100", "H100": "h100"}
-    row = rf"^\| (\S+) \| (One|Two) ({'|'.join(cards)}).*? \| (\d+) \| (\S+) \| (\S+) \| (\S+) \|$"
-    for model, count, card, ram, moments, swap, seconds in re.findall(
+    row = rf"^\| (\S+) \| (One|Two) ({'|'.join(cards)}).*? \| (\d+) \| (\S+) \| (\S+) \| ([\d.]+)"
+    moments = {"14": "fp32", "8.1": "8bit", "5.6": "4bit --master-weights false"}
+    for model, count, card, ram, nbytes, swap, seconds in re.findall(
         row, (ROOT / "README.md").read_text(), re.MULTILINE
     ):
         flags = f"docs/models/{model.lower()}.json --gpu {cards[card]} --ram {ram}GiB"
-        flags += f" --gpus {1 + (count == 'Two')} --moments {moments.replace('-', '')}"
+        flags += f" --gpus {1 + (count == 'Two')} --moments {moments[nbytes]}"
         yield flags, float(swap.replace("none", "0")), float(seconds)
 
 
