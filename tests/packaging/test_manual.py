@@ -126,7 +126,7 @@ def test_the_readmes_example_trains_and_nothing_in_it_is_deprecated(localise, ti
 
 
 def test_the_examples_of_the_api_train(localise, tiny):
-    enabling, *trainings = blocks(ROOT / "docs/usage.md", "python")
+    enabling, *trainings = blocks(ROOT / "docs/usage.md", "python")[:3]
     exec(localise(enabling), {})
     fastoffload.disable()
     for example in trainings:
@@ -136,7 +136,7 @@ def test_the_examples_of_the_api_train(localise, tiny):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_the_examples_of_mixed_optimizers_train(localise, tiny):
-    preparing, training = blocks(ROOT / "docs/optimizers.md", "python")
+    preparing, training = blocks(ROOT / "docs/usage.md", "python")[3:]
     exec(preparing, names := as_assumed(tiny))
     exec(f"{training}trainer.train()", names)
     assert_trained_on_the_engine(names["model"], tiny)
@@ -184,7 +184,7 @@ def test_the_examples_of_frameworks_reach_the_engine(localise, tiny):
 
 def test_no_page_has_an_example_that_is_not_run():
     with_python = {page.stem for page in PAGES if blocks(page, "python")}
-    run = {"README", "getting-started", "usage", "optimizers", "checkpoints", "frameworks"}
+    run = {"README", "getting-started", "usage", "checkpoints", "frameworks"}
     assert with_python == run
 
 
@@ -252,12 +252,13 @@ def test_a_page_shows_what_plan_prints(name, capsys, monkeypatch):
 def projections():
     """Each row of the README's table, as the flags of `plan` and the last two cells."""
     cards = {"T4": "t4", "RTX 4090": "rtx4090", "V100": "v100", "H100": "h100"}
-    row = rf"^\| (\S+) \| (One|Two) ({'|'.join(cards)}).*? \| (\d+) \| (\S+) \| (\S+) \| (\S+) \|$"
-    for model, count, card, ram, moments, swap, seconds in re.findall(
+    row = rf"^\| (\S+) \| (One|Two) ({'|'.join(cards)}).*? \| (\d+) \| (\S+) \| (\S+) \| ([\d.]+)"
+    moments = {"14": "fp32", "8.1": "8bit", "5.6": "4bit --master-weights false"}
+    for model, count, card, ram, nbytes, swap, seconds in re.findall(
         row, (ROOT / "README.md").read_text(), re.MULTILINE
     ):
         flags = f"docs/models/{model.lower()}.json --gpu {cards[card]} --ram {ram}GiB"
-        flags += f" --gpus {1 + (count == 'Two')} --moments {moments.replace('-', '')}"
+        flags += f" --gpus {1 + (count == 'Two')} --moments {moments[nbytes]}"
         yield flags, float(swap.replace("none", "0")), float(seconds)
 
 
