@@ -26,6 +26,7 @@ class Job:
     load: Annotated[bool, "write the weights to TMPDIR first, for from_pretrained"] = False
     save: Annotated[bool, "end with save_model, into TMPDIR"] = False
     volta: Annotated[bool, "report the card as sm_70, with no flash or cuDNN attention"] = False
+    peers: Annotated[bool, "the ranks' GPUs can read each other's memory"] = True
     gpu_cap: Annotated[float, "GiB of GPU memory for each rank of fastoffload, or 0 for all"] = 0
     ram_cap: Annotated[float, "GiB of RAM at which a system is ended, or 0 for all"] = 0
     timeout: Annotated[float, "seconds after which a rank prints its stacks and exits"] = 600
@@ -92,7 +93,7 @@ JOBS = {
         _13B, ram_cap=56, load=True, save=True, settings=_8BIT | {"host_memory": "50.5GiB"}
     ),
     "13b-16gib": replace(
-        _13B, ram_cap=16, settings=_8BIT | {"host_memory": "11.5GiB"}, needs_swap=True
+        _13B, ram_cap=16, settings=_8BIT | {"host_memory": "12.2GiB"}, needs_swap=True
     ),
     "13b-28gib": replace(
         _13B, ram_cap=28, load=True, save=True, settings=_SMALLEST | {"host_memory": "23.5GiB"}

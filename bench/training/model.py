@@ -39,12 +39,12 @@ def build_empty(job: Job, dtype: torch.dtype | None = None) -> Any:
 def build(job: Job, dtype: torch.dtype | None = None) -> Any:
     """A wider `dtype` holds the same values as the job's own."""
     model = build_empty(job, dtype)
-    draw(model, DTYPES[job.dtype], deviation=0.02)
+    draw(model, DTYPES[job.dtype])
     return model
 
 
 @torch.no_grad()
-def draw(model: torch.nn.Module, dtype: torch.dtype, deviation: float) -> None:
+def draw(model: torch.nn.Module, dtype: torch.dtype, deviation: float = 0.02) -> None:
     """On the GPU, a chunk at a time. A tensor's values depend on its name alone."""
     generator = torch.Generator(DEVICE)
     drawn = torch.empty(_CHUNK_COUNT, dtype=dtype, device=DEVICE)

@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import sys
@@ -34,9 +35,11 @@ _context.set_forkserver_preload(
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, which another test could get meanwhile."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", secrets.choice(range(10_000, 30_000))))
+            return probe.getsockname()[1]
 
 
 def _environment(rank, ranks, machines, port):

@@ -1,5 +1,6 @@
 """fastoffload, turned on as a script would."""
 
+import importlib
 import os
 
 import torch
@@ -9,11 +10,15 @@ import fastoffload
 
 from ..clock import StepClock
 from ..jobs import GIB, Job
-from ..model import DEVICE, GPUS, RANK, SCRATCH, build, build_empty
+from ..model import DEVICE, DTYPES, GPUS, RANK, SCRATCH, build, build_empty, draw
 from ..trainer import train
 from . import example
 
 _CHECKPOINT = SCRATCH / "checkpoint"
+
+
+def _never(*_: object) -> bool:
+    return False
 
 
 def run(job: Job, clock: StepClock) -> None:
@@ -27,17 +32,23 @@ def run(job: Job, clock: StepClock) -> None:
     # As variables, which reach an example's own call of enable() too.
     for name, value in (settings | job.settings).items():
         os.environ[f"FASTOFFLOAD_{name.upper()}"] = value
+    if not job.peers:
+        vars(importlib.import_module("fastoffload._store.shared.gpu_memory"))["works"] = _never
     if job.script:
         example.run(job, clock)
         return
 
-    # The weights come from rank 0, and enable() would put the others' unused ones in swap.
-    unused = build_empty(job) if RANK and not job.load else None
+    # The weights come from rank 0, but enable() would count a copy for each rank, or swap it.
+    is_swapped = RANK == 0 and "swap_dir" in job.settings
+    empty = None if job.load or is_swapped else build_empty(job)
     fastoffload.enable()
     if job.load:
-        train(transformers.AutoModelForCausalLM.from_pretrained(_CHECKPOINT), job, clock)
+        model = transformers.AutoModelForCausalLM.from_pretrained(_CHECKPOINT)
     else:
-        train(unused or build(job), job, clock)
+        model = empty or build_empty(job)
+        if RANK == 0:
+            draw(model, DTYPES[job.dtype])
+    train(model, job, clock)
 
 
 def write_checkpoint(job: Job, clock: StepClock) -> None:

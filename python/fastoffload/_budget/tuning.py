@@ -34,9 +34,8 @@ def machine_speeds(device: torch.device, workers: int, disks: int, ranks: Ranks)
         links = Links(len(here), found.gpus_per_switch, found.has_nvlink)
         if found.slowest_link:
             slot_rate = min(slot_rate, hardware.pcie_rate(found.slowest_link))
-    adam = min(workers * ranks.local_size * hardware.WORKER_ADAM_RATE, hardware.MOST_ADAM_RATE)
-    disk, cpu = hardware.DISK_RATE * max(disks, 1), adam * hardware.CPU_UPDATE_NBYTES
-    return links.speeds(card, slot_rate)._replace(disk=disk, cpu=cpu)
+    cpu = hardware.cpu_adam_rate(workers * ranks.local_size) * hardware.CPU_UPDATE_NBYTES
+    return links.speeds(card, slot_rate)._replace(disk=hardware.DISK_RATE * max(disks, 1), cpu=cpu)
 
 
 def tune(

@@ -230,7 +230,8 @@ def dry_run(
     if scenario.loop == "trainer":  # Only Trainer tells the engine.
         budget = replace(budget, micro_batches=passes)
     lendable = (device.total or 0) * (scenario.ranks > 1 and scenario.has_peer_access)
-    budget = replace(budget, speeds=scenario.speeds)
+    # The engine is told no rates, so its choices follow from the assumed ones.
+    budget = replace(budget, speeds=replace(scenario, known_rates={}).speeds)
     budget = tune(specs, budget, device, _Absent(0, scenario), lendable)
     forecast = Forecast(
         scenario=scenario,

@@ -25,19 +25,19 @@ GPU_UPDATE_NBYTES = {
 }
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26
-LEAST_CPU_UPDATE_NBYTES = 16  # A smaller format is bound by its arithmetic, and counts as this.
+LEAST_CPU_UPDATE_NBYTES = 14  # A smaller format is bound by its arithmetic, and counts as this.
 WORKER_ADAM_RATE = 0.3  # Gparam/s, for each worker of a running job.
-MOST_ADAM_RATE = 5.0  # For all of them.
+MOST_ADAM_RATE = 4.0  # For all of them: a server whose RAM moves about 100 GB/s.
+USUAL_WORKERS = 14  # Of a machine that is only described.
 DUPLEX_GAIN = 1.5  # What PCIe moves in both directions at once, over what it moves in one.
 
-CPU_ADAM_RATE = 3.0  # Gparam/s: a server with about 80 GB/s of RAM bandwidth.
 DISK_RATE = 2.0  # GB/s, for each swap directory: one NVMe drive, past its write cache.
 NETWORK_RATE = 3.0  # GB/s, for each machine: 25 Gbit Ethernet.
 REDUCTION_SHARE = 0.5  # Of the link's rate, for ranks that have no NVLink.
 PEER_COPY_SHARE = 0.8  # The same for a plain copy between their GPUs.
 NVLINK_RATE = 40.0  # GB/s that a GPU sends: two links of a V100, as a usual pair of them has.
 # GB/s one way over 16 lanes, as copies from pinned memory reach it, by PCIe generation.
-PCIE_RATES = {2: 6.0, 3: 12.0, 4: 24.0, 5: 50.0, 6: 100.0}
+PCIE_RATES = {2: 6.0, 3: 12.0, 4: 24.0, 5: 45.0, 6: 90.0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,20 +60,20 @@ CARDS = {
     "rtx3090": Card(24150 * MIB, 71, 35.6, 936, 24, has_peer_access=False),
     "rtx4090": Card(24100 * MIB, 165, 82.6, 1008, 24, has_peer_access=False),
     "rtx4080": Card(15900 * MIB, 97.5, 48.7, 717, 24, has_peer_access=False),
-    "rtx5080": Card(15800 * MIB, 112.6, 56.3, 960, 50, has_peer_access=False),
-    "rtx5090": Card(32000 * MIB, 209.5, 104.8, 1792, 50, has_peer_access=False),
+    "rtx5080": Card(15800 * MIB, 112.6, 56.3, 960, 45, has_peer_access=False),
+    "rtx5090": Card(32000 * MIB, 209.5, 104.8, 1792, 45, has_peer_access=False),
     "rtxa6000": Card(48500 * MIB, 155, 38.7, 768, 24),
     "rtx6000ada": Card(48500 * MIB, 364, 91.1, 960, 24),
-    "rtxpro6000": Card(97000 * MIB, 500, 125, 1792, 50),
+    "rtxpro6000": Card(97000 * MIB, 500, 125, 1792, 45),
     "a10": Card(22500 * MIB, 125, 31.2, 600, 24),
     "a40": Card(45400 * MIB, 149.7, 37.4, 696, 24),
     "l4": Card(22500 * MIB, 121, 30.3, 300, 24),
     "l40s": Card(45400 * MIB, 362, 91.6, 864, 24),
     "a100": Card(81100 * MIB, 312, 19.5, 2039, 24),
     "a100-40gb": Card(40400 * MIB, 312, 19.5, 1555, 24),
-    "h100": Card(81000 * MIB, 989, 67, 3350, 50),
-    "h200": Card(143100 * MIB, 989, 67, 4800, 50),
-    "b200": Card(182000 * MIB, 2250, 75, 8000, 50),
+    "h100": Card(81000 * MIB, 989, 67, 3350, 45),
+    "h200": Card(143100 * MIB, 989, 67, 4800, 45),
+    "b200": Card(182000 * MIB, 2250, 75, 8000, 45),
     NO_GPU: Card(0, 1, 1, 80, 20),  # The CPU computes, and the link is a copy within RAM.
 }
 
@@ -83,6 +83,10 @@ def card_like(device_name: str) -> str | None:
     words = device_name.lower().replace("-", " ").split()
     runs = {"".join(words[start : start + n]) for start in range(len(words)) for n in (1, 2, 3)}
     return next((name for name in CARDS if name in runs), None)
+
+
+def cpu_adam_rate(workers: int) -> float:
+    return min(workers * WORKER_ADAM_RATE, MOST_ADAM_RATE)
 
 
 def pcie_rate(link: str) -> float:

@@ -120,7 +120,7 @@ class Scenario:
             "link_rate": link,
             "reduction_rate": reduction,
             "disk_rate": hardware.DISK_RATE * max(len(self.swap_dir), 1),
-            "cpu_adam_rate": hardware.CPU_ADAM_RATE,
+            "cpu_adam_rate": hardware.cpu_adam_rate(self.gpus * self.threads),
             "gpu_adam_rate": card.memory_rate / per_parameter,
         }
         return Rates(**{**assumed, **self.known_rates})

@@ -18,7 +18,7 @@ class Speeds(NamedTuple):
     peers: float = hardware.NVLINK_RATE  # Of copies from another rank's GPU.
     reduction: float = hardware.NVLINK_RATE
     disk: float = hardware.DISK_RATE
-    cpu: float = hardware.CPU_ADAM_RATE * hardware.CPU_UPDATE_NBYTES
+    cpu: float = hardware.MOST_ADAM_RATE * hardware.CPU_UPDATE_NBYTES
     link_load: float = 0  # Of a byte between ranks, the part that `link` carries. None with NVLink.
 
 
@@ -58,14 +58,14 @@ class Traffic(NamedTuple):
     def busy(self, speeds: Speeds) -> dict[str, float]:
         """Seconds, by resource."""
         between = (self.sent + self.from_peers) * speeds.link_load
-        to_gpu, from_gpu = self.to_gpu + between, self.from_gpu + between
-        link = max(to_gpu, from_gpu, (to_gpu + from_gpu) / hardware.DUPLEX_GAIN) / speeds.link
-        # RAM is taken to serve the faster of the CPU and the links, and half of the other.
+        less, more = sorted((self.to_gpu + between, self.from_gpu + between))
+        link = (more + less * (2 / hardware.DUPLEX_GAIN - 1)) / speeds.link
+        cpu = self.on_cpu / speeds.cpu
+        # They slow each other, since RAM serves about as much as the faster of them can use.
         slower, faster = sorted((speeds.cpu, speeds.link * hardware.DUPLEX_GAIN))
-        in_ram = self.on_cpu + self.to_gpu + self.from_gpu + self.read + self.written
-        cpu = max(self.on_cpu / speeds.cpu, in_ram / (faster + slower / 2))
+        link, cpu = link + cpu * slower / faster, cpu + link * slower / faster
         return {
-            "link": link / _GIGA,
+            "link": link / _GIGA if more else 0,
             "disk": (self.read + self.written) / speeds.disk / _GIGA,
             "reduction": (self.sent / speeds.reduction + self.from_peers / speeds.peers) / _GIGA,
             "cpu_adam": cpu / _GIGA if self.on_cpu else 0,

@@ -435,6 +435,14 @@ def test_a_slow_enough_resource_sets_the_step(plan, large, flag, bottleneck):
 
 
 @needs_muon
+def test_given_rates_change_the_time_and_not_the_placement(plan, large):
+    """The engine is never told them."""
+    flags = "--gpu h100 --gpu-memory 16GiB --ram 64GiB --gradient-checkpointing"
+    usual, slow = plan(large, flags), plan(large, flags, "--link-rate", 1)
+    assert slow["tiers"] == usual["tiers"]
+    assert slow["step"]["seconds"] > 5 * usual["step"]["seconds"]
+
+
 def test_muons_update_takes_the_time_of_the_products_that_torch_makes(plan, small):
     model = transformers.OPTForCausalLM(transformers.AutoConfig.from_pretrained(small))
     for param in model.parameters():

@@ -11,7 +11,7 @@ from fastoffload._planning.layout import Seat, TensorSpec, Tier
 from fastoffload._planning.owners import assign_owners
 from fastoffload._planning.planner import Budget, DoesNotFit, make_plan, tuned
 from fastoffload._planning.summary import swap_written_per_step
-from fastoffload._planning.traffic import Links, step_seconds
+from fastoffload._planning.traffic import Links, Speeds, Traffic, step_seconds
 from fastoffload._sizes import GIB, KIB, MIB
 from fastoffload._store.move import _in_order
 
@@ -104,6 +104,33 @@ def test_resident_layers_are_spread_over_the_model():
     pairs = zip(tensors, plan.tiers, strict=True)
     resident = {tensor.block for tensor, tiers in pairs if tiers[Array.WEIGHT] is Tier.DEVICE}
     assert all(resident & {block, block + 1} for block in range(3, 41))
+
+
+def test_an_embedding_stays_on_the_gpu_so_that_the_buffers_need_only_hold_layers():
+    embedding, layer = 500 * MIB, 200 * MIB
+    counts = [embedding, *[layer] * 32, embedding]
+    tensors = [TensorSpec(count, 2, block, True, "adam") for block, count in enumerate(counts)]
+    roomy, tight = (
+        make_plan(tensors, Budget(room * GIB, 200 * GIB, False, 8 * MIB, 15)) for room in (8, 4)
+    )
+    assert roomy.tiers[0][Array.WEIGHT] is roomy.tiers[-1][Array.WEIGHT] is Tier.DEVICE
+    assert roomy.prefetch_nbytes == 3 * 2 * layer
+    assert tight.prefetch_nbytes == 3 * 2 * embedding
+
+
+@pytest.mark.parametrize(
+    ("to_gpu", "from_gpu", "cpu_parameters", "seconds"),
+    [
+        (16.1, 15.6, 8.03, 1.41),
+        (24.1, 15.8, 4.18, 1.0),
+        (30.3, 20.5, 3.37, 1.19),
+        (57.5, 40.9, 0, 1.88),
+    ],
+)
+def test_the_model_of_an_update_follows_measured_ones(to_gpu, from_gpu, cpu_parameters, seconds):
+    """Of Llama-3.1-8B's shape on an H200, in billions, with four shares on the GPU."""
+    moved = Traffic(to_gpu, from_gpu, on_cpu=14.1 * cpu_parameters).times(1e9)
+    assert moved.seconds(Speeds(link=38, cpu=105)) == pytest.approx(seconds, rel=0.1)
 
 
 def test_a_frozen_parameter_costs_its_weight_alone():

@@ -12,7 +12,7 @@ from fastoffload._cli.plan import rates as _plan_rates
 from fastoffload._forecast.advice import SETTINGS
 from fastoffload._forecast.dry_run import device_budget, dry_run
 from fastoffload._frontends.skeleton import Lora, Skeleton
-from fastoffload._planning.hardware import CARDS, NO_GPU, USUAL_CARD, card_like
+from fastoffload._planning.hardware import CARDS, NO_GPU, USUAL_CARD, USUAL_WORKERS, card_like
 from fastoffload._planning.scenario import USUAL_SEQ_LEN, Forecast, Scenario
 from fastoffload._system import pcie
 from fastoffload._system.cpus import worker_count
@@ -170,7 +170,9 @@ class Question:
             self._take(
                 name, None, GIVEN if os.environ.get(f"FASTOFFLOAD_{name.upper()}") else ASSUMED
             )
-        if settings["threads"] == "auto":
+        if settings["threads"] == "auto" and self._args.gpu not in (None, NO_GPU):
+            settings["threads"] = max(USUAL_WORKERS // gpus, 1)
+        elif settings["threads"] == "auto":
             settings["threads"] = worker_count(self._config, _native.detect_topology(), gpus)
             self.sources["threads"] = DETECTED
         return settings
