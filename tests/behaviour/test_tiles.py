@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import fastoffload
 from support import (
@@ -142,6 +143,39 @@ def test_hooks_and_inference_mode_see_what_they_do_in_torch(device, tmp_path):
             output = model(input_ids=tokens, labels=tokens)
         seen += [output.loss, output.logits]
     torch.testing.assert_close(found[1], found[0])
+
+
+class AddsInPlace(Net):
+    """Torch allows it, since what an MLP saves is not its input."""
+
+    def __init__(self, reentrant):
+        super().__init__(depth=2, reentrant=reentrant)
+        for layer in self.layers:
+            layer.insert(0, torch.nn.Tanh())
+
+    def hidden(self, tokens, skip=()):
+        def layers(x):
+            x = x * 2
+            for layer in self.layers:
+                x += layer(x)
+            return x
+
+        x = self.embed(tokens)
+        if self.reentrant is None:
+            return layers(x)
+        return checkpoint(layers, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_residual_that_is_added_in_place_matches_stock(reentrant, device, tmp_path):
+    source, (tokens,), found = AddsInPlace(reentrant), batches(1, device), []
+    for model, _ in (stock(source, device), offload(source, device, tmp_path, "ram")):
+        with LargestTensor() as seen:
+            (loss := model(tokens)).backward()
+        found.append([loss, *(param.grad.cpu().clone() for param in model.parameters())])
+    torch.testing.assert_close(found[1], found[0])
+    assert seen.rows[101] == 7
 
 
 @pytest.mark.usefixtures("tiles")

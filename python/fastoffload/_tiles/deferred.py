@@ -20,7 +20,7 @@ from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastoffload._system.autograd import innermost_hooks
+from fastoffload._system.autograd import innermost_hooks, is_given_to_recomputation
 from fastoffload._tiles.formula import Call, Formula, Input, evaluate, fill, gradients
 from fastoffload._tiles.row_wise import is_row_wise, named, split_index
 from fastoffload.errors import UnsupportedError
@@ -35,13 +35,21 @@ _OF_ITS_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.gra
 
 
 class _Operand(NamedTuple):
+    """A copy, since logits may be read after a step has changed the weight, and since torch may
+    not have saved the original, which leaves code free to edit it, as in `x += mlp(x)`."""
+
     tensor: Tensor  # For autograd.
-    values: Tensor  # A copy, since logits may be read after a step has changed the weight.
+    values: Tensor
     version: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Operand":
-        return cls(tensor, tensor.detach().clone(), _version(tensor))
+    def of(cls, tensor: Tensor, *, has_rows: bool) -> "_Operand":
+        """Backward saves the original if it is a weight's matrix, which the engine fetches again,
+        or a checkpoint's input, which is kept anyway and may not be edited."""
+        if is_given_to_recomputation(tensor) if has_rows else tensor.shape[:-1].numel() > 1:
+            return cls(tensor, tensor.detach().clone(), _version(tensor))
+        copy = tensor.clone()
+        return cls(copy, copy.detach(), _version(copy))
 
 
 def _version(tensor: Tensor) -> int:
@@ -119,7 +127,7 @@ class Deferred(Tensor):
     _mode: tuple[bool, bool]
     _hooks: object
     _alias: Callable[[], Tensor] | None  # If it is a view: what makes that of the whole.
-    _parent: "Deferred | None"
+    _is_current: Callable[[], bool] | None  # If it is a view: whether that is still unedited.
     _whole: Tensor
     _family: "list[weakref.ref[Deferred]]"  # It, and all that are views of the same values.
     _node: object  # Its grad_fn, unless a custom Function has returned it since.
@@ -131,9 +139,10 @@ class Deferred(Tensor):
         tensor: Tensor, tile_rows: int, before_whole: Callable[[int], None] | None = None
     ) -> "Deferred":
         key = Input(has_rows=True)
-        recipe = _Recipe(key, {key: _Operand.of(tensor)}, tile_rows, before_whole)
+        recipe = _Recipe(key, {key: _Operand.of(tensor, has_rows=True)}, tile_rows, before_whole)
         made = _make(recipe, tensor.shape, tensor.stride(), tensor.dtype)
-        made._alias = lambda: tensor
+        version = _version(tensor)
+        made._alias, made._is_current = lambda: tensor, lambda: _version(tensor) == version
         return made
 
     @contextmanager
@@ -144,7 +153,7 @@ class Deferred(Tensor):
     def is_pending(self) -> bool:
         """Whether a call may be added to its formula. A checkpoint that was given it would
         recompute with the whole tensor, and so must begin with that too."""
-        recipe, parent = self._recipe, self._parent
+        recipe, is_current = self._recipe, self._is_current
         with DisableTorchFunctionSubclass():
             has_own_node = self.grad_fn is self._node
         return (
@@ -153,7 +162,7 @@ class Deferred(Tensor):
             and self._mode == _mode()
             and innermost_hooks() in (None, self._hooks)
             and all(_version(each.tensor) == each.version for each in recipe.operands.values())
-            and (parent is None or parent.is_pending())
+            and (is_current is None or is_current())
         )
 
     def whole(self) -> Tensor:
@@ -163,7 +172,7 @@ class Deferred(Tensor):
                 with self._as_when_made():
                     alias = self._alias
                     self._whole = alias() if alias else self._attach(self._compute(recipe))
-                self._recipe = self._alias = self._parent = None
+                self._recipe = self._alias = self._is_current = None
             if self.grad_fn is not self._node:
                 with torch.inference_mode(False), torch.enable_grad():
                     self._whole = self._attach(self._whole)
@@ -257,7 +266,8 @@ def _make(
     tensors = [each.tensor for each in recipe.operands.values()]
     made: Deferred = _Defer.apply(recipe, (shape, strides, dtype), *tensors)  # type: ignore[no-untyped-call]
     made._recipe, made._formula = recipe, recipe.formula
-    made._mode, made._hooks, made._alias, made._parent = _mode(), innermost_hooks(), None, None
+    made._mode, made._hooks = _mode(), innermost_hooks()
+    made._alias = made._is_current = None
     with DisableTorchFunctionSubclass():
         made._family, made._node, made._followed = [weakref.ref(made)], made.grad_fn, None
     return made
@@ -304,7 +314,7 @@ def _extend(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Deferr
             return value._formula
         if not isinstance(value, Tensor):
             return value
-        operands[key := Input(has_rows=False)] = _Operand.of(value)
+        operands[key := Input(has_rows=False)] = _Operand.of(value, has_rows=False)
         empty[key] = operands[key].values
         return key
 
@@ -365,7 +375,7 @@ def _rearrange(
         recipe = replace(recipe, formula=taken)
     made = _make(recipe, after.shape, after.stride(), after.dtype)
     if after._is_view():
-        made._parent, made._alias = parent, lambda: change(parent.whole())
+        made._alias, made._is_current = lambda: change(parent.whole()), parent.is_pending
         parent._family += made._family
         made._family = parent._family
     return made

@@ -2,15 +2,17 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fastoffload import UnsupportedError
-from fastoffload._tiles.deferred import Deferred
+from fastoffload._tiles.deferred import Deferred, made_whole
 from support.features import LargestTensor
 
 ROWS, WIDTH, CLASSES, TILE = (3, 11), 8, 20, 4
@@ -201,6 +203,66 @@ def test_logits_from_a_reentrant_checkpoint_have_their_gradient(use):
         (logits.square().mean() + hidden.mean()).backward()
         found.append((hidden.grad, head.weight.grad))
     torch.testing.assert_close(*found)
+
+
+def added_to_its_input(x, given, head):
+    x += made_whole(head(given.tanh())[..., :WIDTH])
+    return x
+
+
+def with_a_vector_that_is_updated(x, given, head):
+    mean = torch.ones(WIDTH)
+    logits = head(given - mean)
+    mean += 1
+    return loss(logits)
+
+
+def edited_between_two_reads(x, given, head):
+    before, view = given * 2, given[:, 1:]
+    x.mul_(3)
+    return head(before + given)[:, 1:] + head(view)
+
+
+def edited_inside_the_module(x, given, head):
+    given += head(given.tanh())[..., :WIDTH]
+    return x
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    "code",
+    [
+        added_to_its_input,
+        with_a_vector_that_is_updated,
+        edited_between_two_reads,
+        edited_inside_the_module,
+    ],
+)
+def test_an_edit_in_place_of_an_input_matches_torch(code, checkpointed):
+    def computed(hidden, head, is_tiled):
+        x = hidden * 2
+        return code(x, Deferred.of(x, TILE) if is_tiled else x, head).sin()
+
+    found = []
+    for is_tiled in (False, True):
+        head, hidden, *_ = logits_pair()
+        call = partial(checkpoint, computed, use_reentrant=False) if checkpointed else computed
+        (result := call(hidden, head, is_tiled)).sum().backward()
+        found.append((result, hidden.grad, head.weight.grad, head.bias.grad))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_the_input_of_a_checkpoint_is_not_kept_twice():
+    saved = []
+
+    def computed(x):
+        with saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
+            given = Deferred.of(x, TILE)
+        return given.whole().sin()
+
+    x = torch.randn(*ROWS, WIDTH, requires_grad=True) * 2
+    checkpoint(computed, x, use_reentrant=False).sum().backward()
+    assert saved[-1] == x.data_ptr()
 
 
 def test_a_function_that_would_miss_an_edit_is_refused():
