@@ -201,23 +201,32 @@ def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsy
     assert_close_weights(model, reference)
 
 
-def test_a_resume_under_another_budget_keeps_the_tiles(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("before", "after", "is_tiled"),
+    [
+        ({"gpu_memory": "256KiB"}, {"gpu_memory": "1GiB"}, True),
+        ({"gpu_memory": "256KiB", "tile_above": "never"}, {"gpu_memory": "256KiB"}, False),
+        ({}, {"gpu_memory": "256KiB"}, False),
+    ],
+    ids=["tiled", "never", "no budget"],
+)
+def test_a_resume_keeps_the_tiles_or_their_absence(before, after, is_tiled, tmp_path, monkeypatch):
     small_tiles(monkeypatch)
     data = batches(2, CPU)
 
-    def prepared(gpu_memory):
+    def prepared(settings):
         model = Net()
-        config = fastoffload.Config(gpu_memory=gpu_memory, verbose=False)
+        config = fastoffload.Config(**settings, verbose=False)
         return fastoffload.prepare(model, adamw(model), config, device=CPU)
 
-    first = prepared("256KiB")
+    first = prepared(before)
     train(*first, data[:1])
     fastoffload.save_checkpoint(tmp_path / "saved", *first)
-    resumed = prepared("1GiB")
+    resumed = prepared(after)
     fastoffload.load_checkpoint(tmp_path / "saved", *resumed)
     with LargestTensor() as seen:
         assert train(*resumed, data[1:]) == train(*first, data[1:])
-    assert seen.rows[101] == 7
+    assert (seen.rows[101] == 7) == is_tiled
     assert_same_bits(weights_of(resumed[0]), weights_of(first[0]))
 
 

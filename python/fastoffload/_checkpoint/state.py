@@ -56,7 +56,7 @@ def save(directory: Path, optimizer: OffloadOptimizer, ranks: Ranks) -> None:
         _savable(group) | {"params": [param.name for param in state.trained(group)]}
         for group in optimizer.param_groups
     ]
-    tile_above = optimizer._engine.tiling.above
+    tile_above = optimizer._engine.tiling.setting
     state_files.write(directory, ranks, groups, arrays, state.loss_scale, tile_above)
 
 

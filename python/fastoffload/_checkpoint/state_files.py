@@ -42,7 +42,7 @@ class Saved:
     groups: list[dict[str, Any]]  # Their "params" are the keys of `arrays`.
     arrays: Mapping[Any, Mapping[str, Source]]  # "step" among them, once there was one.
     loss_scale: LossScale | None
-    tile_above: int | None = None
+    tile_above: int | str | None = None  # Bytes or "never". None if it was not saved.
 
     def low_half(self, name: str, dtype: torch.dtype) -> Source | None:
         return self.arrays.get(name, {}).get(LOW_KEYS.get(dtype, ""))
@@ -81,7 +81,7 @@ def write(
     groups: list[dict[str, Any]],
     arrays: Mapping[str, Mapping[str, Source]],
     loss_scale: LossScale | None,
-    tile_above: int | None = None,
+    tile_above: int | str | None = None,
 ) -> Path:
     """This rank's file. The first also has what all ranks agree on."""
     tensors = {
@@ -172,10 +172,10 @@ def read_files(parts: Sequence[Path]) -> Saved:
     groups = plain_data.decode(manifest.parse_object(text, path)["groups"], path)
     loss_scale = _loss_scale(shared, path)
     tile_above = files[0][1].get(_TILE_ABOVE)
-    if tile_above is not None and not re.fullmatch("[0-9]{1,18}", tile_above):
+    if tile_above is not None and not re.fullmatch("[0-9]{1,18}|never", tile_above):
         raise damaged(path, f"gives {reprlib.repr(tile_above)} for {_TILE_ABOVE}")
-    checked, above = _checked_groups(groups, path), int(tile_above) if tile_above else None
-    return Saved(path.parent, checked, dict(arrays), loss_scale, above)
+    above = int(tile_above) if tile_above and tile_above.isdigit() else tile_above
+    return Saved(path.parent, _checked_groups(groups, path), dict(arrays), loss_scale, above)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -75,10 +75,15 @@ class Tiling:
         ]
         self._layer_row_nbytes = max(widths, default=0) * itemsize
 
-    def resume(self, saved: int | None) -> None:
+    @property
+    def setting(self) -> int | str:
+        """The `tile_above` that gives these tiles under any budget."""
+        return "never" if self.above is None else self.above
+
+    def resume(self, saved: int | str | None) -> None:
         """Tiles change rounding, so a run keeps the size that it began with unless given one."""
         if saved is not None and not self._is_given:
-            self.above = saved
+            self.above = _threshold(saved, None)
 
     def _most_whole(self, row_nbytes: int, least: int) -> int | None:
         if self.above is None or not row_nbytes:
