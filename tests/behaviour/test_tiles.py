@@ -207,8 +207,9 @@ def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsy
         ({"gpu_memory": "256KiB"}, {"gpu_memory": "1GiB"}, True),
         ({"gpu_memory": "256KiB", "tile_above": "never"}, {"gpu_memory": "256KiB"}, False),
         ({}, {"gpu_memory": "256KiB"}, False),
+        ({"tile_above": 2**63}, {"gpu_memory": "256KiB"}, False),
     ],
-    ids=["tiled", "never", "no budget"],
+    ids=["tiled", "never", "no budget", "out of reach"],
 )
 def test_a_resume_keeps_the_tiles_or_their_absence(before, after, is_tiled, tmp_path, monkeypatch):
     small_tiles(monkeypatch)

@@ -172,7 +172,7 @@ def read_files(parts: Sequence[Path]) -> Saved:
     groups = plain_data.decode(manifest.parse_object(text, path)["groups"], path)
     loss_scale = _loss_scale(shared, path)
     tile_above = files[0][1].get(_TILE_ABOVE)
-    if tile_above is not None and not re.fullmatch("[0-9]{1,18}|never", tile_above):
+    if tile_above is not None and not re.fullmatch("[0-9]{1,99}|never", tile_above):
         raise damaged(path, f"gives {reprlib.repr(tile_above)} for {_TILE_ABOVE}")
     above = int(tile_above) if tile_above and tile_above.isdigit() else tile_above
     return Saved(path.parent, _checked_groups(groups, path), dict(arrays), loss_scale, above)
