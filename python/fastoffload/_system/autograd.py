@@ -17,7 +17,7 @@ def is_given_to_recomputation(tensor: torch.Tensor) -> bool:
     """Whether a checkpoint is being recomputed, and did not make this tensor itself."""
     if not (in_backward() and tensor.requires_grad):
         return False
-    return tensor.grad_fn is None or torch._C._will_engine_execute_node(tensor.grad_fn)  # type: ignore[attr-defined]
+    return tensor.grad_fn is None or torch._C._will_engine_execute_node(tensor.grad_fn)
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
