@@ -211,13 +211,15 @@ def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsy
     ],
     ids=["tiled", "never", "no budget", "out of reach"],
 )
-def test_a_resume_keeps_the_tiles_or_their_absence(before, after, is_tiled, tmp_path, monkeypatch):
+def test_a_resume_keeps_the_tiles_or_their_absence(
+    before, after, is_tiled, tmp_path, monkeypatch, capsys
+):
     small_tiles(monkeypatch)
     data = batches(2, CPU)
 
     def prepared(settings):
         model = Net()
-        config = fastoffload.Config(**settings, verbose=False)
+        config = fastoffload.Config(**settings)
         return fastoffload.prepare(model, adamw(model), config, device=CPU)
 
     first = prepared(before)
@@ -225,6 +227,7 @@ def test_a_resume_keeps_the_tiles_or_their_absence(before, after, is_tiled, tmp_
     fastoffload.save_checkpoint(tmp_path / "saved", *first)
     resumed = prepared(after)
     fastoffload.load_checkpoint(tmp_path / "saved", *resumed)
+    assert "keeping the checkpoint's tile_above" in capsys.readouterr().err
     with LargestTensor() as seen:
         assert train(*resumed, data[1:]) == train(*first, data[1:])
     assert (seen.rows[101] == 7) == is_tiled

@@ -166,6 +166,7 @@ def _start(
     itemsize = min(record.dtype.itemsize for record in records)
     tiling = Tiling(model, config.tile_above, min(totals, default=None), itemsize)
     if config.verbose:
+        tiling.is_verbose = not ranks.local_rank
         fitting.announce(room, allocator, on_gpu, more=tiling.describe())
 
     moving.run(_take_over(model))

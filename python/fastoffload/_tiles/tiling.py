@@ -3,6 +3,7 @@
 This only chooses where to try. Whether a call may be cut into tiles is decided call by call.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,6 +57,7 @@ class Tiling:
         self, model: nn.Module, setting: int | str, gpu_nbytes: int | None, itemsize: int
     ) -> None:
         self.above = _threshold(setting, gpu_nbytes)
+        self.is_verbose = False
         self._is_given = setting != "auto"
         self.before_whole: Callable[[int], None] | None = None  # Logits of that size are wanted.
         outside = set(_outside_layers(model))
@@ -82,8 +84,15 @@ class Tiling:
 
     def resume(self, saved: int | str | None) -> None:
         """Tiles change rounding, so a run keeps the size that it began with unless given one."""
-        if saved is not None and not self._is_given:
-            self.above = _threshold(saved, None)
+        if saved is None or self._is_given:
+            return
+        planned, self.above = self.describe(), _threshold(saved, None)
+        if self.is_verbose and self.describe() != planned:
+            print(
+                f"fastoffload: keeping the checkpoint's tile_above={saved!r}, unless you give "
+                f"another.\n  {self.describe() or 'Nothing is tiled.'}",
+                file=sys.stderr,
+            )
 
     def _most_whole(self, row_nbytes: int, least: int) -> int | None:
         if self.above is None or not row_nbytes:
