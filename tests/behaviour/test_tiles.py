@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import fastoffload
 from support import (
@@ -144,6 +145,39 @@ def test_hooks_and_inference_mode_see_what_they_do_in_torch(device, tmp_path):
     torch.testing.assert_close(found[1], found[0])
 
 
+class AddsInPlace(Net):
+    """Torch allows it, since what an MLP saves is not its input."""
+
+    def __init__(self, reentrant):
+        super().__init__(depth=2, reentrant=reentrant)
+        for layer in self.layers:
+            layer.insert(0, torch.nn.Tanh())
+
+    def hidden(self, tokens, skip=()):
+        def layers(x):
+            x = x * 2
+            for layer in self.layers:
+                x += layer(x)
+            return x
+
+        x = self.embed(tokens)
+        if self.reentrant is None:
+            return layers(x)
+        return checkpoint(layers, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_residual_that_is_added_in_place_matches_stock(reentrant, device, tmp_path):
+    source, (tokens,), found = AddsInPlace(reentrant), batches(1, device), []
+    for model, _ in (stock(source, device), offload(source, device, tmp_path, "ram")):
+        with LargestTensor() as seen:
+            (loss := model(tokens)).backward()
+        found.append([loss, *(param.grad.cpu().clone() for param in model.parameters())])
+    torch.testing.assert_close(found[1], found[0])
+    assert seen.rows[101] == 7
+
+
 @pytest.mark.usefixtures("tiles")
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_nested_tensor_stays_whole(tmp_path):
@@ -167,23 +201,36 @@ def test_a_gpu_memory_below_the_size_of_the_logits_is_honoured_with_no_gpu(capsy
     assert_close_weights(model, reference)
 
 
-def test_a_resume_under_another_budget_keeps_the_tiles(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("before", "after", "is_tiled"),
+    [
+        ({"gpu_memory": "256KiB"}, {"gpu_memory": "1GiB"}, True),
+        ({"gpu_memory": "256KiB", "tile_above": "never"}, {"gpu_memory": "256KiB"}, False),
+        ({}, {"gpu_memory": "256KiB"}, False),
+        ({"tile_above": 2**63}, {"gpu_memory": "256KiB"}, False),
+    ],
+    ids=["tiled", "never", "no budget", "out of reach"],
+)
+def test_a_resume_keeps_the_tiles_or_their_absence(
+    before, after, is_tiled, tmp_path, monkeypatch, capsys
+):
     small_tiles(monkeypatch)
     data = batches(2, CPU)
 
-    def prepared(gpu_memory):
+    def prepared(settings):
         model = Net()
-        config = fastoffload.Config(gpu_memory=gpu_memory, verbose=False)
+        config = fastoffload.Config(**settings)
         return fastoffload.prepare(model, adamw(model), config, device=CPU)
 
-    first = prepared("256KiB")
+    first = prepared(before)
     train(*first, data[:1])
     fastoffload.save_checkpoint(tmp_path / "saved", *first)
-    resumed = prepared("1GiB")
+    resumed = prepared(after)
     fastoffload.load_checkpoint(tmp_path / "saved", *resumed)
+    assert "keeping the checkpoint's tile_above" in capsys.readouterr().err
     with LargestTensor() as seen:
         assert train(*resumed, data[1:]) == train(*first, data[1:])
-    assert seen.rows[101] == 7
+    assert (seen.rows[101] == 7) == is_tiled
     assert_same_bits(weights_of(resumed[0]), weights_of(first[0]))
 
 
