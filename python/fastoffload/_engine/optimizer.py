@@ -41,7 +41,7 @@ def take_hooks(optimizer: torch.optim.Optimizer, original: torch.optim.Optimizer
         getattr(optimizer, name).update((k, hook) for k, hook in hooks if hook is not _refuse_step)
 
 
-def _parameters_of(groups: Iterable[Group]) -> list[torch.Tensor]:
+def parameters_of(groups: Iterable[Group]) -> list[torch.Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
@@ -138,7 +138,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
         Returns the unscaled L2 norm before clipping. The step applies the factor, at no cost.
         """
         self._engine  # noqa: B018  It raises after a release.
-        params = _parameters_of(self.param_groups) if parameters is None else parameters
+        params = parameters_of(self.param_groups) if parameters is None else parameters
         norm = self._clipping.clip(params, max_norm, self._early)
         return torch.tensor(norm, dtype=torch.float32, device="cpu")
 
@@ -166,7 +166,7 @@ class OffloadOptimizer(torch.optim.Optimizer):
             each._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns.
         stepping = set(map(id, groups))
         self.step_was_skipped = self._overflows([r for _, scales in due for r in scales], stepping)
-        others = _parameters_of(g for g in self.param_groups if id(g) not in stepping)
+        others = parameters_of(g for g in self.param_groups if id(g) not in stepping)
         waiting = set(filter(None, map(engine.parameters.records.get, map(id, others))))
         engine.gradients.end_step(self.loss_scale, waiting)
         if not self.step_was_skipped:
@@ -256,9 +256,9 @@ class OffloadOptimizer(torch.optim.Optimizer):
     def _zero_grad(self, groups: Sequence[Group], set_to_none: bool) -> None:
         parameters = self._engine.parameters
         if set_to_none:
-            parameters.zero_grad_of(_parameters_of(groups))
+            parameters.zero_grad_of(parameters_of(groups))
             return
-        for grad in (param.grad for param in _parameters_of(groups)):
+        for grad in (param.grad for param in parameters_of(groups)):
             if grad is not None:
                 grad.zero_()
 

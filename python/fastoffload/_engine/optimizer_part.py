@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fastoffload._engine.optimizer import OffloadOptimizer, take_hooks
+from fastoffload._engine.optimizer import OffloadOptimizer, parameters_of, take_hooks
 from fastoffload._optim.mixed import MEMBER, members_of
 
 
@@ -33,7 +33,7 @@ class OptimizerPart(Optimizer):
         self.whole._zero_grad(self.param_groups, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = parameters_of(self.param_groups)
         alone = object.__new__(Optimizer)
         vars(alone).update(vars(self), state={p: self.state[p] for p in params if p in self.state})
         return alone.state_dict() | self.whole._header()

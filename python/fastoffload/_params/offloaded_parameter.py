@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import wraps
+from functools import cache, wraps
 from inspect import unwrap
 from typing import Any, NamedTuple, Protocol
 
@@ -40,7 +40,6 @@ _METADATA = frozenset(
     """.split()  # noqa: SIM905
 )
 _PLACE = frozenset(("device", "is_cuda", "is_cpu", "get_device"))
-_IN_RAM = torch.empty(0, device="cpu")  # As `Store.shown_device` has it.
 _PRECISION = frozenset(("dtype", "itemsize", "element_size", "nbytes"))
 _RESHAPING = frozenset(
     ("set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "squeeze_", "unsqueeze_")
@@ -72,6 +71,11 @@ class Link(NamedTuple):
 def _link(param: Tensor) -> Link:
     link: Link = vars(param)[LINK]
     return link
+
+
+@cache
+def _empty_on(device: torch.device) -> Tensor:
+    return torch.empty(0, device=device)
 
 
 def _on_device(param: Tensor) -> Tensor:
@@ -154,7 +158,7 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
                 return func(*args, **kwargs)
         if name in _PLACE and not is_computing:
             owner, record = _link(args[0])
-            return func(record.weight if owner.store.ranks.size == 1 else _IN_RAM)
+            return func(_empty_on(owner.store.shown_device(record)))
         if name in _PRECISION:
             record = _link(args[0]).record
             return func(torch.empty(record.shape, dtype=record.user_dtype, device="meta"))
