@@ -278,6 +278,27 @@ def test_a_new_dtype_is_refused_in_training_and_allowed_before(device, tmp_path)
     assert_same_bits(weights_of(model.half()), weights_of(Net().half()))
 
 
+def test_what_needs_the_memory_itself_raises(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path, "ram", dtype=torch.bfloat16)
+    for tensor in (model.embed.weight, model.embed.weight.data):
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(tensor)
+    with pytest.raises(fastoffload.UnsupportedError, match=r"share_memory_\(\) .* embed\.weight"):
+        model.share_memory()
+
+
+def test_a_parameter_keeps_its_hooks_through_prepare_and_release(device):
+    model, seen = Net(), []
+    model.embed.weight.register_hook(lambda _: seen.append("before"))
+    model.embed.weight.register_post_accumulate_grad_hook(lambda _: seen.append("after"))
+    earlier = model(*batches(1, "cpu"))  # Its graph refers to the parameters.
+    fastoffload.prepare(model, adamw(model), fastoffload.Config(verbose=False), device=device)
+    model(*batches(1, device)).backward()
+    fastoffload.release(model)(*batches(1, "cpu")).backward()
+    assert seen == ["before", "after"] * 2
+    assert earlier.grad_fn
+
+
 def read_in_child(param, pipe):
     try:
         pipe.send(param.tolist())

@@ -7,6 +7,7 @@ the same gradients, and all that follows must agree to fp32's rounding.
 import copy
 import io
 import random
+import warnings
 from collections import defaultdict
 
 import numpy as np
@@ -169,6 +170,40 @@ def saves_in_every_way(job):
     return [on_cpu(each.values()) for each in saved], on_cpu([other.terms[0].weight])
 
 
+def _given_as_data(tensor):
+    other = torch.zeros(1, device=tensor.device)
+    other.data = tensor
+    return other
+
+
+# torch asks no __torch_function__ for these.
+CONSTRUCTORS = [
+    torch.tensor,
+    lambda t: torch.as_tensor(t, dtype=torch.float64),
+    lambda t: torch.asarray(t, copy=True, requires_grad=False),
+    lambda t: torch.zeros(1).new_tensor(t),
+    lambda t: torch.zeros(1, device=t.device).new(t),
+    lambda t: t.as_subclass(torch.Tensor),
+    lambda t: torch.sparse_coo_tensor([range(len(t))], t, check_invariants=True).to_dense(),
+    torch.autograd.Variable,
+    _given_as_data,
+]
+
+
+def builds_tensors_from_its_own(job):
+    job.step()
+    job.backward()
+    job.optimizer.step()
+    param = job.params[1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch would rather see clone().
+        given = param, param.data, param.grad, job.optimizer.state[param]["exp_avg"]
+        built = [on_cpu([build(each)]) for each in given for build in CONSTRUCTORS]
+    job.model.zero_grad()
+    torch.as_tensor(param, dtype=torch.float64).sum().backward()
+    return built, on_cpu([param.grad])
+
+
 def reads_and_clips_gradients(job):
     job.backward()
     seen = [job.clip(5.0), on_cpu(param.grad for param in job.params)]
@@ -327,6 +362,7 @@ HABITS = {
     adds_noise_and_takes_it_off: {},
     decays_by_hand: {},
     saves_in_every_way: {},
+    builds_tensors_from_its_own: {},
     reads_and_clips_gradients: {},
     edits_gradients: {},
     clips_with_a_parameter_of_its_own: {},

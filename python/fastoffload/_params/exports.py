@@ -7,7 +7,7 @@ weight before that is next used, and the copy follows the weight.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -48,6 +48,8 @@ class Exports(PassObserver):
     def __init__(self, store: Store) -> None:
         self._exports: dict[tuple[Record, torch.dtype, torch.device], _Export] = {}
         self._is_busy = False
+        # Parameters that hold an export until the next pass or step, and what makes each let go.
+        self.borrowers: dict[Record, Callable[[Record], None]] = {}
         store.copies.append(self)
 
     def of(self, source: WeightSource, device: torch.device, *, keep: bool = False) -> Tensor:
@@ -106,6 +108,9 @@ class Exports(PassObserver):
             self._store_edits(export)
 
     def flush_all(self) -> None:
+        while self.borrowers:
+            record, let_go = self.borrowers.popitem()
+            let_go(record)
         self._drop_unheld(even_kept=True)
         for export in list(self._exports.values()):
             self._store_edits(export)

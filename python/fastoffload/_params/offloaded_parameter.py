@@ -1,5 +1,9 @@
 """The parameters of a prepared model. Each keeps its identity and changes its class, so that ties
-and optimizers stay valid."""
+and optimizers stay valid.
+
+It has no memory of its own. Some of torch, such as `torch.tensor()`, asks no `__torch_function__`,
+and would read there a weight that is rounded, or that a step is still updating.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,17 @@ from torch.utils._pytree import tree_map_only
 
 from fastoffload._compute import scope
 from fastoffload._compute.bundles import Bundles
-from fastoffload._params.view import LikePlainTensor, View, edits_stored, name_of
+from fastoffload._params.view import (
+    LikePlainTensor,
+    View,
+    edits_stored,
+    name_of,
+    set_data,
+    without_memory,
+)
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
+from fastoffload._system.signals import uninterrupted
 from fastoffload.errors import UnsupportedError
 
 LINK = "_fastoffload"
@@ -137,8 +149,45 @@ if "handle_torch_function" not in unwrap(torch.autograd.backward).__code__.co_na
     torch.autograd.backward = _asking_inputs(torch.autograd.backward)
 
 
+def _outline(record: Record) -> Tensor:
+    form = record.shape, record.user_dtype, record.weight.device
+    outline: Tensor = without_memory(OffloadedParameter, *form)
+    return outline
+
+
+def _become(param: Tensor, other: Tensor) -> None:
+    """`param.data = other` would not change whether torch calls `__torch_dispatch__`."""
+    with uninterrupted(), DisableTorchFunctionSubclass():
+        other.requires_grad = param.requires_grad
+        torch._C._swap_tensor_impl(param, other)
+        param.__class__, other.__class__ = other.__class__, param.__class__
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            setattr(param, name, getattr(param, name))  # Which hands them to autograd again.
+        if not isinstance(other, OffloadedParameter):
+            other.data = other.new_empty(0)  # An earlier graph must not keep the weight's memory.
+
+
+def attach(link: Link) -> None:
+    torch.clear_autocast_cache()  # torch swaps no tensor that it refers to.
+    vars(link.record.param)[LINK] = link
+    _become(link.record.param, _outline(link.record))
+
+
+def detach(record: Record) -> None:
+    """It is a plain parameter again, whose memory is the stored weight."""
+    with torch.inference_mode(False):
+        _become(record.param, nn.Parameter(record.weight.data, requires_grad=False))
+    del vars(record.param)[LINK]
+
+
+def follow(record: Record) -> None:
+    """After its weight has moved, or shows another dtype."""
+    with DisableTorchFunctionSubclass():
+        set_data(record.param, _outline(record))
+
+
 class OffloadedParameter(LikePlainTensor, nn.Parameter):
-    """Its own memory is the 16-bit weight. Every operation gets a view of its values instead."""
+    """Every operation gets a view of its values, or in a pass the weight on the device."""
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Any:
         return nn.Parameter(data, requires_grad)  # type: ignore[arg-type]  # For type(p)(...).
@@ -153,7 +202,7 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         is_computing = scope.computing()
-        if name in _METADATA or (is_computing and name in _PRECISION):
+        if name in _METADATA:
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in _PLACE and not is_computing:
@@ -161,7 +210,8 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
             return func(_empty_on(owner.store.shown_device(record)))
         if name in _PRECISION:
             record = _link(args[0]).record
-            return func(torch.empty(record.shape, dtype=record.user_dtype, device="meta"))
+            dtype = record.dtype if is_computing else record.user_dtype
+            return func(torch.empty(record.shape, dtype=dtype, device="meta"))
         if CompileContext.try_get():
             raise UnsupportedError(COMPILE_REFUSAL)
         if name in _RESHAPING and (link := link_of(args[0])):
@@ -181,9 +231,21 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
             return func(*args, **kwargs)
         return _call(func, (args, kwargs), lambda link: link.owner.tracked_view(link.record))
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _call(func, (args, kwargs or {}), lambda link: link.owner.view(link.record))
+
     def as_view(self) -> View:
         owner, record = _link(self)
         return owner.view(record)
+
+    def take_memory(self) -> None:
+        view = self.as_view()
+        with DisableTorchFunctionSubclass():
+            set_data(self, view.exported())
+        view.exports.borrowers[view.source.record] = follow
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """torch does not dispatch this one by itself."""
@@ -194,6 +256,11 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
             return super().data_ptr()
         view = self.as_view()
         return (view if view.source.is_stored_as_shown else view.exported(keep=True)).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if torch._C._is_torch_function_enabled():
+            return super().untyped_storage()
+        return _link(self).record.weight.untyped_storage()  # The next engine asks where it lies.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain = nn.Parameter(self.plain(), self.requires_grad)

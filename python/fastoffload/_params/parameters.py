@@ -7,7 +7,7 @@ from threading import get_ident
 from typing import Protocol, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils.hooks import RemovableHandle
 
@@ -17,7 +17,7 @@ from fastoffload._compute.bundles import Bundles
 from fastoffload._grads.gradients import Gradients, GradientSink
 from fastoffload._params.device_weight import DeviceWeight
 from fastoffload._params.exports import Exports
-from fastoffload._params.offloaded_parameter import LINK, Link, OffloadedParameter
+from fastoffload._params.offloaded_parameter import Link, attach, detach, follow
 from fastoffload._params.sources import (
     DetachedSource,
     GradientSource,
@@ -58,8 +58,9 @@ class _DirectGradient:
             grad = _own_grad.__get__(param)  # type: ignore[union-attr]
             _own_grad.__set__(param, None)  # type: ignore[union-attr]
         if grad is not None and (owner := self._owner()):
-            dense = grad.detach().to_dense().to(owner.store.device).contiguous()
-            owner.sink.put({owner.store.records[self._index]: dense})
+            record = owner.store.records[self._index]
+            dense = grad.detach().to_dense().to(owner.store.device, record.dtype).contiguous()
+            owner.sink.put({record: dense})
 
 
 class Releasable(Protocol):
@@ -97,8 +98,7 @@ class Parameters:
                 hook = _DirectGradient(self, record.index)
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))
                 param.requires_grad = requires_grad
-            vars(param)[LINK] = link
-            param.__class__ = OffloadedParameter
+            attach(link)
 
     # In forward and backward
 
@@ -203,6 +203,9 @@ class Parameters:
 
     def assign(self, record: Record, value: Tensor) -> None:
         """`param.data = value`."""
+        if value is record.weight:  # The store has moved it.
+            follow(record)
+            return
         can_show = (record.dtype, torch.float32 if record.is_narrowed else record.dtype)
         if value.shape != record.shape or value.dtype not in can_show:
             if self.engine.is_training:
@@ -219,8 +222,9 @@ class Parameters:
             return
         self.exports.forget(record)
         self._detach_views(record, Array.WEIGHT)
-        if not scope.computing():
+        if not scope.computing() and record.user_dtype != value.dtype:
             record.user_dtype = value.dtype
+            follow(record)
         target = self._view((record, Array.WEIGHT, value.dtype), None)
         # `model.cpu()` comes here with the same values, and one rank may call it alone.
         if self.store.ranks.size == 1 or not _same_bits(target.detach(), value.detach()):
@@ -293,8 +297,7 @@ class Parameters:
     def close(self) -> None:
         self._detach_all_views()
         for record in self._links:
-            record.param.__class__ = nn.Parameter
-            vars(record.param).pop(LINK, None)
+            detach(record)
         for hook in self._hooks:
             hook.remove()
         self.bundles.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ _WRITING_OPERATORS = frozenset(
     f"__{name}__"
     for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
 )
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def name_of(func: Callable[..., Any]) -> str:
@@ -42,10 +42,24 @@ def edits_stored(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> b
     return any(isinstance(leaf, LikePlainTensor) for leaf in tree_leaves(written))
 
 
+def without_memory(
+    cls: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """What still asks for it, as `to_dlpack()` does, gets an error and not a null pointer."""
+    with torch.inference_mode(False):
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
 class LikePlainTensor(Tensor):
     """The methods for which torch wants a tensor's memory, and asks no subclass."""
 
     def as_view(self) -> View:
+        raise NotImplementedError
+
+    def take_memory(self) -> None:
+        """Hold the memory of an export, for torch to take it from there."""
         raise NotImplementedError
 
     def plain(self) -> Tensor:
@@ -73,6 +87,12 @@ class LikePlainTensor(Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return (
             self.as_view().exported().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+        )
+
+    def share_memory_(self) -> NoReturn:
+        raise UnsupportedError(
+            f"share_memory_() would part {self.as_view().source.record.name} from its memory. "
+            "Share a copy, or call fastoffload.release(model) first."
         )
 
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -114,10 +134,7 @@ class View(Stored, LikePlainTensor):
 
     @classmethod
     def of(cls, source: Source, exports: Exports, device: torch.device | None = None) -> View:
-        with torch.inference_mode(False):
-            view: View = Tensor._make_wrapper_subclass(
-                cls, source.shape, dtype=source.dtype, device=device or source.device
-            )
+        view: View = without_memory(cls, source.shape, source.dtype, device or source.device)
         view.source, view.exports = source, exports
         return view
 
@@ -171,8 +188,7 @@ class View(Stored, LikePlainTensor):
         return self.select_from(snapshot(source, self.device))
 
     def take_memory(self) -> None:
-        """From here on it holds the memory of an export."""
-        _set_data(self, self.exported())
+        set_data(self, self.exported())
         self._has_memory = True
 
     def _is_in_place(self) -> bool:
@@ -206,7 +222,7 @@ class View(Stored, LikePlainTensor):
         values = values.contiguous()
         self.source = Source(self.source.store, self.source.record, self.source.array, value.dtype)
         DetachedSource.take_over(self.source, values)
-        _set_data(self, View.of(self.source, self.exports).view(value.shape))
+        set_data(self, View.of(self.source, self.exports).view(value.shape))
 
 
 class TrackedView(View):
@@ -235,7 +251,7 @@ class TrackedView(View):
 
 def _before_rebinding(target: Tensor, source: Tensor) -> Any:
     """`target.data = source` takes the memory of `source`, and tells it only through this call."""
-    if isinstance(source, View) and not isinstance(target, LikePlainTensor):
+    if isinstance(source, LikePlainTensor) and not isinstance(target, LikePlainTensor):
         source.take_memory()
     return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 

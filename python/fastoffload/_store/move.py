@@ -4,9 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import filterfalse
 
-from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
-
 from fastoffload._planning.arrays import GRADIENT, RULE_STATE, Array
 from fastoffload._planning.layout import Plan, Tier
 from fastoffload._store import masters
@@ -21,10 +18,10 @@ def _switch(
     record: Record, array: Array, place: Place, pipeline: Pipeline, *, is_filled: bool
 ) -> None:
     old = record.places[array]
-    with uninterrupted(), DisableTorchFunctionSubclass():
+    with uninterrupted():
         record.places[array] = place
         if array is Array.WEIGHT:
-            Tensor.data.__set__(record.param, place.tensor)  # type: ignore[attr-defined]
+            record.param.data = place.tensor
         if is_filled:
             pipeline.note_filled(record, array)
     pipeline.relocate([record])  # It keeps the old memory alive until then.
