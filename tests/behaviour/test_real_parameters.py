@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fastoffload
 from fastoffload import _native
@@ -297,6 +298,19 @@ def test_a_parameter_keeps_its_hooks_through_prepare_and_release(device):
     fastoffload.release(model)(*batches(1, "cpu")).backward()
     assert seen == ["before", "after"] * 2
     assert earlier.grad_fn
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot tell")
+def test_a_tensor_that_was_given_as_data_is_freed_once_nobody_holds_it(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path, "ram")
+    given = []
+    for param in model.parameters():
+        param.data = values = param.data * 2
+        given.append(StorageWeakRef(values.untyped_storage()))
+    del values
+    assert all(each.expired() for each in given[:-2])
+    model(*batches(1, device))
+    assert all(each.expired() for each in given)
 
 
 def read_in_child(param, pipe):

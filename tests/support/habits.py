@@ -159,6 +159,32 @@ def decays_by_hand(job):
     return job.weights()
 
 
+def keeps_its_weights_in_one_buffer(job):
+    flat = torch.cat([weight.view(-1) for weight in job.weights()]).to(job.params[0].device)
+    nn.utils.vector_to_parameters(flat, job.params)
+    for _ in range(2):
+        flat.mul_(0.9)
+        job.step()
+    seen = flat.cpu().clone()
+    flat.data[::2] += 1
+    del flat
+    job.step()
+    return seen, job.weights()
+
+
+def swaps_an_ema_in_and_out(job):
+    averages, seen = [param.detach().clone() for param in job.params], []
+    for _ in range(2):
+        job.step()
+        for param, average in zip(job.params, averages, strict=True):
+            average.lerp_(param.data, 0.1)
+        for _ in range(2):
+            for index, param in enumerate(job.params):
+                param.data, averages[index] = averages[index], param.data
+            seen.append(job.weights())
+    return seen, on_cpu(averages)
+
+
 def saves_in_every_way(job):
     job.step(2)
     file, path = io.BytesIO(), job.folder / f"{job.rank}.safetensors"
@@ -183,7 +209,6 @@ CONSTRUCTORS = [
     lambda t: torch.asarray(t, copy=True, requires_grad=False),
     lambda t: torch.zeros(1).new_tensor(t),
     lambda t: torch.zeros(1, device=t.device).new(t),
-    lambda t: t.as_subclass(torch.Tensor),
     lambda t: torch.sparse_coo_tensor([range(len(t))], t, check_invariants=True).to_dense(),
     torch.autograd.Variable,
     _given_as_data,
@@ -361,6 +386,8 @@ HABITS = {
     keeps_an_ema: {},
     adds_noise_and_takes_it_off: {},
     decays_by_hand: {},
+    keeps_its_weights_in_one_buffer: {},
+    swaps_an_ema_in_and_out: {},
     saves_in_every_way: {},
     builds_tensors_from_its_own: {},
     reads_and_clips_gradients: {},

@@ -1,12 +1,15 @@
 """Memory for code that goes past torch's dispatcher: numpy, `data_ptr()` and `other.data = ...`.
 
 It gets a copy. For as long as anyone holds the copy of a weight, what is written to it reaches the
-weight before that is next used, and the copy follows the weight.
+weight before that is next used, and the copy follows the weight. After `param.data = x`, the memory
+of `x` is such a copy.
 """
 
 from __future__ import annotations
 
+import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +24,9 @@ from fastoffload._params.sources import Source, WeightSource, copy_of
 from fastoffload._store import masters
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
+
+# The oldest torch has it only with CUDA. Without it, what was given is watched for good.
+_use_count = getattr(torch._C, "_storage_Use_Count", lambda _: math.inf)
 
 
 def snapshot(source: Source, device: torch.device) -> Tensor:
@@ -42,6 +48,7 @@ class _Export:
     checksums: list[int]
     loans: list[StorageWeakRef] = field(default_factory=list)  # A storage for each taker.
     is_kept: bool = False  # Until the next pass or step, though nobody holds it.
+    given: torch.UntypedStorage | None = None  # That of `values`, if user code made it.
 
 
 class Exports(PassObserver):
@@ -65,6 +72,16 @@ class Exports(PassObserver):
             lent: Tensor = from_dlpack(to_dlpack(export.values))
         export.loans.append(StorageWeakRef(lent.untyped_storage()))
         return lent
+
+    def adopt(self, source: WeightSource, given: Tensor) -> None:
+        """`given` is contiguous, and has the weight's values."""
+        storage = given.untyped_storage()
+        with torch.inference_mode(False):
+            values = torch.empty(0, dtype=given.dtype, device=given.device)
+            values.set_(storage, given.storage_offset(), (given.numel(),))
+        self._drop_unheld(even_kept=False)
+        key = source.record, source.dtype, given.device
+        self._exports[key] = _Export(source, values, _checksums(values), given=storage)
 
     def forget(self, record: Record) -> None:
         """Its copies keep the values that they have."""
@@ -97,9 +114,15 @@ class Exports(PassObserver):
                 export.checksums = _checksums(copy_of(export.source, export.values))
 
     def _drop_unheld(self, *, even_kept: bool) -> None:
+        ours = Counter(
+            each.given._cdata for each in self._exports.values() if each.given is not None
+        )
+        # Each tensor counts as a use of its storage, and so does the storage's Python object.
+        held = {at for at, count in ours.items() if _use_count(at) > count + 1}
         for key, export in list(self._exports.items()):
             export.loans = [loan for loan in export.loans if not loan.expired()]
-            if not (export.loans or (export.is_kept and not even_kept)):
+            is_held = export.loans or (export.given is not None and export.given._cdata in held)
+            if not (is_held or (export.is_kept and not even_kept)):
                 self._store_edits(export)
                 del self._exports[key]
 

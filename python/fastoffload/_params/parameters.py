@@ -47,6 +47,14 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     return all(a.view(torch.uint8).equal(b.view(torch.uint8)) for a, b in pairs)
 
 
+def _memory_of(value: Tensor) -> Tensor | None:
+    """What torch would share with a parameter that is given `value`, if the engine can watch it."""
+    memory = value.detach()
+    if isinstance(memory, View) and isinstance(memory.source, DetachedSource):
+        memory = memory.exported()
+    return memory if type(memory) is Tensor and memory.is_contiguous() else None
+
+
 class _DirectGradient:
     """A hook on the parameter, which autograd does reach if a custom Function was given it."""
 
@@ -229,6 +237,8 @@ class Parameters:
         # `model.cpu()` comes here with the same values, and one rank may call it alone.
         if self.store.ranks.size == 1 or not _same_bits(target.detach(), value.detach()):
             target.copy_(value.detach())
+        if not scope.computing() and (memory := _memory_of(value)) is not None:
+            self.exports.adopt(cast("WeightSource", target.source), memory)
 
     def gradient(self, record: Record) -> Tensor | None:
         if self.check_gradient:
