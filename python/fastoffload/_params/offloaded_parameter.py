@@ -175,9 +175,10 @@ def attach(link: Link) -> None:
 
 def detach(record: Record) -> None:
     """It is a plain parameter again, whose memory is the stored weight."""
-    with torch.inference_mode(False):
-        _become(record.param, nn.Parameter(record.weight.data, requires_grad=False))
-    del vars(record.param)[LINK]
+    if isinstance(record.param, OffloadedParameter):  # Unless `prepare` failed before it.
+        with torch.inference_mode(False):
+            _become(record.param, nn.Parameter(record.weight.data, requires_grad=False))
+    vars(record.param).pop(LINK, None)
 
 
 def follow(record: Record) -> None:
