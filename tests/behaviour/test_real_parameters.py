@@ -313,6 +313,16 @@ def test_a_tensor_that_was_given_as_data_is_freed_once_nobody_holds_it(device, t
     assert all(each.expired() for each in given)
 
 
+def test_two_weights_may_swap_their_data_and_not_share_it(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path, "ram")
+    first, second = (layer[1].weight for layer in model.layers[:2])
+    first.data, second.data = second.data, first.data
+    model(*batches(1, device))
+    first.data = second.data
+    with pytest.raises(fastoffload.UnsupportedError, match=r"layers\.0.* layers\.1.* share"):
+        model(*batches(1, device))
+
+
 def read_in_child(param, pipe):
     try:
         pipe.send(param.tolist())

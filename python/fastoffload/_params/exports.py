@@ -24,6 +24,7 @@ from fastoffload._params.sources import Source, WeightSource, copy_of
 from fastoffload._store import masters
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
+from fastoffload.errors import UnsupportedError
 
 # The oldest torch has it only with CUDA. Without it, what was given is watched for good.
 _use_count = getattr(torch._C, "_storage_Use_Count", lambda _: math.inf)
@@ -57,6 +58,8 @@ class Exports(PassObserver):
         self._is_busy = False
         # Parameters that hold an export until the next pass or step, and what makes each let go.
         self.borrowers: dict[Record, Callable[[Record], None]] = {}
+        # Weights that were given another as `.data`. In a swap, that one is replaced next.
+        self.ties: dict[Record, Source] = {}
         store.copies.append(self)
 
     def of(self, source: WeightSource, device: torch.device, *, keep: bool = False) -> Tensor:
@@ -86,6 +89,7 @@ class Exports(PassObserver):
     def forget(self, record: Record) -> None:
         """Its copies keep the values that they have."""
         self.flush(record)
+        self.ties.pop(record, None)
         self._exports = {key: each for key, each in self._exports.items() if key[0] is not record}
 
     @contextmanager
@@ -139,6 +143,14 @@ class Exports(PassObserver):
             self._store_edits(export)
 
     def begin_pass(self, inputs: Inputs) -> None:
+        while self.ties:
+            record, other = self.ties.popitem()
+            is_trained = record.param.requires_grad or other.record.param.requires_grad
+            if is_trained and isinstance(other, WeightSource):
+                raise UnsupportedError(
+                    f"{record.name} was given {other.record.name} as its .data, and two weights "
+                    "cannot share memory. Use copy_(), or tie the parameters before training."
+                )
         self.flush_all()
 
     @contextmanager

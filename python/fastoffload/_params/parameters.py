@@ -239,6 +239,8 @@ class Parameters:
             target.copy_(value.detach())
         if not scope.computing() and (memory := _memory_of(value)) is not None:
             self.exports.adopt(cast("WeightSource", target.source), memory)
+        elif isinstance(other := value.detach(), View) and isinstance(other.source, WeightSource):
+            self.exports.ties[record] = other.source
 
     def gradient(self, record: Record) -> Tensor | None:
         if self.check_gradient:
