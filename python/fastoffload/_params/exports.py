@@ -81,7 +81,7 @@ class Exports(PassObserver):
         storage = given.untyped_storage()
         with torch.inference_mode(False):
             values = torch.empty(0, dtype=given.dtype, device=given.device)
-            values.set_(storage, given.storage_offset(), (given.numel(),))
+            values.set_(storage, given.storage_offset(), (given.numel(),), (1,))
         self._drop_unheld(even_kept=False)
         key = source.record, source.dtype, given.device
         self._exports[key] = _Export(source, values, _checksums(values), given=storage)
@@ -108,7 +108,7 @@ class Exports(PassObserver):
             for index, (old, new) in enumerate(zip(export.checksums, checksums, strict=True)):
                 if old != new and source.is_written_here:
                     span = slice(index * step, (index + 1) * step)
-                    source.write(span, export.values[span])
+                    source.write(span, export.values[span].to(source.device))
         self._refresh([source.record])
 
     def _refresh(self, records: Sequence[Record]) -> None:

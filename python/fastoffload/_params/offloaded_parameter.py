@@ -150,8 +150,8 @@ if "handle_torch_function" not in unwrap(torch.autograd.backward).__code__.co_na
 
 
 def _outline(record: Record) -> Tensor:
-    form = record.shape, record.user_dtype, record.weight.device
-    outline: Tensor = without_memory(OffloadedParameter, *form)
+    device = _link(record.param).owner.store.shown_device(record)
+    outline: Tensor = without_memory(OffloadedParameter, record.shape, record.user_dtype, device)
     return outline
 
 
