@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fastoffload
 from fastoffload import _native
@@ -276,6 +277,50 @@ def test_a_new_dtype_is_refused_in_training_and_allowed_before(device, tmp_path)
 
     model, _ = offload(Net(), device, tmp_path, "ram", make=lambda _: None)
     assert_same_bits(weights_of(model.half()), weights_of(Net().half()))
+
+
+def test_what_needs_the_memory_itself_raises(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path, "ram", dtype=torch.bfloat16)
+    for tensor in (model.embed.weight, model.embed.weight.data):
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(tensor)
+    with pytest.raises(fastoffload.UnsupportedError, match=r"share_memory_\(\) .* embed\.weight"):
+        model.share_memory()
+
+
+def test_a_parameter_keeps_its_hooks_through_prepare_and_release(device):
+    model, seen = Net(), []
+    model.embed.weight.register_hook(lambda _: seen.append("before"))
+    model.embed.weight.register_post_accumulate_grad_hook(lambda _: seen.append("after"))
+    earlier = model(*batches(1, "cpu"))  # Its graph refers to the parameters.
+    fastoffload.prepare(model, adamw(model), fastoffload.Config(verbose=False), device=device)
+    model(*batches(1, device)).backward()
+    fastoffload.release(model)(*batches(1, "cpu")).backward()
+    assert seen == ["before", "after"] * 2
+    assert earlier.grad_fn
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this torch cannot tell")
+def test_a_tensor_that_was_given_as_data_is_freed_once_nobody_holds_it(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path, "ram")
+    given = []
+    for param in model.parameters():
+        param.data = values = param.data * 2
+        given.append(StorageWeakRef(values.untyped_storage()))
+    del values
+    assert all(each.expired() for each in given[:-2])
+    model(*batches(1, device))
+    assert all(each.expired() for each in given)
+
+
+def test_two_weights_may_swap_their_data_and_not_share_it(device, tmp_path):
+    model, _ = offload(Net(), device, tmp_path, "ram")
+    first, second = (layer[1].weight for layer in model.layers[:2])
+    first.data, second.data = second.data, first.data
+    model(*batches(1, device))
+    first.data = second.data
+    with pytest.raises(fastoffload.UnsupportedError, match=r"layers\.0.* layers\.1.* share"):
+        model(*batches(1, device))
 
 
 def read_in_child(param, pipe):

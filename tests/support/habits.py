@@ -7,6 +7,7 @@ the same gradients, and all that follows must agree to fp32's rounding.
 import copy
 import io
 import random
+import warnings
 from collections import defaultdict
 
 import numpy as np
@@ -158,6 +159,32 @@ def decays_by_hand(job):
     return job.weights()
 
 
+def keeps_its_weights_in_one_buffer(job):
+    flat = torch.cat([weight.view(-1) for weight in job.weights()]).to(job.params[0].device)
+    nn.utils.vector_to_parameters(flat, job.params)
+    for _ in range(2):
+        flat.mul_(0.9)
+        job.step()
+    seen = flat.cpu().clone()
+    flat.data[::2] += 1
+    del flat
+    job.step()
+    return seen, job.weights()
+
+
+def swaps_an_ema_in_and_out(job):
+    averages, seen = [param.detach().clone() for param in job.params], []
+    for _ in range(2):
+        job.step()
+        for param, average in zip(job.params, averages, strict=True):
+            average.lerp_(param.data, 0.1)
+        for _ in range(2):
+            for index, param in enumerate(job.params):
+                param.data, averages[index] = averages[index], param.data
+            seen.append(job.weights())
+    return seen, on_cpu(averages)
+
+
 def saves_in_every_way(job):
     job.step(2)
     file, path = io.BytesIO(), job.folder / f"{job.rank}.safetensors"
@@ -167,6 +194,39 @@ def saves_in_every_way(job):
     other.terms[0].weight.data = job.params[0].data
     saved = torch.load(io.BytesIO(file.getvalue())), load_file(path)
     return [on_cpu(each.values()) for each in saved], on_cpu([other.terms[0].weight])
+
+
+def _given_as_data(tensor):
+    other = torch.zeros(1, device=tensor.device)
+    other.data = tensor
+    return other
+
+
+# torch asks no __torch_function__ for these.
+CONSTRUCTORS = [
+    torch.tensor,
+    lambda t: torch.as_tensor(t, dtype=torch.float64),
+    lambda t: torch.asarray(t, copy=True, requires_grad=False),
+    lambda t: torch.zeros(1).new_tensor(t),
+    lambda t: torch.zeros(1, device=t.device).new(t),
+    lambda t: torch.sparse_coo_tensor([range(len(t))], t, check_invariants=True).to_dense(),
+    torch.autograd.Variable,
+    _given_as_data,
+]
+
+
+def builds_tensors_from_its_own(job):
+    job.step()
+    job.backward()
+    job.optimizer.step()
+    param = job.params[1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch would rather see clone().
+        given = param, param.data, param.grad, job.optimizer.state[param]["exp_avg"]
+        built = [on_cpu([build(each)]) for each in given for build in CONSTRUCTORS]
+    job.model.zero_grad()
+    torch.as_tensor(param, dtype=torch.float64).sum().backward()
+    return built, on_cpu([param.grad])
 
 
 def reads_and_clips_gradients(job):
@@ -326,7 +386,10 @@ HABITS = {
     keeps_an_ema: {},
     adds_noise_and_takes_it_off: {},
     decays_by_hand: {},
+    keeps_its_weights_in_one_buffer: {},
+    swaps_an_ema_in_and_out: {},
     saves_in_every_way: {},
+    builds_tensors_from_its_own: {},
     reads_and_clips_gradients: {},
     edits_gradients: {},
     clips_with_a_parameter_of_its_own: {},
