@@ -1,7 +1,9 @@
 """Ctrl-C ends every wait."""
 
 import os
+import select
 import signal
+import socket
 import threading
 import time
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 import fastoffload
 from fastoffload._files import files
+from fastoffload._ranks import requests
 from fastoffload._ranks.transport import Transport
 from fastoffload._ranks.world import Ranks
 from support import CPU, Net, assert_same_bits, batches, offload, train
@@ -90,6 +93,16 @@ def test_ctrl_c_ends_each_wait_for_another_rank_which_is_then_told(tmp_path, rec
     with Job(interrupts_each_wait, 2, tmp_path) as job:
         ends_quietly(job, 0, 1)
     record_property("seconds", {name: (tmp_path / name).read_text() for name in waits(tmp_path)})
+
+
+def test_a_rank_that_stops_answering_tells_those_in_its_queue():
+    server = requests.Requests(lambda _: None, across_machines=False)
+    with socket.socket(socket.AF_UNIX) as silent, socket.socket(socket.AF_UNIX) as queued:
+        for each in (silent, queued):
+            each.connect(server.address.name)
+        server.close()
+        silent.close()
+        assert select.select([queued], [], [], HANG_SECONDS)[0]
 
 
 def waits_alone(ready, is_connected):

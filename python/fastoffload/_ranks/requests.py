@@ -84,16 +84,20 @@ class Requests:
         self._is_open = False
         self._replying.acquire(timeout=_SLICE_SECONDS)
         self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()  # Only this tells those that wait to be accepted.
 
     def _accept(self) -> None:
         while self._is_open:
             with suppress(OSError, struct.error), self._listener.accept()[0] as link:
                 link.settimeout(_SLICE_SECONDS)  # A stranger must not hold up the ranks.
                 secret, *question = _REQUEST.unpack(link.recv(_REQUEST.size))
-                if hmac.compare_digest(secret, self.address.secret):
-                    link.settimeout(None)
-                    with self._replying:
+                is_ours = hmac.compare_digest(secret, self.address.secret)
+                if is_ours and self._replying.acquire(blocking=False):  # Unless it is closed.
+                    try:
+                        link.settimeout(None)
                         self._reply(link, *question)
+                    finally:
+                        self._replying.release()
 
     def _reply(self, link: socket.socket, meetings: int, topic: int, *numbers: int) -> None:
         try:
