@@ -57,6 +57,12 @@ class _Copy:
     def away_nbytes(self) -> int:
         return self._nbytes if self._data is None else 0
 
+    def refresh(self, data: Tensor) -> bool:
+        """In the same pages, if it is still there."""
+        if is_in_ram := bool(self.pages) and self._data is None:
+            self.transfer = self._owner.start_copy(data, self.pages, to_device=False)
+        return is_in_ram
+
     def leave_ram(self) -> None:
         _native.finish_copy(self.transfer)
         if self._data is None:
@@ -171,10 +177,16 @@ class ActivationOffload:
         if storage not in self._counted:
             self._counted.add(storage)
             self.movable += nbytes
-        copy = getattr(storage, _COPY, lambda: None)()
-        if copy is None or copy.version != tensor._version:
-            copy = self._send_out(tensor) if self.nbytes < self.wanted else None
-        return Offloaded(tensor, copy) if copy else None
+        if not (copy := getattr(storage, _COPY, lambda: None)()) and self.nbytes >= self.wanted:
+            return None
+        data = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+        # One that is saved again may have been edited through `.data`, which has no version.
+        if not (copy and copy.version == tensor._version and copy.refresh(data)):
+            copy = self._send_out(data, tensor._version) if self.nbytes < self.wanted else None
+        if copy is None:
+            return None
+        self._leaving.append(copy.transfer)
+        return Offloaded(tensor, copy)
 
     def take_pages(self, count: int) -> tuple[Tensor, ...]:
         pages = self.pages
@@ -194,16 +206,14 @@ class ActivationOffload:
         taken = sum(len(copy.pages or copy.slots) for copy in self._live() if copy.away_nbytes)
         return count <= pages.most and taken + count <= pages.most + pages.most_slots
 
-    def _send_out(self, tensor: Tensor) -> _Copy | None:
-        storage = tensor.untyped_storage()
+    def _send_out(self, data: Tensor, version: int) -> _Copy | None:
+        storage = data.untyped_storage()
         if not self._has_room(count := page_count(storage.nbytes())):
             self.lacks_ram = True
             return None
-        data = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-        copy = _Copy(self, self.take_pages(count), data, tensor._version)
+        copy = _Copy(self, self.take_pages(count), data, version)
         self._copies.append(weakref.ref(copy))
         self.nbytes += copy.away_nbytes
-        self._leaving.append(copy.transfer)
         member = turn.index if (turn := microbatch_threads.current()) else 0
         copy.before, self._last[member] = self._last.get(member, copy.before), weakref.ref(copy)
         setattr(storage, _COPY, weakref.ref(copy))

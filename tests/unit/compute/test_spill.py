@@ -184,3 +184,26 @@ def test_tensors_that_are_more_than_their_bytes_give_torchs_gradients(tmp_path, 
         each(x).backward()
     assert optimizer._engine.activation_budget.offload.most_nbytes
     assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))
+
+
+class Clamped(Awkward):
+    """It edits, past autograd's check, a tensor that one call has saved and the next will."""
+
+    def forward(self, x):
+        hidden = self.mix(x).relu()
+        self.wait_for_copies()
+        hidden.data.clamp_(max=0.1)
+        return self.cell(hidden).square().sum()
+
+    def wait_for_copies(self):
+        pass
+
+
+def test_a_tensor_that_is_saved_again_has_its_later_values(tmp_path, monkeypatch):
+    spill_activations(monkeypatch)
+    reference, x = Clamped(), torch.randn(16, 32)
+    model, optimizer = offload(reference, torch.device("cpu"), tmp_path, "ram")
+    model.wait_for_copies = optimizer._engine.activation_budget.offload.finish_leaving
+    for each in (reference, model):
+        each(x).backward()
+    assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))
