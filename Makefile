@@ -106,8 +106,8 @@ CUDA_H := $(firstword $(wildcard $(PACKAGED_CUDA_H) \
               $(or $(CUDA_HOME),/usr/local/cuda)/include/cuda.h) $(PACKAGED_CUDA_H))
 
 # The same as in setup.py, which gives the reasons.
-COMPILE_FLAGS := -std=c11 -O3 -D_GNU_SOURCE -ffp-contract=off -fno-math-errno -fvisibility=hidden \
-                 -pthread -Wall -Wextra
+COMPILE_FLAGS := -std=c11 -O3 -g1 -D_GNU_SOURCE -ffp-contract=off -fno-math-errno \
+                 -fvisibility=hidden -pthread -Wall -Wextra
 PREPROCESS_FLAGS = -Iinclude -Icsrc -isystem $(dir $(CUDA_H)) \
                    $(filter -D%,$(shell cat $(FEATURES))) $(CPPFLAGS)
 LINK = $(CC) -pthread $(SANITIZE_FLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ \
@@ -118,7 +118,7 @@ objects = $(patsubst %.c,$(OUT)/obj/%.o,$(1))
 
 $(OUT)/obj/%.o: %.c $(FEATURES) Makefile | $(if $(wildcard $(CUDA_H)),,$(CUDA_H))
 	@mkdir -p $(@D)
-	$(CC) $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) -g $(WERROR) $(SANITIZE_FLAGS) $(CFLAGS) \
+	$(CC) $(PREPROCESS_FLAGS) $(COMPILE_FLAGS) $(WERROR) $(SANITIZE_FLAGS) $(CFLAGS) \
 	    -MMD -MP -c -o $@ $<
 
 $(call objects,csrc/kernels/launch.c): $(PTX)
