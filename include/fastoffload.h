@@ -330,7 +330,8 @@ typedef struct fo_place {
  * needs a rule, and is given whole or not at all. */
 typedef struct fo_tensor {
     fo_dtype dtype;
-    bool streams_update; /* The device updates it, though some of its arrays are in RAM. */
+    /* The device updates it and measures its new gradient, though some arrays are in RAM. */
+    bool streams_update;
     uint64_t count;
     const fo_rule *rule; /* NULL if it is frozen. */
     fo_place places[FO_ARRAY_COUNT];

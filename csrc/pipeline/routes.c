@@ -67,7 +67,7 @@ static routes routes_of_sum(const fo_order *order, fo_place incoming)
     const fo_place *places = order->tensor->places;
     if (order->kernel == FO_KERNEL_REPLACE && order->on_device)
         return (routes){{[FO_ADDEND] = {.from = incoming}, [FO_GRAD] = {.to = places[FO_GRAD]}}};
-    if (order->kernel == FO_KERNEL_REPLACE)
+    if (order->kernel == FO_KERNEL_REPLACE || order->kernel == FO_KERNEL_MEASURE)
         return (routes){{[FO_GRAD] = {incoming, places[FO_GRAD]}}};
     routes all = {{[FO_ADDEND] = {.from = incoming}, [FO_GRAD] = round_trip(places[FO_GRAD])}};
     if (order->kernel != FO_KERNEL_ADD)
@@ -183,6 +183,9 @@ void fo_order_choose_processor(fo_order *order, const fo_services *services)
         size_t chunk = stream_offset(tensor, fo_min(tensor->count, FO_CHUNK_COUNT), FO_ARRAY_COUNT);
         order->stream_count = services->stream_nbytes / fo_max(chunk, 1) * FO_CHUNK_COUNT;
         order->on_device = order->stream_count > 0;
+    } else if (order->kernel == FO_KERNEL_REPLACE && tensor->streams_update) {
+        order->kernel = FO_KERNEL_MEASURE; /* Where backward has left it, before it is copied. */
+        order->on_device = true;
     }
 }
 
@@ -231,9 +234,11 @@ void fo_job_lay_out(fo_job *job)
             operand->to.tier = order->on_device ? FO_TIER_NONE : path.to.tier;
         }
         if (operand->streamed) {
+            bool is_there = path.from.tier == FO_TIER_DEVICE;
             uint64_t address = job->stream_address + stream_offset(tensor, job->count, i);
-            operand->from = (fo_place){.tier = FO_TIER_DEVICE, .address = address};
+            operand->from = is_there ? path.from : (fo_place){FO_TIER_DEVICE, .address = address};
             operand->to = path.to.tier == FO_TIER_NONE ? path.to : operand->from;
+            operand->from.tier = is_there ? FO_TIER_NONE : FO_TIER_DEVICE;
         }
         if (job->read_ahead && is_swapped_state(tensor, i))
             operand->from.tier = FO_TIER_NONE;

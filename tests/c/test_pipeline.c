@@ -326,6 +326,20 @@ static void test_the_device_works_on_what_lives_there_and_only_the_rest_is_strea
     rig_destroy(r);
 }
 
+static void test_the_device_measures_a_gradient_that_it_will_update_from_ram(void)
+{
+    const rig_spec specs[] = {{FO_BF16, N, "dhhhh"}};
+    rig *r = rig_create(
+        (rig_options){.specs = specs, .count = 1, .cuda = true, .stream_nbytes = FO_MIB});
+    long launches = mock_cuda_launch_count();
+    CHECK_OK(rig_put_grads(r, 0));
+    CHECK_TRAFFIC(r, 0, 2 * N, 0, 0);
+    CHECK_EQUAL(mock_cuda_launch_count(), launches + 1);
+    rig_check_sums(r);
+    rig_check_places(r);
+    rig_destroy(r);
+}
+
 static void test_an_update_on_the_device_waits_for_compute_and_shares_its_launches(void)
 {
     rig_spec specs[41];
@@ -390,6 +404,7 @@ int main(void)
     RUN(test_read_ahead_between_two_updates_sees_the_first);
     RUN(test_several_threads_may_submit_and_wait_at_once);
     RUN(test_the_device_works_on_what_lives_there_and_only_the_rest_is_streamed);
+    RUN(test_the_device_measures_a_gradient_that_it_will_update_from_ram);
     RUN(test_an_update_on_the_device_waits_for_compute_and_shares_its_launches);
     RUN(test_the_workers_step_in_where_the_kernels_cannot_work);
     RUN_ON_EACH_BACKEND(test_a_step_allocates_nothing);
