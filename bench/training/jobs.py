@@ -27,6 +27,7 @@ class Job:
     save: Annotated[bool, "end with save_model, into TMPDIR"] = False
     volta: Annotated[bool, "report the card as sm_70, with no flash or cuDNN attention"] = False
     peers: Annotated[bool, "the ranks' GPUs can read each other's memory"] = True
+    deterministic: Annotated[bool, "only those of torch's kernels that repeat their bits"] = False
     gpu_cap: Annotated[float, "GiB of GPU memory for each rank of fastoffload, or 0 for all"] = 0
     ram_cap: Annotated[float, "GiB of RAM at which a system is ended, or 0 for all"] = 0
     timeout: Annotated[float, "seconds after which a rank prints its stacks and exits"] = 600

@@ -64,6 +64,10 @@ def _run(label: str, job: Job, path: Path) -> None:
         torch.cuda.set_device(DEVICE)
         card = torch.cuda.get_device_properties(DEVICE)
         clock.record.gpus, clock.record.gpu_nbytes = [card.name] * GPUS, card.total_memory
+    if job.deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if job.volta:
         _pose_as_volta()
     if job.ranks > 1 or system in ONE_RANK_ONLY:
