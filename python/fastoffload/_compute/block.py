@@ -4,9 +4,7 @@ A buffer is an ordinary tensor from torch's allocator, and evicting it only drop
 whoever still holds a view keeps it valid, and its memory is reused only by a later fetch.
 """
 
-import os
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,30 +14,8 @@ from fastoffload._planning.arrays import Array
 from fastoffload._planning.layout import Tier
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
+from fastoffload._system.gpu_buffers import allocate_buffer
 from fastoffload.errors import UnsupportedError
-
-
-@cache
-def _buffer_stream(device: torch.device) -> torch.cuda.Stream | None:
-    """torch's allocator keeps memory apart by stream, so buffers and activations do not cut up each
-    other's. Nothing runs on it: a fetch waits for the compute stream before it writes.
-
-    The other allocators need no such help, and would release a buffer in that idle stream's order.
-    """
-    settings = "".join(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF", "") for kind in ("", "CUDA_"))
-    if device.type != "cuda" or "expandable_segments" in settings:
-        return None
-    return torch.cuda.Stream(device) if torch.cuda.get_allocator_backend() == "native" else None
-
-
-def allocate_buffer(nbytes: int, device: torch.device) -> Tensor:
-    # torch.empty would fill it in deterministic mode, on a stream that nothing waits for.
-    if stream := _buffer_stream(device):
-        with torch.cuda.stream(stream):
-            storage = torch.UntypedStorage(nbytes, device=device)
-    else:
-        storage = torch.UntypedStorage(nbytes, device=device)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
 class Block:

@@ -42,7 +42,8 @@ _SCARCE_PREFETCH_BLOCKS = 2
 _LEAST_STAGING_BUFFERS = 2
 _SMALL_BLOCK_SHARE = 64
 _CACHE_SHARE = 16
-_STREAM_BUFFERS = 16  # Of the size of those for staging.
+_STREAM_SECONDS = 0.009  # Of PCIe's traffic, for the buffers through which the GPU updates RAM.
+_STREAM_BUFFERS = 48  # The most, of the size of those for staging.
 _STREAM_SHARE = 16  # Of the GPU: the most for them.
 _USUAL_PASSES = 2  # In a step, where nobody has said.
 _LEAST_GAIN = 0.02  # For a later way to fill the GPU to be preferred.
@@ -248,7 +249,8 @@ class _Planner:
         if room < largest:
             raise DoesNotFit(Tier.DEVICE, budget - room + largest)
         self.prefetch = min(self.prefetch, room)
-        if self.shortage > room:  # Each byte of a prefetch buffer would be one more on the disk.
+        # Each byte of a prefetch buffer would be one more on the disk, or one less for activations.
+        if self.shortage > room - self.prefetch - largest:
             self.prefetch = min(self.prefetch, _SCARCE_PREFETCH_BLOCKS * largest)
         room -= self.prefetch
         filling = self.budget.filling
@@ -342,7 +344,9 @@ def tuned(
     """
     buffers = BUFFER_BLOCKS * max(block_sizes(tensors, Array.WEIGHT).values())
     unit = budget.staging_buffer_nbytes
-    stream = min((budget.device or 0) // _STREAM_SHARE // unit, _STREAM_BUFFERS) * unit
+    in_flight = int(budget.speeds.link * 1e9 * _STREAM_SECONDS) // len(seats)
+    stream = min(in_flight, (budget.device or 0) // _STREAM_SHARE, _STREAM_BUFFERS * unit)
+    stream -= stream % unit
     owned = (sum(t.nbytes(Array.WEIGHT) for t in tensors if t.owner == s.rank) for s in seats)
     most = max(min(most_lent - buffers - stream, max(owned)), 0)
     ways = (

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from fastoffload._planning.layout import BUFFER_ALIGNMENT, round_up
 from fastoffload._ranks.connection import TRANSPORT_TAG, job_timeout
 from fastoffload._ranks.world import Ranks
+from fastoffload._system.gpu_buffers import allocate_buffer
 from fastoffload.errors import ConfigError, EngineError
 
 Parcel = tuple[torch.Tensor, int]  # A contiguous tensor, and the rank at the other end.
@@ -42,7 +43,7 @@ class Transport:
             self._group = self._connection.gpu_group
 
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(count, dtype=dtype, device=self.device)
+        return allocate_buffer(count * dtype.itemsize, self.device).view(dtype)
 
     def start(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> Transfer:
         """After all that is now queued on the current stream."""

@@ -133,6 +133,17 @@ def test_the_model_of_an_update_follows_measured_ones(to_gpu, from_gpu, cpu_para
     assert moved.seconds(Speeds(link=38, cpu=105)) == pytest.approx(seconds, rel=0.1)
 
 
+def test_the_third_prefetch_buffer_goes_before_a_job_is_refused():
+    tensors, layer = assign_owners(opt_13b(), 2), 601 * MIB
+    budget = Budget(27 * GIB, 0, False, 8 * MIB, 7, 8 * KIB, peer_nbytes=13 * GIB)
+    seat = Seat(0, 2, 0, 2)
+    roomy = make_plan(tensors, dataclasses.replace(budget, host=200 * GIB, filling=GRADIENT), seat)
+    assert roomy.prefetch_nbytes > 2 * layer
+    least = 2 * (sum(sum(t.sizes) for t in tensors if t.owner == 0) - 27 * GIB + 6 * layer)
+    tight = make_plan(tensors, dataclasses.replace(budget, host=least + layer), seat)
+    assert tight.prefetch_nbytes < 2.5 * layer
+
+
 def test_a_frozen_parameter_costs_its_weight_alone():
     plan = make_plan([TensorSpec(MIB, 2, 0)], Budget(None, GIB, False, 32 * KIB, 1))
     assert plan.stored_nbytes(Tier.HOST) == 2 * MIB
@@ -208,7 +219,9 @@ def test_the_plan_follows_the_links_and_the_cpu():
     joined = Links(2, has_nvlink=True)
     plan, seconds = on_two_v100s(joined)
     assert {tiers[Array.WEIGHT] for tiers in plan.tiers} == {Tier.DEVICE}
-    assert on_two_v100s(joined, host=52 * GIB)[1] >= seconds  # More RAM is never slower.
+    # More RAM is never slower, but for the third prefetch buffer, which the model does not credit.
+    assert on_two_v100s(joined, host=56 * GIB)[1] >= seconds
+    assert on_two_v100s(joined, host=52 * GIB)[1] >= 0.97 * seconds
     behind_a_switch, slower = on_two_v100s(joined._replace(gpus_per_switch=2))
     assert slower > seconds
     assert on_gpu(behind_a_switch) < on_gpu(plan) < on_gpu(on_two_v100s(joined, cpu=10)[0])
