@@ -21,6 +21,7 @@ from fastoffload._store.allocate import Allocator
 from fastoffload._store.pipeline import compute_stream
 
 _LEAVING_AT_ONCE = 2
+_MOST_SENDS = 4  # Of one storage. A loop over its slices would send all of it for each.
 _COPY = "_fastoffload_copy"
 
 
@@ -46,6 +47,7 @@ class _Copy:
         self, owner: ActivationOffload, pages: tuple[Tensor, ...], data: Tensor, version: int
     ) -> None:
         self.version = version
+        self.send_count = 1
         self.before: Callable[[], _Copy | None] = lambda: None
         self.pages = pages
         self.slots: tuple[Slot, ...] = ()
@@ -61,6 +63,7 @@ class _Copy:
         """In the same pages, if it is still there."""
         if is_in_ram := bool(self.pages) and self._data is None:
             self.transfer = self._owner.start_copy(data, self.pages, to_device=False)
+            self.send_count += 1
         return is_in_ram
 
     def leave_ram(self) -> None:
@@ -177,7 +180,8 @@ class ActivationOffload:
         if storage not in self._counted:
             self._counted.add(storage)
             self.movable += nbytes
-        if not (copy := getattr(storage, _COPY, lambda: None)()) and self.nbytes >= self.wanted:
+        copy = getattr(storage, _COPY, lambda: None)()
+        if copy.send_count >= _MOST_SENDS if copy else self.nbytes >= self.wanted:
             return None
         data = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
         # One that is saved again may have been edited through `.data`, which has no version.

@@ -207,3 +207,22 @@ def test_a_tensor_that_is_saved_again_has_its_later_values(tmp_path, monkeypatch
     for each in (reference, model):
         each(x).backward()
     assert_same_bits(*([p.grad.clone() for p in each.parameters()] for each in (model, reference)))
+
+
+class Sliced(Awkward):
+    def forward(self, x):
+        hidden = self.mix(x)
+        return sum(hidden[row].sin().sum() for row in range(len(x)))
+
+
+def test_a_loop_over_slices_sends_their_storage_only_a_few_times(tmp_path, monkeypatch):
+    spill_activations(monkeypatch)
+    reference, x = Sliced(), torch.randn(64, 32)
+    model, optimizer = offload(reference, torch.device("cpu"), tmp_path, "ram")
+    offloading, sent = optimizer._engine.activation_budget.offload, []
+    start = offloading.start_copy
+    offloading.start_copy = lambda *args, **how: sent.append(how) or start(*args, **how)
+    for each in (reference, model):
+        each(x).backward()
+    assert 0 < sent.count({"to_device": False}) < 8
+    assert_same_bits(model.mix.weight.grad.clone(), reference.mix.weight.grad)
