@@ -159,8 +159,10 @@ def _become(param: Tensor, other: Tensor) -> None:
     """`param.data = other` would not change whether torch calls `__torch_dispatch__`."""
     with uninterrupted(), DisableTorchFunctionSubclass():
         other.requires_grad = param.requires_grad
+        classes = other.__class__, param.__class__
+        param.__class__ = OffloadedParameter  # It works with either memory, should this break off.
         torch._C._swap_tensor_impl(param, other)
-        param.__class__, other.__class__ = other.__class__, param.__class__
+        param.__class__, other.__class__ = classes
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             setattr(param, name, getattr(param, name))  # Which hands them to autograd again.
         if not isinstance(other, OffloadedParameter):
