@@ -18,7 +18,7 @@ from setuptools.errors import PlatformError
 COMPILE_FLAGS = [
     "-std=c11",
     "-O3",
-    "-g1",  # Full debug information for the unrolled kernels doubles the time of a build.
+    "-g1",  # With full debug information, the unrolled kernels compile far more slowly.
     "-D_GNU_SOURCE",
     "-ffp-contract=off",  # A fused multiply-add would round differently on each instruction set.
     "-fno-math-errno",
