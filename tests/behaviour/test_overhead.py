@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import fastoffload
-from support import adamw
+from support import Net, adamw, batches, offload, train
 
 PACKAGE = str(Path(fastoffload.__file__).parent)
 LAYER_NBYTES = 2 * 12 * 64 * 64
@@ -52,3 +52,12 @@ def test_a_streamed_opt_layer_costs_at_most_300_calls(checkpointing, record_prop
     record_property("calls", calls)
     assert fetched > 1.5 * LAYER_NBYTES  # For forward and for backward.
     assert calls <= 300
+
+
+def test_a_resident_layer_makes_no_tensor_or_node_for_its_weights(device, tmp_path):
+    model, optimizer = offload(Net(reentrant=False), device, tmp_path, "device")
+    linear, seen = model.layers[1][1], []
+    linear.register_forward_pre_hook(lambda module, _: seen.append(module.weight))
+    train(model, optimizer, batches(2, device))
+    assert len(seen) == 4  # Forward and recomputation, twice.
+    assert all(weight is seen[0] for weight in seen)

@@ -259,3 +259,74 @@ def test_dropping_the_model_frees_threads_and_swap(device, tmp_path):
     assert os.listdir(tmp_path) == []
     del model, optimizer
     assert resources() == before
+
+
+class Rereading(nn.Module):
+    """It reads one weight several times, and uses some of the reads more than once."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(48, 48) for _ in range(3))
+
+    def forward(self, x):
+        for layer in (*self.layers, *self.layers[::-1]):
+            weight = layer.weight
+            x = torch.tanh(layer(x @ weight) @ weight.t())
+        return x.square().sum()
+
+
+@pytest.mark.parametrize("placement", ["ram", "device"])
+def test_the_uses_of_a_weight_are_summed_in_torchs_order(placement, device, tmp_path):
+    start, given = Rereading().bfloat16(), torch.randn(2, 5, 48).to(device, torch.bfloat16)
+    found = []
+    for model, optimizer in (
+        stock(start, device),
+        offload(start, device, tmp_path, placement, dtype=torch.bfloat16),
+    ):
+        for _ in range(2):
+            optimizer.zero_grad()
+            (model(given[0]) + model(given[1])).backward()
+        found.append([param.grad.cpu() for param in model.parameters()])
+    assert_same_bits(found[1], found[0])
+
+
+def freeze_by_module(layer, *, frozen):
+    layer.requires_grad_(not frozen)
+
+
+def freeze_by_attribute(layer, *, frozen):
+    layer.weight.requires_grad = not frozen
+    layer.bias.requires_grad_(not frozen)
+
+
+@pytest.mark.parametrize("placement", ["ram", "device"])
+@pytest.mark.parametrize("freeze", [freeze_by_module, freeze_by_attribute])
+def test_a_pass_may_freeze_a_layer_for_a_part_of_itself(freeze, placement, device, tmp_path):
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(12, 12), nn.Linear(12, 12)
+
+        def forward(self, tokens):
+            x = self.first(tokens / 100)
+            freeze(self.second, frozen=True)
+            fooled = self.second(x)
+            freeze(self.second, frozen=False)
+            return self.second(x.detach()).square().mean() - fooled.mean()
+
+    compare(Critic(), device, tmp_path, placement, steps=3)
+
+
+@pytest.mark.parametrize("placement", ["ram", "device"])
+def test_layers_freeze_and_thaw_between_passes_and_evaluations(placement, device, tmp_path):
+    trained = []
+    for model, optimizer in (stock(Net(), device), offload(Net(), device, tmp_path, placement)):
+        for step, batch in enumerate(batches(6, device)):
+            model.requires_grad_(True)
+            model.layers[step % 2][1].requires_grad_(False)
+            with torch.inference_mode():
+                model(batch)
+            train(model, optimizer, [batch])
+        trained.append(model)
+    assert_close_weights(trained[1], trained[0])

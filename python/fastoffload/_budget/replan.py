@@ -19,14 +19,12 @@ class Replanner:
         self._gradients = gradients
 
     def apply(self, plan: Plan) -> None:
-        self.blocks.evict_all()
-        self._gradients.wait()
-        self._empty_cache()
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with self.blocks.moving(), torch.inference_mode(False), torch.no_grad():
+                self._gradients.wait()
+                self._empty_cache()
                 self.store.move(plan, self._gradients.exists)
         finally:
-            self.blocks.follow_plan()
             self._empty_cache()
 
     def _empty_cache(self) -> None:

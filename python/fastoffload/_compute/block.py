@@ -4,7 +4,7 @@ A buffer is an ordinary tensor from torch's allocator, and evicting it only drop
 whoever still holds a view keeps it valid, and its memory is reused only by a later fetch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class Block:
         self.is_resident = False
         self.buffer: Tensor | None = None
         self.weights: dict[Record, Tensor] = {}  # Empty unless they are on the device.
+        # What modules have been handed for them, by the parameter's id, for each kind of use.
+        self.handed: dict[Hashable, dict[int, Tensor]] = {}
         self.is_in_flight = False  # They are being fetched, or updated in place.
         self._store = store
         self._pipeline = store.pipeline
@@ -34,6 +36,11 @@ class Block:
             (record, record.weight.stride(), offset // record.dtype.itemsize)
             for record, offset in zip(records, self.offsets, strict=True)
         ]
+
+    def let_go(self) -> dict[Record, Tensor]:
+        """Returns the weights that it had."""
+        weights, self.weights, self.handed, self.buffer = self.weights, {}, {}, None
+        return weights
 
     def follow_store(self) -> None:
         """After the weights have moved, while it has no buffer."""
@@ -65,8 +72,7 @@ class Block:
     def evict(self) -> None:
         """A weight that a forward pass edited in place is stored, and no other."""
         self.wait()
-        weights, self.weights, self.buffer = self.weights, {}, None
-        for record, weight in weights.items():
+        for record, weight in self.let_go().items():
             if weight._version:
                 self._store_edit(record, weight.view(-1))
 

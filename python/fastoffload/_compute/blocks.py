@@ -43,19 +43,29 @@ class Blocks:
         self.check_use: Callable[[Record], None] | None = None  # Before each read of a weight.
         by_block = groupby(store.records, lambda record: record.spec.block)
         self.all = [Block(index, list(records), store) for index, records in by_block]
-        # Weights that the block in use has ready for their first read, by the parameter's id. They
-        # serve only the backward pass, the grad mode and the thread that they were made for.
+        # Weights that the block in use has ready, by the parameter's id. They serve only the
+        # backward pass, the grad mode and the thread that they were made for.
         self.ready: dict[int, Tensor] = {}
-        self.made: set[Record] = set()  # Those that are, or were, ready.
         self.ready_for: tuple[int, bool, int] | None = None
         self._here: tuple[int, int, int] | None = None
         self._store = store
         self._core = store.pipeline.handle
         self._held: dict[int, Block] = {}  # Those with a buffer, the least recently used first.
         self._kept: frozenset[int] = frozenset()  # These keep their buffers until they change.
-        self.follow_plan()
+        self._follow_plan()
 
-    def follow_plan(self) -> None:
+    @contextmanager
+    def moving(self) -> Iterator[None]:
+        """The weights may move to another tier in this block, and nothing here keeps the old."""
+        self.evict_all()
+        try:
+            for block in self.all:
+                block.let_go()
+            yield
+        finally:
+            self._follow_plan()
+
+    def _follow_plan(self) -> None:
         """Once the weights are where the store's plan has them, and no buffer is held."""
         self.leave()
         for block in self.all:
@@ -99,14 +109,13 @@ class Blocks:
             self.leave()
             self._here = here
 
-    def enter(self, block: Block) -> Mapping[Record, Tensor]:
-        """Returns its current weights, on the device and outside autograd."""
+    def enter(self, block: Block) -> None:
+        """Its weights are then current, and on the device."""
         self.reach(block)
         self._store.first_uses.setdefault(block.index)
         if not block.is_resident:
             self._hold(block)
         block.wait()
-        return block.weights
 
     def refetch(self, index: int, offset: int) -> Tensor:
         """A block's buffer, for a saved view that starts at byte `offset`."""

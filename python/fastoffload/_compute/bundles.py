@@ -4,16 +4,21 @@ Each weight has a sink: a tensor of its shape in one element of memory, where au
 its uses in the order that it would for the parameter. A call into autograd costs more than a kernel
 launch, so the sinks of a bundle of neighbours are the outputs of one node, which gets all of their
 gradients at once.
+
+A pass computes with tensors that have a weight's memory and its sink's place in the graph. Autograd
+makes just such a tensor when it unpacks a saved one, so a second node saves the sinks, with a hook
+that gives back the weights. A pass then adds no node of ours to the graph.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch.autograd.graph import saved_tensors_hooks
 
 from fastoffload._compute import microbatch_threads
 from fastoffload._compute.blocks import Blocks
@@ -60,26 +65,31 @@ class _Sinks(torch.autograd.Function):
         return None, None, None
 
 
+class _Save(torch.autograd.Function):
+    """It never runs backward, which would free what it has saved."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *sinks: Tensor) -> Tensor:
+        ctx.save_for_backward(*sinks)
+        return anchor.new_zeros(())
+
+
 class _Graft(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return weights  # Wrapped, or autograd would return views that forbid in-place edits.
+    def forward(ctx: Any, weight: tuple[Tensor], sink: Tensor) -> Tensor:
+        ctx.device = sink.device
+        return weight[0]  # Wrapped, or autograd would return a view that forbids in-place edits.
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *grads
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad.to(ctx.device)
 
 
-class _GraftAcrossDevices(_Graft):
-    @staticmethod
-    def forward(ctx: Any, weights: tuple[Tensor, ...], *sinks: Tensor) -> tuple[Tensor, ...]:
-        ctx.device = sinks[0].device
-        return weights
+class _Joint(NamedTuple):
+    """A bundle's place in autograd."""
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return None, *(grad.to(ctx.device) for grad in grads)
+    sinks: tuple[Tensor, ...]
+    saver: Any  # The result of `_Save`.
 
 
 def _hooked(record: Record, given: Tensor, hooks: Iterable[Callable[[Tensor], Any]]) -> Tensor:
@@ -100,32 +110,39 @@ class Bundles:
         self._records = [record for block in blocks.all for record in block.records]
         self.of = {record: each for each in find_bundles(self._records) for record in each}
         # Each micro-batch of a group has its own, since one yields in the middle of a node.
-        self._sinks: dict[tuple[int, Record], Tensor] = {}
+        self._joints: dict[tuple[int, Record], _Joint] = {}
         self._wanted: set[Record] | None = None
 
-    def sinks(self, records: Sequence[Record]) -> list[Tensor]:
-        """Of records of one bundle."""
-        member = microbatch_threads.current()
-        number = member.index if member else 0
-        if (number, records[0]) not in self._sinks:
-            bundle = self.of[records[0]]
+    def _joint(self, bundle: Bundle) -> _Joint:
+        key = microbatch_threads.current_index(), bundle[0]
+        if key not in self._joints:
+            numbers, owner = iter([record.index for record in bundle]), weakref.ref(self)
+
+            def weight(index: int) -> Tensor:
+                record = (bundles := cast("Bundles", owner()))._records[index]
+                return bundles._blocks.all[record.spec.block].weights[record]
+
             with torch.inference_mode(False), torch.enable_grad():
                 anchor = torch.zeros((), device=self._device, requires_grad=True)
-                made = _Sinks.apply(anchor, bundle, self)  # type: ignore[no-untyped-call]
-            run_as_soon_as_ready(next(sink.grad_fn for sink in made if sink.grad_fn))
-            self._sinks.update(zip([(number, r) for r in bundle], made, strict=True))
-        return [self._sinks[number, record] for record in records]
+                sinks = _Sinks.apply(anchor, bundle, self)  # type: ignore[no-untyped-call]
+                with saved_tensors_hooks(lambda _: next(numbers), weight):
+                    saver = _Save.apply(anchor, *sinks)  # type: ignore[no-untyped-call]
+            run_as_soon_as_ready(next(sink.grad_fn for sink in sinks if sink.grad_fn))
+            self._joints[key] = _Joint(sinks, saver)
+        return self._joints[key]
 
-    def graft(
-        self, records: Sequence[Record], weights: Mapping[Record, Tensor]
-    ) -> Sequence[Tensor]:
-        """An alias of each weight of one bundle, whose gradient flows to its sink."""
-        aliases = tuple([weights[record].detach() for record in records])
-        return _Graft.apply(aliases, *self.sinks(records))  # type: ignore[no-untyped-call,no-any-return]
+    def sink_of(self, record: Record) -> Tensor:
+        bundle = self.of[record]
+        return self._joint(bundle).sinks[bundle.index(record)]
 
-    def graft_stored(self, record: Record, weight: Tensor) -> Tensor:
+    def tracked(self, bundle: Bundle) -> Sequence[Tensor]:
+        """Once its block is on the device: its weights, whose gradients flow to their sinks."""
+        weights: Sequence[Tensor] = self._joint(bundle).saver.grad_fn.saved_tensors
+        return weights
+
+    def graft(self, record: Record, weight: Tensor) -> Tensor:
         """The same for a weight that is used where it is stored, outside a pass."""
-        return _GraftAcrossDevices.apply((weight,), *self.sinks([record]))[0]  # type: ignore[no-untyped-call,no-any-return]
+        return _Graft.apply((weight,), self.sink_of(record))  # type: ignore[no-untyped-call,no-any-return]
 
     @contextmanager
     def only(self, records: Iterable[Record]) -> Iterator[None]:
@@ -155,9 +172,9 @@ class Bundles:
             self.sink.put(found)
 
     def close(self) -> None:
-        for sink in self._sinks.values():
+        for sink in (sink for joint in self._joints.values() for sink in joint.sinks):
             if node := sink.grad_fn:
                 node.is_released = True  # type: ignore[attr-defined]
-        self._sinks.clear()
+        self._joints.clear()
         self._records, self.of = [], {}
         del self.sink, self._blocks

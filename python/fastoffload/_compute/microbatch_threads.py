@@ -33,6 +33,11 @@ def current() -> "MicroBatch | None":
     return _here.member
 
 
+def current_index() -> int:
+    """0 outside a group too."""
+    return _here.member.index if _here.member else 0
+
+
 def _generators(device: torch.device) -> list[torch.Generator]:
     on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]

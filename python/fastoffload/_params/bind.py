@@ -44,12 +44,12 @@ class _Parameters(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if is_dynamo_compiling():
             _refuse_compile()
-        param, task = super().__getitem__(name), backward_id()
+        param, task = dict.__getitem__(self, name), backward_id()
         if task == -1 and not scope.thread.in_forward:
             return param
         blocks = self.owner.blocks
         if blocks.ready_for == (task, is_grad_enabled(), get_ident()) and not blocks.check_use:
-            weight = blocks.ready.pop(id(param), None)
+            weight = blocks.ready.get(id(param))
             if weight is not None:
                 return weight
         link = link_of(param)
@@ -126,12 +126,12 @@ class _Caller:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             _refuse_compile()
-        module, passes = self._module(), self._passes
-        assert module is not None
-        call: Any = partial(self._adapt, module) if self._adapt else module._call_impl
-        call = partial(self._tile, call) if self._tile else call
+        module: Any = self._module()
+        call = partial(self._adapt, module) if self._adapt else module._call_impl
+        passes = self._passes
         if scope.thread.in_forward and (passes.inside or backward_id() != -1):
-            return call(*args, **kwargs)
+            return self._tile(call, *args, **kwargs) if self._tile else call(*args, **kwargs)
+        call = partial(self._tile, call) if self._tile else call
         if backward_id() != -1:
             with scope.forward():
                 return call(*args, **kwargs)

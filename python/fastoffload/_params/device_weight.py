@@ -33,8 +33,13 @@ class DeviceWeight(Tensor):
     def grad(self, value: Tensor | None) -> None:
         self.link.record.param.grad = value
 
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        return self.link.record.param.requires_grad_(requires_grad)
+
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment,attr-defined]
+
     def register_hook(self, hook: Callable[..., Any]) -> Any:
-        """On the parameter, since each read of it makes another of these."""
+        """On the parameter, which outlasts this."""
         return self.link.record.param.register_hook(hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:

@@ -67,6 +67,7 @@ class Owner(Protocol):
     def view(self, record: Record, *, in_pass: bool = False) -> View: ...
     def tracked_view(self, record: Record) -> Tensor: ...
     def on_device(self, record: Record) -> Tensor: ...
+    def note_freezing(self) -> None: ...
     def assign(self, record: Record, value: Tensor) -> None: ...
     def gradient(self, record: Record) -> Tensor | None: ...
     def set_gradient(self, record: Record, value: Tensor | None) -> None: ...
@@ -77,7 +78,7 @@ class Link(NamedTuple):
     record: Record
 
     def sink(self) -> Tensor:
-        return self.owner.bundles.sinks([self.record])[0]
+        return self.owner.bundles.sink_of(self.record)
 
 
 def _link(param: Tensor) -> Link:
@@ -206,6 +207,8 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
         name, kwargs = name_of(func), kwargs or {}
         is_computing = scope.computing()
         if name in _METADATA:
+            if is_computing and name.startswith("requires_grad"):
+                _link(args[0]).owner.note_freezing()
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in _PLACE and not is_computing:

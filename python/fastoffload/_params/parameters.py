@@ -4,16 +4,17 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from threading import get_ident
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils.hooks import RemovableHandle
 
-from fastoffload._compute import scope
+from fastoffload._compute import microbatch_threads, scope
+from fastoffload._compute.block import Block
 from fastoffload._compute.blocks import Blocks
-from fastoffload._compute.bundles import Bundles
+from fastoffload._compute.bundles import Bundle, Bundles
 from fastoffload._grads.gradients import Gradients, GradientSink
 from fastoffload._params.device_weight import DeviceWeight
 from fastoffload._params.exports import Exports
@@ -111,43 +112,42 @@ class Parameters:
     # In forward and backward
 
     def on_device(self, record: Record) -> Tensor:
-        """What stands for the parameter. Each read has its own, so no sum depends on the blocks."""
+        """What stands for the parameter."""
         blocks, key = self.blocks, id(record.param)
         if self.store.integrity.half_loaded:
             self.store.integrity.check(record, Array.WEIGHT)
         if blocks.check_use:
             blocks.check_use(record)
         occasion = backward_id(), torch.is_grad_enabled(), get_ident()
-        if blocks.ready_for == occasion and (weight := blocks.ready.pop(key, None)) is not None:
+        if blocks.ready_for == occasion and (weight := blocks.ready.get(key)) is not None:
             return weight
-        weights = blocks.enter(blocks.all[record.spec.block])
-        if blocks.ready_for != occasion:
-            blocks.ready, blocks.ready_for, blocks.made = {}, occasion, set()
-        wanted = [record] if record in blocks.made else self.bundles.of[record]
-        made = self._for_reading(wanted, weights)
-        weight = made.pop(key)
-        if blocks.ready_for == occasion:  # Threads may share a model that is all resident.
-            blocks.ready.update(made)
-            blocks.made.update(wanted)
-        return weight
+        blocks.enter(block := blocks.all[record.spec.block])
+        made = self._for_reading(self.bundles.of[record], block)
+        # Threads may share a model that is all resident, so a table is never changed.
+        blocks.ready = blocks.ready | made if blocks.ready_for == occasion else made
+        blocks.ready_for = occasion
+        return made[key]
 
-    def _for_reading(
-        self, records: Sequence[Record], weights: Mapping[Record, Tensor]
-    ) -> dict[int, Tensor]:
-        with DisableTorchFunctionSubclass():
-            tracked = (
-                [r for r in records if r.param.requires_grad] if torch.is_grad_enabled() else []
-            )
-        made = (
-            dict(zip(tracked, self.bundles.graft(tracked, weights), strict=True)) if tracked else {}
-        )
-        found = {}
-        for record in records:
-            weight = made[record] if record in made else weights[record].detach()
-            weight.__class__ = DeviceWeight
-            cast("DeviceWeight", weight).link = self._links[record]
-            found[id(record.param)] = weight
-        return found
+    def _for_reading(self, bundle: Bundle, block: Block) -> dict[int, Tensor]:
+        learns: tuple[bool, ...] = ()
+        if torch.is_grad_enabled():
+            with DisableTorchFunctionSubclass():
+                learns = tuple([record.param.requires_grad for record in bundle])
+        use = bundle[0], learns, microbatch_threads.current_index()
+        if (made := block.handed.get(use)) is None:
+            tracked, made = self.bundles.tracked(bundle) if any(learns) else (), {}
+            for i, record in enumerate(bundle):
+                is_tracked = tracked and learns[i]
+                weight: Any = tracked[i] if is_tracked else block.weights[record].detach()
+                weight.__class__ = DeviceWeight
+                weight.link = self._links[record]
+                made[id(record.param)] = weight
+            block.handed[use] = made
+        return made
+
+    def note_freezing(self) -> None:
+        """A pass may freeze or thaw a weight that is ready."""
+        self.blocks.ready_for = None
 
     def put(self, grads: Mapping[Record, Tensor]) -> None:
         """From autograd. The hooks that wait for a gradient to be accumulated run after it."""
@@ -155,7 +155,7 @@ class Parameters:
         with DisableTorchFunctionSubclass():
             tables = [record.param._post_accumulate_grad_hooks for record in grads]
         for record, hooks in zip(grads, tables, strict=True):
-            for hook in list(hooks.values()) if hooks else ():
+            for hook in list(hooks.values()) if hooks and len(hooks) > 1 else ():  # One is ours.
                 if type(hook) is not _DirectGradient:
                     hook(record.param)
 
@@ -192,7 +192,7 @@ class Parameters:
             return view
         if view.device != self.store.device:
             view = TrackedView.of(view.source, self.exports)
-        return self.bundles.graft_stored(record, view)
+        return self.bundles.graft(record, view)
 
     def _detach_views(self, record: Record, array: Array) -> None:
         """Where torch would bind a new tensor: `old = p.data; p.data = new` leaves `old` alone."""
