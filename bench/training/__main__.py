@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--set", nargs="+", action="extend", metavar="KEY=VALUE", help="of fastoffload.Config")
     add("--lower-bound", action="store_true", help="measure bandwidth and compute, and give it")
+    add("--rounds", type=int, default=1, help="run the systems in turn this often, and pool steps")
     add("--json", type=Path, metavar="FILE", help="every step, rewritten after each system")
     add = parser.add_argument_group("changes to the job").add_argument
     for name, (kind, text) in _FLAGS.items():
@@ -62,6 +63,8 @@ def plan(options: argparse.Namespace) -> dict[str, Job]:
             raise ValueError(
                 f"--{name.replace('_', '-')} {value} is too low. Give {least} or more."
             )
+    if options.rounds < 1:
+        raise ValueError(f"--rounds {options.rounds} is too low. Give 1 or more.")
     job = _with_settings(replace(JOBS[options.job], **given), options.set or [])
     jobs = {}
     for label in ["compute"] * options.lower_bound + list(options.systems or job.systems):
@@ -111,8 +114,8 @@ def main(argv: list[str] | None = None) -> int:
         # Writing the weights is no part of the job, and has no RAM cap.
         if job.load and supervise("checkpoint", replace(job, ranks=1, ram_cap=0), scratch).error:
             sys.exit(f"Could not write the weights in {scratch}. Set TMPDIR, or add --no-load.")
-        for label, own in jobs.items():
-            result = results[label] = supervise(label, own, scratch)
+        for label, own in list(jobs.items()) * options.rounds:
+            result = results[label] = supervise(label, own, scratch).after(results.get(label))
             if rates and label.startswith("fastoffload") and not results["compute"].error:
                 result.lower_bound = lower_bound(own, results["compute"], rates)
             if options.json:

@@ -44,6 +44,14 @@ class Result:
         steps = zip(*(rank.steps for rank in self.ranks), strict=False)
         return [max(own.get(key, 0) for own in step) for step in steps]
 
+    def after(self, earlier: "Result | None") -> "Result":
+        """With the steps of an earlier round before its own."""
+        if earlier:
+            self.error = self.error or earlier.error
+            for rank, before in zip(self.ranks, earlier.ranks, strict=True):
+                rank.steps[:0] = before.steps
+        return self
+
     def median(self, key: str = "seconds") -> float:
         return statistics.median(self.each_step(key))
 
