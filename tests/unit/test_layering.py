@@ -19,7 +19,7 @@ LEVELS |= {"blocks": 5, "binding": 6}
 # The same for the Python package, from the bottom up.
 PYTHON_LEVELS = [
     {"errors", "_native"},
-    {"_sizes"},
+    {"_sizes", "_dtypes"},
     {"config"},
     {"_planning", "_system"},
     {"_ranks", "_load", "_tiles"},

@@ -9,7 +9,7 @@ from fastoffload._budget.activation_budget import ActivationBudget
 from fastoffload._budget.inventory import Training
 from fastoffload._budget.replan import Replanner
 from fastoffload._compute.blocks import Inputs, PassObserver
-from fastoffload._grads.gradients import PLAIN_SUM_LIMITS
+from fastoffload._dtypes import PLAIN_SUM_LIMITS
 from fastoffload._store.record import Record
 from fastoffload.errors import BudgetError, UnsupportedError
 

@@ -8,13 +8,12 @@ from torch import nn
 
 from fastoffload import _native
 from fastoffload._compute import partition
-from fastoffload._grads.gradients import PLAIN_SUM_LIMITS
+from fastoffload._dtypes import DTYPE_CODES, PLAIN_SUM_LIMITS
 from fastoffload._planning.arrays import holds_state_of
 from fastoffload._planning.layout import TensorSpec, padded_nbytes
 from fastoffload._planning.owners import assign_owners
 from fastoffload._planning.planner import BUFFER_BLOCKS, EXCHANGE_BLOCKS
 from fastoffload._sizes import GIB
-from fastoffload._store.masters import DTYPE_CODES
 from fastoffload._store.record import Record
 
 Rules = Mapping[int, str]  # The rule for each of the optimizer's parameters, by its id.

@@ -6,11 +6,11 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
+from fastoffload._dtypes import DTYPE_CODES
 from fastoffload._optim import in_backward
 from fastoffload._optim.rules import check_group, check_kind, rule_named
 from fastoffload._params.bind import is_compiled
 from fastoffload._params.offloaded_parameter import OffloadedParameter
-from fastoffload._store import masters
 from fastoffload.errors import ConfigError, UnsupportedError, _warn_fallbacks
 
 
@@ -22,7 +22,7 @@ def check_process(device: torch.device) -> None:
 
 
 def check_model(model: nn.Module, dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in masters.DTYPE_CODES:
+    if dtype is not None and dtype not in DTYPE_CODES:
         raise ConfigError(
             f"dtype={dtype!r} cannot be trained. Use torch.float16, bfloat16 or float32."
         )
@@ -104,7 +104,7 @@ def check_dtypes(
     model: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype], device: torch.device, train: bool
 ) -> None:
     for name, param in model.named_parameters():
-        if train and param.requires_grad and dtypes[param] not in masters.DTYPE_CODES:
+        if train and param.requires_grad and dtypes[param] not in DTYPE_CODES:
             raise UnsupportedError(
                 f"{name} is {dtypes[param]}, which cannot be trained. Use fp32, fp16 or bf16."
             )

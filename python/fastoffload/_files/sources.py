@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fastoffload import _native
+from fastoffload._dtypes import DTYPE_CODES
 from fastoffload._files.jobs import PIECE_NBYTES, typed_scratch
-from fastoffload._store.masters import DTYPE_CODES, TinyValues
+from fastoffload._store.masters import TinyValues
 from fastoffload._system.pages import drop_file_pages
 
 # Each takes the index of a first element, and a flat tensor on the CPU. Any thread may call them.

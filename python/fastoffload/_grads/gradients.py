@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastoffload import _native
+from fastoffload._dtypes import PLAIN_SUM_LIMITS
 from fastoffload._grads import scaled_pass
 from fastoffload._grads.reducer import Reducer
 from fastoffload._planning.arrays import Array
@@ -22,10 +23,6 @@ from fastoffload._store.store import Store
 from fastoffload._system.autograd import in_backward
 from fastoffload.errors import UnsupportedError
 
-# How many gradients a sum of each dtype takes before it needs a carry to stay within 0.5%.
-PLAIN_SUM_LIMITS = {
-    dtype: _native.plain_sum_limit(code) or math.inf for dtype, code in masters.DTYPE_CODES.items()
-}
 _FP16_HIGH = 2.0**14  # Where an edit that would overflow puts its largest value.
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fastoffload import _native
+from fastoffload._dtypes import DTYPE_CODES
 from fastoffload._optim.rules import ADAM, check_group, step_tensor
 from fastoffload._store import masters
 from fastoffload._system.cpus import isa_code, worker_count
@@ -36,7 +37,7 @@ def _state_dtypes(param: torch.Tensor) -> dict[str, torch.dtype]:
 
 def _check(param: torch.Tensor) -> None:
     plain = type(param) in (torch.Tensor, torch.nn.Parameter) and param.layout is torch.strided
-    if not plain or not param.is_cpu or param.dtype not in masters.DTYPE_CODES:
+    if not plain or not param.is_cpu or param.dtype not in DTYPE_CODES:
         raise UnsupportedError(
             f"CPUAdam cannot update a {type(param).__name__} of {param.dtype} on {param.device}: "
             "it takes dense fp32, fp16 and bf16 tensors on the CPU. For a GPU, use prepare()."
@@ -93,7 +94,7 @@ class CPUAdam(torch.optim.AdamW):
         grad_scale = -1.0 if group.get("maximize") else 1.0
         _native.adam_update(
             (*numbers, grad_scale, int(state["step"]) + 1, bool(decoupled)),  # type: ignore[arg-type]
-            masters.DTYPE_CODES[param.dtype],
+            DTYPE_CODES[param.dtype],
             param.numel(),
             *arrays,
             *_kernel_resources(os.getpid()),

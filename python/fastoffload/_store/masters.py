@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from fastoffload import _native
-
-# As the C header's fo_dtype. Any other dtype is stored as bytes, and cannot be trained.
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-BYTES_CODE = 3
+from fastoffload._dtypes import DTYPE_CODES
 
 # The low half's name in optimizer state. It means nothing beside a weight of another dtype.
 LOW_KEYS = {torch.float16: "master_low_fp16", torch.bfloat16: "master_low_bf16"}

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 
 from fastoffload import _native
+from fastoffload._dtypes import BYTES_CODE, DTYPE_CODES
 from fastoffload._planning.arrays import RULE_STATE, STATE, Array, state_arrays
 from fastoffload._planning.layout import Tier
 from fastoffload._planning.library_rules import LIBRARY_RULES
 from fastoffload._ranks.world import Ranks
-from fastoffload._store import masters
 from fastoffload._store.allocate import Allocator
 from fastoffload._store.record import Place, Record
 from fastoffload._store.swap_mapping import WHOLE, SwapMappings
@@ -39,8 +39,8 @@ def _where(place: Place) -> tuple[object, ...]:
 
 
 def _describe(record: Record) -> tuple[object, ...]:
-    code = masters.DTYPE_CODES.get(record.dtype, masters.BYTES_CODE)
-    count = record.nbytes if code == masters.BYTES_CODE else record.spec.count
+    code = DTYPE_CODES.get(record.dtype, BYTES_CODE)
+    count = record.nbytes if code == BYTES_CODE else record.spec.count
     has_state = record.places.keys() >= state_arrays(record.spec.rule).keys()
     places = tuple(place and _where(place) for place in map(record.places.get, Array))
     if record.spec.rule in LIBRARY_RULES:  # The core never touches their state.

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastoffload._dtypes import PLAIN_SUM_LIMITS
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Input:
@@ -74,8 +76,9 @@ def gradients(
     result_grad: Tensor,
     tile_rows: int,
 ) -> dict[Input, Tensor]:
-    """A weight's gradient is summed over the tiles in fp32, and so rounded once."""
+    """A weight's gradient is summed as over micro-batches: in fp32, unless the tiles are few."""
     keeps_graph, result_grad = torch.is_grad_enabled(), _rows(result_grad)
+    count = -(-len(result_grad) // tile_rows)
     sums: dict[Input, Tensor] = {}
 
     def add(span: slice, known: dict[Formula, Tensor]) -> None:
@@ -98,7 +101,8 @@ def gradients(
             elif key in sums:
                 sums[key].add_(grad)
             else:
-                sums[key] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+                is_long = count > PLAIN_SUM_LIMITS.get(grad.dtype, count)
+                sums[key] = grad.to(torch.float32 if is_long else grad.dtype, copy=True)
 
     tracked = inputs if keeps_graph else {key: tensor.detach() for key, tensor in inputs.items()}
     for tile in tiles(tracked, tile_rows):

@@ -66,7 +66,7 @@ class Tiling:
         embedded = {each.num_embeddings for each in outside if isinstance(each, nn.Embedding)}
         self.vocabulary = max(sizes & embedded or sizes, default=0)
         self._heads = {id(each) for each in wide if each.out_features == self.vocabulary}
-        # The fp32 sum of the head's gradient takes as much as the loss of that many tokens.
+        # The sum of the head's gradient takes up to as much as the loss of that many tokens.
         self._sum_rows = max((m.in_features // 3 for m in wide if id(m) in self._heads), default=0)
         widths = [
             max(param.shape)

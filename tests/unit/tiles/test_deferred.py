@@ -310,3 +310,15 @@ def test_a_16_bit_sum_over_many_tiles_does_not_drift(dtype, device):
     logits = functional.linear(Deferred.of(hidden, 5), weight)
     loss(logits.float(), torch.zeros(3000, dtype=torch.int64), reduction="sum").backward()
     assert torch.equal(weight.grad.cpu(), torch.tensor([[-1500.0], [1500.0]], dtype=dtype))
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 8), (torch.float16, 64)])
+def test_a_sum_over_tiles_is_within_half_a_percent_of_one_in_fp32(dtype, most, device):
+    torch.manual_seed(0)
+    for tiles in (2, most, most + 1):
+        weight = torch.randn(50, 16, device=device).div(8).to(dtype).requires_grad_()
+        hidden = torch.randn(tiles * 5, 16, device=device).to(dtype)
+        labels, exact = torch.randint(50, (tiles * 5,)), weight.detach().float().requires_grad_()
+        loss(functional.linear(Deferred.of(hidden, 5), weight).float(), labels).backward()
+        loss(functional.linear(hidden.float(), exact), labels).backward()
+        assert (weight.grad - exact.grad).norm() < 0.005 * exact.grad.norm()
