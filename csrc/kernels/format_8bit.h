@@ -21,12 +21,11 @@ typedef struct moments {
     vu levels[BLOCK_VECTORS]; /* Of the updated ones, as each format lays them out. */
 } moments;
 
-/* pre: each half is below 2^15. */
 INLINE vu halves_that_are_set(vu x)
 {
     if (PAIRS_ARE_FAST)
         return (vu)((vh)x != 0);
-    return ((x + TWICE(0x7FFF)) >> 15 & TWICE(1)) * 0xFFFFU;
+    return (x - vec_pair_excess(x, (vu){0} + TWICE(1))) * 0xFFFFU;
 }
 
 INLINE packed_moments packed_moments_of(const fo_task *t)

@@ -4,7 +4,6 @@
 
 #include "kernels/vector.h"
 
-typedef uint8_t vu8 __attribute__((vector_size(LANES * 2)));
 typedef uint16_t vu16 __attribute__((vector_size(LANES * 2)));
 
 INLINE vf vec_sqrt(vf x)
@@ -69,13 +68,6 @@ INLINE void vec_store_8(void *at, vu x)
 {
     uint32_t bytes = x[0] | x[1] << 8 | x[2] << 16 | x[3] << 24;
     __builtin_memcpy(at, &bytes, sizeof bytes);
-}
-
-INLINE vh vec_load_u8(const void *at)
-{
-    vu8 narrow;
-    __builtin_memcpy(&narrow, at, sizeof narrow);
-    return CONVERT(narrow, vh);
 }
 
 INLINE vu vec_load_u16(const void *at)

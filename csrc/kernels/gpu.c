@@ -18,15 +18,13 @@
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED __attribute__((address_space(3), loader_uninitialized))
 
-/* pre: each half is below 2^15. A bit above it stops its borrow, and says whether there was one. */
+/* Up to 2^11 the bits of an fp16 count units of 2^-24, so its subtraction is exact. */
 INLINE vu vec_pair_excess(vu a, vu b)
 {
-    vu difference = a + 0x80008000U - b;
-    for (size_t lane = 0; lane < LANES; lane++) { /* This selector fills each half with its sign. */
-        uint32_t keep = (uint32_t)__nvvm_prmt((int)difference[lane], 0, 0xBB99);
-        difference[lane] &= keep & 0x7FFF7FFFU;
-    }
-    return difference;
+    vu excess;
+    for (size_t lane = 0; lane < LANES; lane++)
+        __asm__("sub.rn.sat.f16x2 %0, %1, %2;" : "=r"(excess[lane]) : "r"(a[lane]), "r"(b[lane]));
+    return excess;
 }
 
 INLINE vu vec_pair_max(vu a, vu b)
@@ -55,6 +53,16 @@ INLINE vu vec_largest(vu x)
         x = vec_max((vu){0} + x[0], (vu){0} + (uint32_t)other);
     }
     return x;
+}
+
+INLINE vh vec_load_u8(const void *at)
+{
+    int words[2];
+    __builtin_memcpy(words, at, sizeof words);
+    vi wide;
+    for (size_t lane = 0; lane < LANES; lane++) /* Each digit selects a byte, and 4 a zero. */
+        wide[lane] = __nvvm_prmt(words[lane / 2], 0, lane % 2 ? 0x4342 : 0x4140);
+    return (vh)wide;
 }
 
 typedef _Float16 halves __attribute__((vector_size(LANES * 2)));
@@ -238,22 +246,20 @@ INLINE void sum_chunk(fo_dtype dtype, unsigned kernel, const fo_task *t, uint64_
     }
 }
 
+/* There is a block of threads for each tile. */
 INLINE void run_launch(unsigned kernel, const fo_launch *launch)
 {
-    const uint32_t tile_count = launch->tile_ends[launch->task_count - 1];
+    const uint32_t tile = __nvvm_read_ptx_sreg_ctaid_x();
     uint32_t i = 0;
     uint32_t first_tile = 0;
-    for (uint32_t tile = __nvvm_read_ptx_sreg_ctaid_x(); tile < tile_count;
-         tile += __nvvm_read_ptx_sreg_nctaid_x()) {
-        while (launch->tile_ends[i] <= tile)
-            first_tile = launch->tile_ends[i++];
-        const fo_task *task = &launch->tasks[i];
-        uint32_t own = tile - first_tile;
-        if (fo_kernel_sums(kernel))
-            SPECIALISE(task->dtype, sum_chunk, kernel, task, own, launch->sums[i] + own);
-        else
-            SPECIALISE(task->dtype, run_tile, kernel, task, own);
-    }
+    while (launch->tile_ends[i] <= tile)
+        first_tile = launch->tile_ends[i++];
+    const fo_task *task = &launch->tasks[i];
+    const uint32_t own = tile - first_tile;
+    if (fo_kernel_sums(kernel))
+        SPECIALISE(task->dtype, sum_chunk, kernel, task, own, launch->sums[i] + own);
+    else
+        SPECIALISE(task->dtype, run_tile, kernel, task, own);
 }
 
 #define DEFINE(name)                                                                               \

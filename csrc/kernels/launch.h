@@ -6,7 +6,7 @@
 
 #define FO_LAUNCH_TASKS 28
 
-/* A task is cut into tiles, and a block of threads takes one tile at a time. For a kernel that
+/* A task is cut into tiles, and each tile has a block of threads. For a kernel that
  * sums, a tile is a chunk, and the block has one more warp to add up the squares. */
 #define FO_TILE_COUNT 1024
 #define FO_BLOCK_THREADS 128

@@ -30,6 +30,15 @@ INLINE vu vec_largest(vu x)
     return largest_of_four(x);
 }
 
+typedef uint8_t vu8 __attribute__((vector_size(LANES * 2)));
+
+INLINE vh vec_load_u8(const void *at)
+{
+    vu8 narrow;
+    __builtin_memcpy(&narrow, at, sizeof narrow);
+    return CONVERT(narrow, vh);
+}
+
 INLINE vf half_to_float(vu half)
 {
     vi magnitude = (vi)(half & 0x7FFFU);

@@ -6,8 +6,8 @@
  *   vec_load_8 and vec_store_8 (a byte for each lane),
  *   vec_min, vec_max, vec_largest (of the lanes, in every lane),
  *   vec_unzip (two vectors into their even and their odd elements), vec_zip (back again),
- *   and, on each 16-bit half of a lane, vec_pair_max, vec_pair_excess (a - b, or else 0) and
- *   vec_pair_largest,
+ *   and, on each 16-bit half of a lane, which is at most 2^11, vec_pair_max, vec_pair_excess
+ *   (a - b, or else 0) and vec_pair_largest,
  * and then includes body.h. gpu.c has a loop of its own in its place. */
 #ifndef FO_KERNELS_VECTOR_H
 #define FO_KERNELS_VECTOR_H
