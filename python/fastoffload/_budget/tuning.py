@@ -44,7 +44,6 @@ def tune(
     """`lendable` is the GPU memory that could hold weights for other ranks to copy."""
     if device.total is None:
         return budget
-    budget = replace(budget, is_measured=device.is_measured)
     needed = sum(sum(spec.sizes) for spec in specs) * ranks.local_size // ranks.size
     if not budget.can_swap and needed > budget.host + ranks.local_size * device.total:
         return budget  # No way fits, and a search for remedies asks this of many.

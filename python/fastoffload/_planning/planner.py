@@ -50,7 +50,7 @@ _STREAM_SHARE = 16  # Of the GPU: the most for them.
 _USUAL_PASSES = 2  # In a step, where nobody has said.
 _LEAST_GAIN = 0.02  # For a later way to fill the GPU to be preferred.
 _FILLINGS = (), GRADIENT, (*GRADIENT, *STATE)
-_STATE_SHARES = 1 / 8, 1 / 4, 1 / 2
+_STATE_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,6 @@ class Budget:
     earlier: Plan | None = None  # What ranks share stays where that plan has it.
     offloaded: int = 0  # Per rank: activations that are to wait off the GPU, as far as they can.
     offload_held: int = 0  # The RAM that they are in already.
-    is_measured: bool = False  # `device` is net of a pass's peak, with the gradients that it makes.
     speeds: Speeds = Speeds()  # noqa: RUF009  It is a tuple.
     # `tuned` and `with_buckets` choose the rest.
     filling: tuple[Array, ...] = ()  # What the GPU takes of a layer before it takes more weights.
@@ -229,17 +228,6 @@ class _Planner:
         placement.put(Tier.DEVICE, (item for block in kept for item in blocks[block]))
         return room
 
-    def _shorten_queue(self) -> int:
-        """To the largest block whose gradients still leave the device. Returns the bytes freed."""
-        placement, before = self.placement, self.grad_queue
-        leaving = [
-            tensor
-            for tensor, tiers in zip(placement.tensors, placement.tiers, strict=True)
-            if (tensor.has_grad or tensor.rule) and Array.GRAD not in tiers
-        ]
-        self.grad_queue = max(block_sizes(leaving, Array.WEIGHT).values(), default=before)
-        return before - self.grad_queue
-
     def _to_device(self, arrays: Sequence[Array], room: int, enough: int | None = None) -> int:
         """Beside their weights, and from the first layer on, which the next forward pass runs
         while the CPU and the disk still work on the later ones. Returns the room that is left."""
@@ -279,8 +267,6 @@ class _Planner:
         if not self.seat.shares_weights:
             for_state = int(room * self.budget.state_share)
             room = self._blocks_to_device(filling, room - for_state)
-            if self.budget.is_measured:
-                room = self._blocks_to_device(filling, room + self._shorten_queue())
             self._state_to_device(self._blocks_to_device((), room) + for_state)
         elif filling:
             self._keep_copies(self._state_to_device(self._to_device(filling, room)))
@@ -393,14 +379,11 @@ def tuned(
     stream -= stream % unit
     owned = (sum(t.nbytes(Array.WEIGHT) for t in tensors if t.owner == s.rank) for s in seats)
     most = max(min(most_lent - buffers - stream, max(owned)), 0)
-    ways = [
+    ways = (
         replace(budget, peer_nbytes=lent, filling=filling, stream_nbytes=streamed)
         for lent in dict.fromkeys((most, 0))
         for filling, streamed in dict.fromkeys([((), 0), *((each, stream) for each in _FILLINGS)])
-    ]
-    if not seats[0].shares_weights:
-        mixed = replace(budget, filling=GRADIENT, stream_nbytes=stream)
-        ways += [replace(mixed, state_share=share) for share in _STATE_SHARES]
+    )
     best, least = None, math.inf
     for way in ways:
         with suppress(DoesNotFit):
@@ -411,4 +394,9 @@ def tuned(
                 best, least = way, seconds
         if not least:
             break
+    if best and best.filling == GRADIENT and not seats[0].shares_weights:
+        for way in [replace(best, state_share=share) for share in _STATE_SHARES]:
+            with suppress(DoesNotFit):
+                if (seconds := _step_seconds(tensors, way, seats[0])) < least:
+                    best, least = way, seconds
     return best

@@ -115,7 +115,8 @@ def of_gradients(plan: Plan, *, adding: bool) -> Traffic:
     if size > 2:  # Every rank adds up a share, and sends the sum on to the owner.
         sent = (sum(nbytes.values()) * (size - 1) + sent) / size
     unused = sent * _UNEVEN_SHARE * (plan.has_half_buckets and size == 2)
-    return Traffic(0, nbytes[Tier.HOST] + swapped, swapped * adding, swapped, sent, unused=unused)
+    left = nbytes[Tier.HOST] + swapped
+    return Traffic(from_gpu=left, read=swapped * adding, written=swapped, sent=sent, unused=unused)
 
 
 def is_all_on_gpu(tiers: Mapping[Array, Tier]) -> bool:

@@ -37,6 +37,7 @@ budgets = st.builds(
     staging_buffer_nbytes=st.sampled_from([32 * KIB, 256 * KIB]),
     worker_count=st.integers(1, 16),
     filling=st.sampled_from([(), GRADIENT, (*GRADIENT, *STATE)]),
+    state_share=st.sampled_from([0, 0.25]),
     peer_nbytes=st.sampled_from([0, 200 * KIB, 2 * MIB]),
     stream_nbytes=st.sampled_from([0, 256 * KIB]),
     has_half_buckets=st.booleans(),
@@ -105,6 +106,22 @@ def test_resident_layers_are_spread_over_the_model():
     pairs = zip(tensors, plan.tiers, strict=True)
     resident = {tensor.block for tensor, tiers in pairs if tiers[Array.WEIGHT] is Tier.DEVICE}
     assert all(resident & {block, block + 1} for block in range(3, 41))
+
+
+def test_the_gpu_holds_more_state_of_its_layers_the_slower_that_pcie_is():
+    def planned(link):
+        speeds = Speeds(link=link)
+        budget = Budget(27 * GIB, 200 * GIB, False, 8 * MIB, 15, micro_batches=1, speeds=speeds)
+        budget = tuned(opt_13b(), budget, [Seat()], 0)
+        plain = make_plan(opt_13b(), dataclasses.replace(budget, state_share=0))
+        plan = make_plan(opt_13b(), budget)
+        assert step_seconds(plan, speeds, 1) <= step_seconds(plain, speeds, 1)
+        large = (tiers for t, tiers in zip(opt_13b(), plan.tiers, strict=True) if t.count > MIB)
+        for tiers in large:
+            assert tiers[Array.STATE_0] is Tier.HOST or tiers[Array.WEIGHT] is Tier.DEVICE
+        return plan.stored_nbytes(Tier.DEVICE, *STATE)
+
+    assert planned(24) > planned(45) + GIB > planned(90) + 2 * GIB
 
 
 def test_an_embedding_stays_on_the_gpu_so_that_the_buffers_need_only_hold_layers():
