@@ -323,6 +323,8 @@ def test_a_weights_storage_has_its_values_or_is_refused(placement, dtype, tmp_pa
         if dtype:
             with pytest.raises(RuntimeError, match="meta"):
                 torch.empty(0).set_(storage).sum()
+            with pytest.raises(fastoffload.UnsupportedError, match="Edit the tensor itself"):
+                storage.copy_(expected.untyped_storage())
         else:
             assert_same_bits(torch.empty(0).set_(storage)[: len(expected)], expected)
 

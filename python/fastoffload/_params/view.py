@@ -52,6 +52,18 @@ def without_memory(
     return tensor
 
 
+class _Absent(torch.UntypedStorage):
+    """A plain storage on the meta device would ignore a write."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            "This tensor is stored in another form than it shows, so its storage cannot be "
+            "written. Edit the tensor itself, as with copy_()."
+        )
+
+    copy_ = fill_ = resize_ = __setitem__ = _refuse
+
+
 class LikePlainTensor(Tensor):
     """The methods for which torch wants a tensor's memory, and asks no subclass."""
 
@@ -207,7 +219,7 @@ class View(Stored, LikePlainTensor):
             return self.plain().untyped_storage()
         storage = super().untyped_storage()
         if not self._has_memory:
-            storage = torch.UntypedStorage(storage.nbytes(), device="meta")
+            storage = _Absent(storage.nbytes(), device="meta")  # type: ignore[no-untyped-call]
             storage.data_ptr = self.source.record.weight.data_ptr  # type: ignore[method-assign]
         return storage
 
