@@ -330,3 +330,18 @@ def test_layers_freeze_and_thaw_between_passes_and_evaluations(placement, device
             train(model, optimizer, [batch])
         trained.append(model)
     assert_close_weights(trained[1], trained[0])
+
+
+def test_an_edit_that_autograd_records_is_no_part_of_a_later_pass(device, tmp_path):
+    def halve(module, _):
+        module.weight.mul_(0.5)
+
+    trained = []
+    for placement in ("ram", "device"):
+        model, optimizer = offload(
+            Net(), device, tmp_path, placement, lambda m: torch.optim.SGD(m.parameters(), 0.1)
+        )
+        model.layers[1][1].register_forward_pre_hook(halve)
+        train(model, optimizer, batches(4, device), accumulate=2)
+        trained.append(model)
+    assert_close_weights(*trained)

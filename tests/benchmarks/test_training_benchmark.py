@@ -60,6 +60,15 @@ def test_the_lower_bound_of_a_billion_parameters(ram, gpu, changes, expected):
     assert lower_bound(job, compute, RATES) == pytest.approx({"compute": 0.15} | expected, abs=1e-9)
 
 
+def test_rounds_pool_their_steps_and_keep_a_failure():
+    def round_of(*seconds, error=None):
+        steps = [{"seconds": each} for each in seconds]
+        return supervisor.Result(job=Job(), ranks=[Record(steps=steps)], error=error)
+
+    pooled = round_of(5).after(round_of(1, 2, error="it failed").after(None))
+    assert (pooled.each_step(), pooled.median(), pooled.error) == ([1, 2, 5], 2, "it failed")
+
+
 def test_the_clock_counts_only_applied_steps_and_wants_no_untimed_update(tmp_path):
     clock = StepClock(Job(warmup=1, steps=2), "test", tmp_path / "record")
     skips = False, True, False, True, False, False
@@ -124,6 +133,7 @@ def test_a_failed_rank_ends_the_job(two_ranks_of):
         ("fits --systems fastoffload:threads=none", "is not a count"),
         ("fits --systems zero1", "zero2"),
         ("fits --steps 0", "1 or more"),
+        ("fits --rounds 0", "1 or more"),
         ("fits --sequence 4096", "2048 positions"),
         ("fits --json /no/such.json", "No such file"),
         ("reference --ranks 2", "--systems"),

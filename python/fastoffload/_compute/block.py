@@ -5,6 +5,7 @@ whoever still holds a view keeps it valid, and its memory is reused only by a la
 """
 
 from collections.abc import Hashable, Sequence
+from typing import Final
 
 import torch
 from torch import Tensor
@@ -25,7 +26,8 @@ class Block:
         self.nbytes, self.offsets = _native.block_layout(store.pipeline.handle, index)
         self.is_resident = False
         self.buffer: Tensor | None = None
-        self.weights: dict[Record, Tensor] = {}  # Empty unless they are on the device.
+        # By the record's index, and empty unless they are on the device. Autograd keeps this table.
+        self.weights: Final[dict[int, Tensor]] = {}
         # What modules have been handed for them, by the parameter's id, for each kind of use.
         self.handed: dict[Hashable, dict[int, Tensor]] = {}
         self.is_in_flight = False  # They are being fetched, or updated in place.
@@ -37,29 +39,29 @@ class Block:
             for record, offset in zip(records, self.offsets, strict=True)
         ]
 
-    def let_go(self) -> dict[Record, Tensor]:
-        """Returns the weights that it had."""
-        weights, self.weights, self.handed, self.buffer = self.weights, {}, {}, None
-        return weights
+    def let_go(self) -> None:
+        self.weights.clear()
+        self.handed, self.buffer = {}, None
 
     def follow_store(self) -> None:
         """After the weights have moved, while it has no buffer."""
         tiers = {record.places[Array.WEIGHT].tier for record in self.records}
         self.is_resident = tiers == {Tier.DEVICE} and self._store.ranks.size == 1
-        self.weights = {r: r.weight for r in self.records} if self.is_resident else {}
+        self.let_go()
+        self.weights.update({r.index: r.weight for r in self.records if self.is_resident})
 
     def fetch(self) -> Tensor:
         pipeline = self._pipeline
+        self.let_go()  # An eviction may have been interrupted.
         with torch.inference_mode(False):  # It may outlast an evaluation and be trained on.
             buffer = allocate_buffer(self.nbytes, pipeline.device)
             self.is_in_flight = True
             _native.fetch_block(pipeline.handle, self.index, buffer, pipeline.submitting())
             typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
             # Through `.data`, each has a version counter of its own, which tells if it was edited.
-            self.weights = {
-                record: typed[record.dtype].as_strided(record.shape, stride, offset).data
-                for record, stride, offset in self._geometry
-            }
+            for record, stride, offset in self._geometry:
+                view = typed[record.dtype].as_strided(record.shape, stride, offset)
+                self.weights[record.index] = view.data
         self.buffer = buffer
         return buffer
 
@@ -72,9 +74,10 @@ class Block:
     def evict(self) -> None:
         """A weight that a forward pass edited in place is stored, and no other."""
         self.wait()
-        for record, weight in self.let_go().items():
-            if weight._version:
-                self._store_edit(record, weight.view(-1))
+        edited = [(r, weight) for r in self.records if (weight := self.weights[r.index])._version]
+        self.let_go()
+        for record, weight in edited:
+            self._store_edit(record, weight.view(-1))
 
     def _store_edit(self, record: Record, edited: Tensor) -> None:
         if self._store.ranks.size == 1:

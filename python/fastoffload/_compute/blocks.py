@@ -173,15 +173,15 @@ class Blocks:
 
     def flush(self, record: Record) -> None:
         block = self._held.get(record.spec.block)
-        if block and block.weights[record]._version:
+        if block and block.weights[record.index]._version:
             self._evict(block.index)
 
     @contextmanager
     def outdating(self, records: Sequence[Record]) -> Iterator[None]:
         """A running pass may hold one of them, and sees the change as it would in torch."""
         changing = {record.spec.block for record in records}
-        held = [record for record in records if record.spec.block in self._held]
-        in_use = {r: self.all[r.spec.block].weights[r] for r in held} if scope.computing() else {}
+        held = [r for r in records if r.spec.block in self._held] if scope.computing() else []
+        in_use = {record: self.all[record.spec.block].weights[record.index] for record in held}
         for index in changing & self._held.keys():
             self._evict(index)
         yield

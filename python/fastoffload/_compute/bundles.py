@@ -13,7 +13,7 @@ that gives back the weights. A pass then adds no node of ours to the graph.
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +63,14 @@ class _Sinks(torch.autograd.Function):
         if owner := ctx.owner():
             owner.receive(ctx.first, grads)
         return None, None, None
+
+
+_AS_MADE = {type(None), _Sinks._backward_cls}
+
+
+def have_history(weights: Iterable[Tensor]) -> bool:
+    """Whether autograd has recorded an edit in place of any, which a later pass must not see."""
+    return not _AS_MADE.issuperset([type(weight.grad_fn) for weight in weights])
 
 
 class _Save(torch.autograd.Function):
@@ -116,16 +124,12 @@ class Bundles:
     def _joint(self, bundle: Bundle) -> _Joint:
         key = microbatch_threads.current_index(), bundle[0]
         if key not in self._joints:
-            numbers, owner = iter([record.index for record in bundle]), weakref.ref(self)
-
-            def weight(index: int) -> Tensor:
-                record = (bundles := cast("Bundles", owner()))._records[index]
-                return bundles._blocks.all[record.spec.block].weights[record]
-
+            indices = iter([record.index for record in bundle])
+            weights = self._blocks.all[bundle[0].spec.block].weights
             with torch.inference_mode(False), torch.enable_grad():
                 anchor = torch.zeros((), device=self._device, requires_grad=True)
                 sinks = _Sinks.apply(anchor, bundle, self)  # type: ignore[no-untyped-call]
-                with saved_tensors_hooks(lambda _: next(numbers), weight):
+                with saved_tensors_hooks(lambda _: next(indices), weights.__getitem__):
                     saver = _Save.apply(anchor, *sinks)  # type: ignore[no-untyped-call]
             run_as_soon_as_ready(next(sink.grad_fn for sink in sinks if sink.grad_fn))
             self._joints[key] = _Joint(sinks, saver)

@@ -36,7 +36,10 @@ class DeviceWeight(Tensor):
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         return self.link.record.param.requires_grad_(requires_grad)
 
-    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment,attr-defined]
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type,attr-defined]
+
+    def retain_grad(self) -> None:
+        """As for any parameter, this does nothing."""
 
     def register_hook(self, hook: Callable[..., Any]) -> Any:
         """On the parameter, which outlasts this."""

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from fastoffload._compute import microbatch_threads, scope
 from fastoffload._compute.block import Block
 from fastoffload._compute.blocks import Blocks
-from fastoffload._compute.bundles import Bundle, Bundles
+from fastoffload._compute.bundles import Bundle, Bundles, have_history
 from fastoffload._grads.gradients import Gradients, GradientSink
 from fastoffload._params.device_weight import DeviceWeight
 from fastoffload._params.exports import Exports
@@ -134,11 +134,12 @@ class Parameters:
             with DisableTorchFunctionSubclass():
                 learns = tuple([record.param.requires_grad for record in bundle])
         use = bundle[0], learns, microbatch_threads.current_index()
-        if (made := block.handed.get(use)) is None:
+        made = block.handed.get(use)
+        if made is None or have_history(made.values()):
             tracked, made = self.bundles.tracked(bundle) if any(learns) else (), {}
             for i, record in enumerate(bundle):
                 is_tracked = tracked and learns[i]
-                weight: Any = tracked[i] if is_tracked else block.weights[record].detach()
+                weight: Any = tracked[i] if is_tracked else block.weights[record.index].detach()
                 weight.__class__ = DeviceWeight
                 weight.link = self._links[record]
                 made[id(record.param)] = weight
