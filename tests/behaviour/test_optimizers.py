@@ -448,6 +448,7 @@ def step_accelerate(job, batch):
 @pytest.fixture
 def _fresh_accelerate():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()  # A step that failed may have left it mid-way.
     yield
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
