@@ -116,6 +116,17 @@ def test_a_model_that_keeps_a_batchs_values_on_a_module_is_refused(tmp_path):
     assert nn.Module.__setattr__ is original
 
 
+def test_a_step_that_freezes_a_layer_is_refused_before_it_does(tmp_path):
+    def freeze(module, _):
+        module.requires_grad_(False)
+
+    trainer = make_trainer(tiny_gpt2(), tmp_path, 4)
+    trainer.model.transformer.h[1].register_forward_pre_hook(freeze)
+    with pytest.raises(fastoffload.UnsupportedError, match=r"requires_grad on transformer\.h\.1"):
+        trainer.train()
+    assert all(param.requires_grad for param in trainer.model.parameters())
+
+
 def test_a_trainer_that_keeps_a_batchs_values_is_refused_before_the_step(tmp_path):
     trainer = make_trainer(tiny_gpt2(), tmp_path, 4)
     trainer.model.register_forward_hook(lambda _, __, out: setattr(trainer, "kept", [out.loss]))

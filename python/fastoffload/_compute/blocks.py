@@ -44,9 +44,9 @@ class Blocks:
         by_block = groupby(store.records, lambda record: record.spec.block)
         self.all = [Block(index, list(records), store) for index, records in by_block]
         # Weights that the block in use has ready, by the parameter's id. They serve only the
-        # backward pass, the grad mode and the thread that they were made for.
+        # backward pass and the thread that they were made for.
         self.ready: dict[int, Tensor] = {}
-        self.ready_for: tuple[int, bool, int] | None = None
+        self.ready_for: tuple[int, int] | None = None
         self._here: tuple[int, int, int] | None = None
         self._store = store
         self._core = store.pipeline.handle
@@ -56,7 +56,7 @@ class Blocks:
 
     @contextmanager
     def moving(self) -> Iterator[None]:
-        """The weights may move to another tier in this block, and nothing here keeps the old."""
+        """While the weights move between tiers, nothing here keeps their old memory."""
         self.evict_all()
         try:
             for block in self.all:

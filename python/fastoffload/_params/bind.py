@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
@@ -48,7 +48,7 @@ class _Parameters(dict[str, Any]):
         if task == -1 and not scope.thread.in_forward:
             return param
         blocks = self.owner.blocks
-        if blocks.ready_for == (task, is_grad_enabled(), get_ident()) and not blocks.check_use:
+        if blocks.ready_for == (task, get_ident()) and not blocks.check_use:
             weight = blocks.ready.get(id(param))
             if weight is not None:
                 return weight

@@ -7,10 +7,9 @@ and would read there a weight that is rounded, or that a step is still updating.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, wraps
-from inspect import unwrap
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -46,7 +45,7 @@ _METADATA = frozenset(
     """
     shape layout ndim names requires_grad is_leaf grad_fn is_sparse is_meta is_quantized is_nested
     is_mps is_xpu is_xla _version _backward_hooks _post_accumulate_grad_hooks size dim numel
-    nelement stride storage_offset is_contiguous is_floating_point is_complex __len__ requires_grad_
+    nelement stride storage_offset is_contiguous is_floating_point is_complex __len__
     register_hook register_post_accumulate_grad_hook _has_compatible_shallow_copy_type retain_grad
     retains_grad _base _is_view is_inference
     """.split()  # noqa: SIM905
@@ -67,7 +66,7 @@ class Owner(Protocol):
     def view(self, record: Record, *, in_pass: bool = False) -> View: ...
     def tracked_view(self, record: Record) -> Tensor: ...
     def on_device(self, record: Record) -> Tensor: ...
-    def note_freezing(self) -> None: ...
+    def set_requires_grad(self, record: Record, requires_grad: bool = True) -> None: ...
     def assign(self, record: Record, value: Tensor) -> None: ...
     def gradient(self, record: Record) -> Tensor | None: ...
     def set_gradient(self, record: Record, value: Tensor | None) -> None: ...
@@ -135,19 +134,27 @@ def _backward(tensors: Any, *args: Any, inputs: Iterable[Any], **kwargs: Any) ->
         torch.autograd.backward(tensors, *args, **kwargs)
 
 
-def _asking_inputs(backward: Callable[..., None]) -> Callable[..., None]:
-    """The oldest torch does not dispatch on `inputs=`, and would leave their gradients empty."""
+@cache
+def _watch_inputs_of_backward() -> None:
+    """torch does not dispatch on a weight of a pass in `inputs=`, nor the oldest on a parameter."""
+    backward = torch.autograd.backward
 
     @wraps(backward)
-    def dispatch(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
-        given = [inputs] if isinstance(inputs, Tensor | GradientEdge) else inputs and list(inputs)
-        (_backward if any(map(link_of, given or ())) else backward)(*args, inputs=given, **kwargs)
+    def dispatch(*args: Any, **kwargs: Any) -> None:
+        given = kwargs.get("inputs")
+        given = [given] if isinstance(given, Tensor | GradientEdge) else given
+        if isinstance(given, Iterable) and not isinstance(given, Mapping):
+            kwargs["inputs"] = list(map(_parameter_for, given))
+            if any(map(link_of, kwargs["inputs"])):
+                return _backward(*args, **kwargs)
+        return backward(*args, **kwargs)
 
-    return dispatch
+    torch.autograd.backward = dispatch
 
 
-if "handle_torch_function" not in unwrap(torch.autograd.backward).__code__.co_names:
-    torch.autograd.backward = _asking_inputs(torch.autograd.backward)
+def _parameter_for(value: object) -> object:
+    link = getattr(value, LINK, None)
+    return link.record.param if link else value
 
 
 def _outline(record: Record) -> Tensor:
@@ -171,6 +178,7 @@ def _become(param: Tensor, other: Tensor) -> None:
 
 
 def attach(link: Link) -> None:
+    _watch_inputs_of_backward()
     torch.clear_autocast_cache()  # torch swaps no tensor that it refers to.
     vars(link.record.param)[LINK] = link
     _become(link.record.param, _outline(link.record))
@@ -181,7 +189,8 @@ def detach(record: Record) -> None:
     if isinstance(record.param, OffloadedParameter):  # Unless `prepare` failed before it.
         with torch.inference_mode(False):
             _become(record.param, nn.Parameter(record.weight.data, requires_grad=False))
-    vars(record.param).pop(LINK, None)
+    # A module may still hold a weight of a pass, which shares the old table.
+    record.param.__dict__ = {key: each for key, each in vars(record.param).items() if key != LINK}
 
 
 def follow(record: Record) -> None:
@@ -206,9 +215,11 @@ class OffloadedParameter(LikePlainTensor, nn.Parameter):
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         is_computing = scope.computing()
+        if name == "requires_grad_" or (name == "requires_grad" and len(args) > 1):
+            owner, record = _link(args[0])
+            owner.set_requires_grad(record, *args[1:], **kwargs)
+            return args[0]
         if name in _METADATA:
-            if is_computing and name.startswith("requires_grad"):
-                _link(args[0]).owner.note_freezing()
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in _PLACE and not is_computing:

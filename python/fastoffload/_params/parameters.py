@@ -11,8 +11,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils.hooks import RemovableHandle
 
-from fastoffload._compute import microbatch_threads, scope
-from fastoffload._compute.block import Block
+from fastoffload._compute import microbatch_checks, microbatch_threads, scope
 from fastoffload._compute.blocks import Blocks
 from fastoffload._compute.bundles import Bundle, Bundles, have_history
 from fastoffload._grads.gradients import Gradients, GradientSink
@@ -33,7 +32,7 @@ from fastoffload._store import masters
 from fastoffload._store.record import Record
 from fastoffload._store.store import Store
 from fastoffload._store.swap_mapping import WHOLE
-from fastoffload._system.autograd import backward_id, in_backward
+from fastoffload._system.autograd import backward_id, call_unseen, in_backward
 from fastoffload.errors import FastOffloadError, UnsupportedError
 
 _own_grad = Tensor.grad  # Autograd's, behind the property of that name.
@@ -118,37 +117,37 @@ class Parameters:
             self.store.integrity.check(record, Array.WEIGHT)
         if blocks.check_use:
             blocks.check_use(record)
-        occasion = backward_id(), torch.is_grad_enabled(), get_ident()
+        occasion = backward_id(), get_ident()
         if blocks.ready_for == occasion and (weight := blocks.ready.get(key)) is not None:
             return weight
-        blocks.enter(block := blocks.all[record.spec.block])
-        made = self._for_reading(self.bundles.of[record], block)
+        made = call_unseen(self._for_reading, self.bundles.of[record])
         # Threads may share a model that is all resident, so a table is never changed.
         blocks.ready = blocks.ready | made if blocks.ready_for == occasion else made
         blocks.ready_for = occasion
         return made[key]
 
-    def _for_reading(self, bundle: Bundle, block: Block) -> dict[int, Tensor]:
-        learns: tuple[bool, ...] = ()
-        if torch.is_grad_enabled():
-            with DisableTorchFunctionSubclass():
-                learns = tuple([record.param.requires_grad for record in bundle])
+    def _for_reading(self, bundle: Bundle) -> dict[int, Tensor]:
+        self.blocks.enter(block := self.blocks.all[bundle[0].spec.block])
+        with DisableTorchFunctionSubclass():
+            learns = tuple([record.param.requires_grad for record in bundle])
         use = bundle[0], learns, microbatch_threads.current_index()
         made = block.handed.get(use)
         if made is None or have_history(made.values()):
             tracked, made = self.bundles.tracked(bundle) if any(learns) else (), {}
             for i, record in enumerate(bundle):
-                is_tracked = tracked and learns[i]
-                weight: Any = tracked[i] if is_tracked else block.weights[record.index].detach()
-                weight.__class__ = DeviceWeight
-                weight.link = self._links[record]
+                weight: Any = tracked[i] if learns[i] else block.weights[record.index].detach()
+                weight.__class__, weight.__dict__ = DeviceWeight, record.param.__dict__
                 made[id(record.param)] = weight
             block.handed[use] = made
         return made
 
-    def note_freezing(self) -> None:
-        """A pass may freeze or thaw a weight that is ready."""
-        self.blocks.ready_for = None
+    def set_requires_grad(self, record: Record, requires_grad: bool = True) -> None:
+        """A pass may do so to a weight that is ready."""
+        with DisableTorchFunctionSubclass():
+            if requires_grad != record.param.requires_grad and microbatch_threads.current():
+                raise microbatch_checks.refusal("requires_grad", record.name)
+            record.param.requires_grad_(requires_grad)
+        self.blocks.all[record.spec.block].handed, self.blocks.ready_for = {}, None
 
     def put(self, grads: Mapping[Record, Tensor]) -> None:
         """From autograd. The hooks that wait for a gradient to be accumulated run after it."""

@@ -1,9 +1,15 @@
 """What the engine needs to know of autograd, which torch offers only through private calls."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import disable_saved_tensors_hooks
+from torch.utils._python_dispatch import _disable_current_modes
+
+_Given = TypeVar("_Given")
+_Result = TypeVar("_Result")
 
 backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass.
 
@@ -35,6 +41,15 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
         hook = node.register_hook(node_ended)
 
     torch.autograd.Variable._execution_engine.queue_callback(ended)
+
+
+def call_unseen(function: Callable[[_Given], _Result], given: _Given) -> _Result:
+    """Hidden from torch.func and from dispatch modes. A selective checkpoint's mode expects forward
+    and its recomputation to run the same operations, though only one may have to fetch."""
+    if not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()):
+        return function(given)
+    with _disable_current_modes(), temporarily_clear_interpreter_stack():
+        return function(given)
 
 
 def run_as_soon_as_ready(node: torch.autograd.graph.Node) -> None:
