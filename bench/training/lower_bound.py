@@ -41,22 +41,23 @@ def lower_bound(job: Job, compute: Result, rates: dict[str, float]) -> dict[str,
     """Seconds, by the resource that needs them. The largest is the bound.
 
     The memory that forward and backward need by themselves is taken off the caps. Micro-batches
-    add no traffic, since they can go through each block together.
+    add no traffic, since they can go through each block together. The GPUs count as one.
     """
     alone, state = compute.ranks[0], STATE[job.settings.get("moments", "fp32")]
-    gpu = max((job.gpu_cap * GIB or alone.gpu_nbytes) - alone.activation_nbytes, 0)
+    gpu = job.ranks * max((job.gpu_cap * GIB or alone.gpu_nbytes) - alone.activation_nbytes, 0)
     ram = max((job.ram_cap * GIB or psutil.virtual_memory().total) - compute.peak_ram_nbytes, 0)
     # Keeping a weight on the GPU saves most, so weights come first. What is left over keeps whole
     # parameters, which then move nothing.
     spare = gpu - _WEIGHT * alone.parameters
-    on_host = max(alone.parameters - job.ranks * max(spare, 0) / (state - _WEIGHT), 0)
+    on_host = max(alone.parameters - max(spare, 0) / (state - _WEIGHT), 0)
     # The others send their gradient down and get their new weight. A weight that the GPU cannot
     # keep comes again for backward, and for an evaluation.
-    h2d = job.ranks * (_WEIGHT * on_host + (1 + job.evaluate) * max(-spare, 0))
+    h2d = _WEIGHT * on_host + (1 + job.evaluate) * max(-spare, 0)
     d2h = _GRADIENT * on_host
     pcie = max(h2d / rates["h2d"], d2h / rates["d2h"], (h2d + d2h) / rates["both"])
-    # All of the state is read, and all but the gradient is written.
-    update = (2 * state - _GRADIENT) * on_host / rates["ram"] / 1e9
+    # Whichever processor updates it, what is in RAM is read, and all but a gradient is written.
+    elsewhere = max(state * alone.parameters - gpu, 0)
+    update = (2 * elsewhere - min(_GRADIENT * alone.parameters, elsewhere)) / rates["ram"] / 1e9
     terms = {
         "compute": compute.median(),
         "PCIe": pcie / 1e9 / (min(len(alone.gpus), job.ranks) or 1),
@@ -64,6 +65,6 @@ def lower_bound(job: Job, compute: Result, rates: dict[str, float]) -> dict[str,
         "update": update + (alone.backward_seconds if job.clip else 0),
     }
     if "swap" in rates:  # What fits nowhere else is read once and written once.
-        swapped = max(state * alone.parameters - ram - job.ranks * gpu, 0)
+        swapped = max(elsewhere - ram, 0)
         terms["swap"] = 2 * swapped / rates["swap"] / 1e9
     return terms

@@ -41,14 +41,14 @@ def test_shapes_have_the_published_parameter_counts(shape, published):
     ("ram", "gpu", "changes", "expected"),
     [
         # 3 GB go up and 2 down. 14 - 9 - 1 are read from swap and written.
-        (9, 1, {}, {"PCIe": 5 / 80, "update": 0.1 + 0.26, "swap": 4}),
-        (14, 2, {}, {"PCIe": 4 / 80, "update": 0.1 + 0.26, "swap": 0}),
-        (14, 8, {}, {"PCIe": 2 / 80, "update": 0.1 + 0.13, "swap": 0}),  # Half is on the GPU.
+        (9, 1, {}, {"PCIe": 5 / 80, "update": 0.1 + 0.24, "swap": 4}),
+        (14, 2, {}, {"PCIe": 4 / 80, "update": 0.1 + 0.22, "swap": 0}),
+        (14, 8, {}, {"PCIe": 2 / 80, "update": 0.1 + 0.1, "swap": 0}),  # 6 are read, 4 written.
         (1, 14, {}, {"PCIe": 0, "update": 0.1, "swap": 0}),
-        (14, 2, {"clip": 0}, {"PCIe": 4 / 80, "update": 0.26, "swap": 0}),
-        # To each rank: 2 GB of new weights, and twice the 1 that it cannot keep.
-        (9, 1, {"ranks": 2, "evaluate": True}, {"PCIe": 8 / 50, "update": 0.36, "swap": 3}),
-        (7, 2, {"settings": {"moments": "8bit"}}, {"PCIe": 4 / 80, "update": 0.24125, "swap": 0}),
+        (14, 2, {"clip": 0}, {"PCIe": 4 / 80, "update": 0.22, "swap": 0}),
+        # 2 GB of new weights go up, and twice the 1 that the GPUs cannot keep.
+        (9, 0.5, {"ranks": 2, "evaluate": True}, {"PCIe": 4 / 50, "update": 0.34, "swap": 4}),
+        (7, 2, {"settings": {"moments": "8bit"}}, {"PCIe": 4 / 80, "update": 0.20125, "swap": 0}),
     ],
 )
 def test_the_lower_bound_of_a_billion_parameters(ram, gpu, changes, expected):
