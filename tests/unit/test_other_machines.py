@@ -20,6 +20,7 @@ from fastoffload._ranks.descriptors import from_local_rank
 from fastoffload._ranks.transport import Transport, _check_cards_differ, connect_gpus, exercise
 from fastoffload._ranks.world import Ranks
 from fastoffload._system import attention, pinning
+from fastoffload._system.cpus import worker_count
 from fastoffload._system.numa import Nodes
 from support import CPU, Net, arguments, batches, logged, tiny_gpt2, token_dataset, train
 from support.launch import launch
@@ -288,3 +289,13 @@ def train_closed_to_tracing(swap_dir):
 
 def test_ranks_share_weights_without_the_right_to_trace_each_other(tmp_path):
     assert launch(train_closed_to_tracing, 2, tmp_path) == [(2, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("cpus", "ranks", "on_cpu", "on_gpu"),
+    [(4, 1, 4, 4), (16, 2, 7, 7), (14, 1, 13, 12), (16, 1, 15, 12), (64, 2, 31, 28)],
+)
+def test_many_cpus_leave_some_to_a_gpus_streams(cpus, ranks, on_cpu, on_gpu, monkeypatch):
+    monkeypatch.setattr(_native, "cpu_count", lambda _: cpus)
+    assert worker_count(fastoffload.Config(), None, ranks) == on_cpu
+    assert worker_count(fastoffload.Config(), None, ranks, has_gpu=True) == on_gpu

@@ -151,7 +151,7 @@ def _start(
             gc.collect()  # An engine is a cycle with its model, and a dropped one may hold it all.
         on_device = limits.device_budget(config, device, _held_nbytes(model, Tier.DEVICE))
         topology, handle = _native.detect_topology(), open_device(device)
-    workers = worker_count(config, topology, ranks.cpu_sharers)
+    workers = worker_count(config, topology, ranks.cpu_sharers, has_gpu=device.type == "cuda")
     rooms = [nbytes for nbytes in ranks.gather(on_device.nbytes) if nbytes is not None]
     records = list_records(model, dtypes, training, min(rooms, default=None), ranks.size)
     checks.check_alike(ranks.gather([describe(record) for record in records]))

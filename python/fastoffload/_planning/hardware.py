@@ -26,7 +26,7 @@ GPU_UPDATE_NBYTES = {
 # The RAM's traffic for one parameter, updated by the fused kernel, which RAM bounds.
 CPU_UPDATE_NBYTES = 26
 LEAST_CPU_UPDATE_NBYTES = 14  # A smaller format is bound by its arithmetic, and counts as this.
-WORKER_ADAM_RATE = 0.3  # Gparam/s, for each worker of a running job.
+WORKER_ADAM_RATE = 1 / 3  # Gparam/s, for each worker of a running job.
 MOST_ADAM_RATE = 4.0  # For all of them: a server whose RAM moves about 100 GB/s.
 USUAL_WORKERS = 14  # Of a machine that is only described.
 DUPLEX_GAIN = 1.5  # What PCIe moves in both directions at once, over what it moves in one.

@@ -49,7 +49,7 @@ class Question:
         self.scenario = Scenario(
             **job,
             **machine,
-            **self._settings(machine["gpus"]),
+            **self._settings(machine["gpus"], has_gpu=machine["gpu"] != NO_GPU),
             share_gpu=self._take("share_gpu", False),
             machines=self._take("machines", 1),
             process_memory=self._take("process_memory", None),
@@ -164,7 +164,7 @@ class Question:
             "loop": self._take("loop", "trainer"),
         }
 
-    def _settings(self, gpus: int) -> dict[str, Any]:
+    def _settings(self, gpus: int, *, has_gpu: bool) -> dict[str, Any]:
         settings = {name: getattr(self._config, name) for name in SETTINGS}
         for name in SETTINGS:
             self._take(
@@ -173,7 +173,8 @@ class Question:
         if settings["threads"] == "auto" and self._args.gpu not in (None, NO_GPU):
             settings["threads"] = max(USUAL_WORKERS // gpus, 1)
         elif settings["threads"] == "auto":
-            settings["threads"] = worker_count(self._config, _native.detect_topology(), gpus)
+            topology = _native.detect_topology()
+            settings["threads"] = worker_count(self._config, topology, gpus, has_gpu=has_gpu)
             self.sources["threads"] = DETECTED
         return settings
 
