@@ -357,6 +357,21 @@ def test_a_budget_without_room_for_the_update_is_refused_at_the_start(tmp_path):
     assert optimizer.stats()["gpu_bytes"] > config.gpu_memory
 
 
+@pytest.mark.parametrize("value", [None, 2])
+@pytest.mark.parametrize(
+    ("kind", "flag"), [(torch.optim.Adam, "decoupled_weight_decay"), (SGD, "nesterov")]
+)
+def test_a_flag_counts_by_its_truth_as_in_torch(kind, flag, value):
+    momentum = {"momentum": 0.9} if kind is SGD else {"eps": 1e-5}
+    make = over_all(kind, lr=0.01, weight_decay=0.1, **momentum, **{flag: value})
+    model, data = Net(depth=1), batches(2, CPU)
+    reference = stock(model, CPU, make)
+    pair = fastoffload.prepare(model, make(model), fastoffload.Config(verbose=False), device=CPU)
+    for each in (pair, reference):
+        train(*each, data)
+    assert_follows(pair, reference, flag)
+
+
 def test_a_setting_that_the_library_refuses_harms_nothing(device, tmp_path):
     pair = _, optimizer = offload(Net(depth=1), device, tmp_path, "ram", "muon")
     before, data = weights_of(pair[0]), batches(1, device)

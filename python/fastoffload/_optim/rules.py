@@ -57,14 +57,20 @@ ADAM = Rule(
     lambda _, moments, shape: (
         f"adam_{moments}" if moments != "fp32" and shape.numel() > ALIGNMENT else "adam"
     ),
-    lambda g: (g["lr"], *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"]),
+    lambda g: (
+        g["lr"],
+        *g["betas"],
+        g["eps"],
+        g["weight_decay"],
+        bool(g["decoupled_weight_decay"]),
+    ),
     step_tensor,
 )
 
 SGD = Rule(
     "sgd",
     lambda g, *_: "sgd_momentum" if g["momentum"] else "sgd",
-    lambda g: (g["lr"], g["momentum"], g["dampening"], g["weight_decay"], g["nesterov"]),
+    lambda g: (g["lr"], g["momentum"], g["dampening"], g["weight_decay"], bool(g["nesterov"])),
 )
 
 LION = Rule("lion", lambda *_: "lion", lambda g: (g["lr"], *g["betas"], g["weight_decay"]))
