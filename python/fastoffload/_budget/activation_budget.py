@@ -102,7 +102,7 @@ class ActivationBudget(PassObserver):
         saved_tensors.thread.offload = self.offload
         self.offload.reclaim()
         size, before = Size.of(*inputs), self._in_use()
-        if self._measured and (member := microbatch_threads.current()) and member.index:
+        if self._measured and microbatch_threads.current_index():
             size, before = size.beside(self._measured[0]), self._measured[1]  # A group is one pass.
         else:
             self._close_pass()

@@ -218,7 +218,7 @@ class ActivationOffload:
         copy = _Copy(self, self.take_pages(count), data, version)
         self._copies.append(weakref.ref(copy))
         self.nbytes += copy.away_nbytes
-        member = turn.index if (turn := microbatch_threads.current()) else 0
+        member = microbatch_threads.current_index()
         copy.before, self._last[member] = self._last.get(member, copy.before), weakref.ref(copy)
         setattr(storage, _COPY, weakref.ref(copy))
         self.most_nbytes = max(self.most_nbytes, self.nbytes)
